@@ -1,0 +1,5 @@
+"""`python -m wisp`."""
+
+from wisp.cli import main
+
+raise SystemExit(main())

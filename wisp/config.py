@@ -1,0 +1,188 @@
+"""The settings. Keys, defaults and descriptions live in schemas/config.schema.json."""
+
+import ipaddress
+import json
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from wisp import home, jsontext, schema
+from wisp.failures import ConfigError
+from wisp.jsontext import Json
+
+_CHECKER = schema.Checker(schema.load("config.schema.json"), "the config")
+KEYS: dict[str, Json] = {key: rule for key, rule in _CHECKER.schema["properties"].items() if key != "$schema"}
+_URLS = ("proxyUrl", "loginIssuer", "loginRedirectUri", "attestationCollateralUrl", "updateUrl")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Config:
+    """One field for each key of the schema. Paths are absolute."""
+
+    file: str
+    wisp_home: str
+    agent_token: str
+    host: str
+    port: int
+    proxy_url: str | None
+    local_model: str | None
+    model: str | None
+    model_params: Json
+    require_login: bool
+    login_issuer: str | None
+    login_client_id: str
+    login_client_secret: str | None
+    login_scopes: list[str]
+    login_redirect_uri: str
+    attestation_mode: str
+    attestation_measurements: list[dict[str, str]]
+    attestation_tcb_statuses: list[str]
+    attestation_collateral_url: str
+    attestation_root_ca: str | None
+    re_attest_interval_ms: int
+    re_attest_transient_grace: int
+    max_concurrent_runs: int
+    max_queued_runs_per_session: int
+    idempotency_ttl_ms: int
+    run_record_retention_ms: int
+    history_retention_ms: int | None
+    shutdown_drain_timeout_ms: int
+    llm_stall_timeout_ms: int
+    llm_max_retries: int
+    llm_retry_base_ms: int
+    context_window_tokens: int | None
+    graph_recursion_limit: int
+    tool_call_limit: int
+    bash_timeout_ms: int
+    bash_sandbox: str
+    bash_network: bool
+    bash_read_paths: list[str]
+    connector_timeout_ms: int
+    max_tool_result_chars: int
+    skill_paths: list[str]
+    log_level: str
+    log_format: str
+    update_url: str | None
+
+
+def load(home_flag: str | None = None, config_flag: str | None = None, flags: Json | None = None) -> Config:
+    """Read the file, the environment and `flags`; a later one wins. Raises ConfigError."""
+    location = home.locate(home_flag, config_flag)
+    if config_flag and not os.path.exists(location.config_file):
+        raise ConfigError(f"{location.config_file} does not exist")
+    values = home.read_config(location.config_file)
+    if values.get("wispHome") and os.environ.get("WISP_HOME") and not (home_flag or config_flag):
+        raise ConfigError(
+            f"wispHome is set in {location.config_file}, which was itself found through WISP_HOME"
+        )
+    values = _anchor(_present(values), os.path.dirname(location.config_file))
+    for layer in (_from_environment(), _present(flags or {})):
+        if layer.keys() & {"proxyUrl", "localModel"}:  # two ways to make one choice
+            values = {key: value for key, value in values.items() if key not in ("proxyUrl", "localModel")}
+        values |= _anchor(layer, "")
+    return build(values, location)
+
+
+def build(values: Json, location: home.Location) -> Config:
+    """Check `values`, and fill in the defaults."""
+    if fault := _CHECKER.fault(values):
+        if fault == "agentToken is required":
+            fault = (
+                f"agentToken is missing from {location.config_file}: run `wisp init`, or set WISP_AGENT_TOKEN"
+            )
+        raise ConfigError(fault)
+    values = {key: values.get(key, rule.get("default")) for key, rule in KEYS.items()}
+    _check_sense(values)
+    for key, value in values.items():
+        if isinstance(value, float):  # JSON Schema counts 3008.0 as an integer
+            values[key] = int(value)
+    if isinstance(values["loginScopes"], str):
+        values["loginScopes"] = values["loginScopes"].split()
+    if values["proxyUrl"]:
+        values["proxyUrl"] = values["proxyUrl"].rstrip("/")
+    remote = bool(values["proxyUrl"]) and not is_loopback(urlsplit(values["proxyUrl"]).hostname or "")
+    if values["requireLogin"] is None:
+        values["requireLogin"] = remote
+    values["attestationMode"] = values["attestationMode"] or ("enforce" if remote else "off")
+    values["wispHome"] = location.home
+    return Config(file=location.config_file, **{_snake(key): value for key, value in values.items()})
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def variable(key: str) -> str:
+    return "WISP_" + _snake(key).upper()
+
+
+def _snake(key: str) -> str:
+    return re.sub("[A-Z]", lambda capital: "_" + capital[0].lower(), key)
+
+
+def _present(values: Json) -> Json:
+    return {key: value for key, value in values.items() if value is not None or key not in KEYS}
+
+
+def _from_environment() -> Json:
+    values: Json = {}
+    for key, rule in KEYS.items():
+        text = os.environ.get(variable(key), "").strip()
+        if not text or key == "wispHome":
+            continue
+        values[key] = text
+        if "string" not in rule["type"]:
+            with suppress(ValueError):
+                values[key] = jsontext.loads(text.lower() if rule["type"] == "boolean" else text)
+        if rule["type"] == "boolean":
+            values[key] = {"1": True, "0": False}.get(text, values[key])
+        if fault := schema.Checker({"properties": {key: rule}}, key).fault({key: values[key]}):
+            raise ConfigError(f"{fault} (set by {variable(key)})")
+    return values
+
+
+def _anchor(values: Json, base: str) -> Json:
+    """Expand `~` in paths, and start relative ones at `base`."""
+
+    def path(value: Any) -> Any:
+        if isinstance(value, list):
+            return [path(item) for item in value]
+        return home.absolute(value, base) if value and isinstance(value, str) else value
+
+    keys = {"attestationRootCa", "bashReadPaths", "skillPaths"}
+    model = str(values.get("localModel"))
+    if model.lower().endswith(".gguf") or model.startswith(("/", ".", "~")):
+        keys.add("localModel")
+    return {key: path(value) if key in keys else value for key, value in values.items()}
+
+
+def _check_sense(values: Json) -> None:
+    """What a schema cannot say."""
+    try:
+        json.dumps(values, ensure_ascii=False, allow_nan=False).encode()
+    except ValueError:
+        raise ConfigError("the config holds NaN, Infinity or text that is not Unicode") from None
+    if not is_loopback(values["host"]):
+        raise ConfigError("host must be a loopback address, such as 127.0.0.1")
+    if values["proxyUrl"] and values["localModel"]:
+        raise ConfigError("proxyUrl and localModel are both set: keep one")
+    if owned := values["modelParams"].keys() & {"model", "messages", "tools", "stream"}:
+        raise ConfigError(f"modelParams cannot set {min(owned)}, which Wisp fills in")
+    for key in filter(values.get, _URLS):
+        try:
+            url = urlsplit(values[key])
+            sound = bool(url.hostname) and url.port != 0
+        except ValueError:
+            sound = False
+        if not sound:
+            raise ConfigError(f"{key} has no usable host and port")
+        if "@" in url.netloc:
+            raise ConfigError(f"{key} cannot hold a user name or password")
+        if key == "proxyUrl" and (url.query or url.path.rstrip("/").endswith("/chat/completions")):
+            raise ConfigError("proxyUrl must be a base URL, without /chat/completions or a query")

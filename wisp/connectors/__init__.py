@@ -1,0 +1,1 @@
+"""Connectors: MCP servers whose tools the agent may be given."""

@@ -1,0 +1,166 @@
+"""Where the home and the config are, and who holds the home. Standard library only, for the CLI's sake."""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+from wisp.failures import ConfigError
+
+CONFIG_FILE = "runtime.json"
+OWNER_LOCK = "owner.lock"
+RUNTIME_LOCK = "runtime.lock"
+LOG_FILE = "wisp.log"
+
+
+class Location(NamedTuple):
+    home: str
+    config_file: str
+
+
+def locate(home_flag: str | None, config_flag: str | None) -> Location:
+    named = home_flag or os.environ.get("WISP_HOME")
+    home = absolute(named or "~/.wisp")
+    config_file = absolute(config_flag or os.path.join(home, CONFIG_FILE))
+    if not named and isinstance(moved := read_config(config_file).get("wispHome"), str) and moved:
+        home = absolute(moved, os.path.dirname(config_file))
+    return Location(home, config_file)
+
+
+def absolute(path: str, base: str = "") -> str:
+    return os.path.abspath(os.path.join(base, os.path.expanduser(path)))
+
+
+def read_config(path: str) -> dict[str, Any]:
+    """The config file's object, unchecked; empty if there is no file."""
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_uid != os.geteuid():
+                raise ConfigError(f"{path} is owned by another user")
+            values = json.load(file, object_pairs_hook=_unique)
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise ConfigError(f"{path} is not valid JSON at {place}: {error.msg.removesuffix(' at')}") from None
+    except (ValueError, RecursionError):
+        raise ConfigError(f"{path} is not valid JSON in UTF-8") from None
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} is not a JSON object")
+    return values
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise ConfigError(f"the config sets {key[:64]!r} twice")
+        values[key] = value
+    return values
+
+
+def make_private_folder(path: str) -> None:
+    os.makedirs(path, 0o700, exist_ok=True)
+    os.chmod(path, 0o700)
+
+
+def sync_folder(path: str) -> None:
+    """Make a file's creation, removal or renaming in this folder survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def private_opener(path: str, flags: int) -> int:
+    """For `open(..., opener=)`: a file that is created gets mode 0600."""
+    return os.open(path, flags, 0o600)
+
+
+def write_private(path: str, text: str) -> None:
+    """Replace a file whole and durably, with mode 0600."""
+    draft = f"{path}.new"
+    with open(draft, "w", encoding="utf-8", opener=private_opener) as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(draft, path)
+    sync_folder(os.path.dirname(path))
+
+
+@contextmanager
+def hold(home: str, kind: str) -> Iterator[None]:
+    """Be the home's one Runtime. The kernel frees the lock however this process ends."""
+    try:
+        make_private_folder(home)
+        lock = os.open(os.path.join(home, OWNER_LOCK), os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise ConfigError(f"the home {home} cannot be used: {error.strerror}") from None
+    try:
+        while not _try_lock(lock, fcntl.LOCK_EX):
+            # `owner` takes the lock shared for an instant, which is no rival.
+            if rival := owner(home):
+                raise ConfigError(
+                    f"{home} is already served by another Runtime (kind {rival['kind']}, pid {rival['pid']}):"
+                    " stop it, or give this one its own WISP_HOME"
+                )
+        _withdraw(home)
+        os.pwrite(lock, json.dumps({"kind": kind, "pid": os.getpid()}).ljust(64).encode(), 0)
+        try:
+            yield
+        finally:
+            _withdraw(home)
+    finally:
+        os.close(lock)
+
+
+def announce(home: str, address: dict[str, Any]) -> None:
+    write_private(os.path.join(home, RUNTIME_LOCK), json.dumps(address) + "\n")
+
+
+def _withdraw(home: str) -> None:
+    with suppress(OSError):
+        os.unlink(os.path.join(home, RUNTIME_LOCK))
+
+
+def _try_lock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def owner(home: str) -> dict[str, Any] | None:
+    """The `kind` and `pid` of the Runtime that holds the home, if one does."""
+    with (
+        suppress(FileNotFoundError, NotADirectoryError),
+        open(os.path.join(home, OWNER_LOCK), "rb", 0) as lock,
+    ):
+        # A winner names itself a moment after it wins; until then the file names the one before.
+        for _ in range(100):
+            if _try_lock(lock.fileno(), fcntl.LOCK_SH):
+                return None
+            with suppress(ValueError, ProcessLookupError):
+                holder: dict[str, Any] = json.loads(os.pread(lock.fileno(), 256, 0))
+                os.kill(holder["pid"], 0)
+                return holder
+            time.sleep(0.01)
+        return {"kind": "unknown", "pid": None}
+    return None
+
+
+def address(home: str) -> dict[str, Any] | None:
+    """What `runtime.lock` says, trusted only while its writer holds the home."""
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        with open(os.path.join(home, RUNTIME_LOCK), "rb") as file:
+            found: dict[str, Any] = json.load(file)
+        if (holder := owner(home)) and holder["pid"] in (found.get("pid"), None):
+            return found
+    return None

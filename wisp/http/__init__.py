@@ -1,0 +1,1 @@
+"""HTTP/1.1 on h11 and anyio. Nothing here knows of Sessions, Runs or models."""

@@ -1,0 +1,280 @@
+"""A streaming HTTP/1.1 client with kept-alive connections. It follows no redirect."""
+
+import base64
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from urllib.parse import SplitResult, unquote, urlsplit
+
+import anyio
+import h11
+from anyio.abc import ByteStream
+from anyio.streams.tls import TLSAttribute, TLSStream
+
+from wisp import __version__
+
+CONNECT_TIMEOUT = 15
+IDLE_SECONDS = 30  # past this, a NAT may have dropped the connection without telling either end
+MAX_IDLE = 64
+
+# Given the peer's DER certificate (None without TLS) before each request; raises to stop it.
+PeerCheck = Callable[[bytes | None], None]
+
+_BROKEN = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream)
+
+
+class TransportError(Exception):
+    """The exchange broke. The text quotes nothing of it; `sent` is whether the request may have arrived."""
+
+    def __init__(self, message: str, *, sent: bool) -> None:
+        super().__init__(message)
+        self.sent = sent
+
+
+class TooLarge(TransportError):
+    def __init__(self) -> None:
+        super().__init__("the answer is too large", sent=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    scheme: str
+    host: str
+    port: int
+
+    @classmethod
+    def of(cls, url: str) -> "Origin":
+        """Raises ValueError unless `url` is an http or https URL."""
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("not an http or https URL")
+        host = parts.hostname if parts.hostname.isascii() else parts.hostname.encode("idna").decode()
+        return cls(parts.scheme, host, parts.port or (443 if parts.scheme == "https" else 80))
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}"
+
+
+class _Connection:
+    def __init__(self, stream: ByteStream, certificate: bytes | None = None) -> None:
+        self.stream = stream
+        self.certificate = certificate
+        self.http = h11.Connection(h11.CLIENT)
+        self.idle_since = 0.0
+
+    async def exchange(self, request: h11.Request, body: bytes) -> h11.Response:
+        events = (request, h11.Data(body), h11.EndOfMessage())
+        # A server may refuse a large body and close early; its answer says more than the failed write.
+        with suppress(*_BROKEN):
+            await self.stream.send(b"".join(self.http.send(event) or b"" for event in events))
+        while not isinstance(event := self.next_event(), h11.Response):
+            if event is h11.NEED_DATA:
+                await self.receive()
+            elif not isinstance(event, h11.InformationalResponse):
+                raise TransportError("the connection closed early", sent=True)
+        return event
+
+    def next_event(self) -> object:
+        try:
+            return self.http.next_event()
+        except h11.RemoteProtocolError:
+            closed = self.http.trailing_data[1]
+            cause = "the connection closed early" if closed else "the answer is not HTTP"
+            raise TransportError(cause, sent=True) from None
+
+    async def receive(self) -> None:
+        try:
+            self.http.receive_data(await self.stream.receive())
+        except anyio.EndOfStream:
+            self.http.receive_data(b"")
+        except _BROKEN:
+            raise TransportError("the connection was reset", sent=True) from None
+
+    async def close(self) -> None:
+        await anyio.aclose_forcefully(self.stream)
+
+
+class Response:
+    """A response whose body is still to be read. Header names are in lower case."""
+
+    def __init__(self, head: h11.Response, connection: _Connection) -> None:
+        self.status = head.status_code
+        self.headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
+        self.peer_certificate = connection.certificate
+        self._connection = connection
+
+    @property
+    def complete(self) -> bool:
+        return self._connection.http.their_state is not h11.SEND_BODY
+
+    async def receive(self) -> bytes:
+        """As much of the body as has arrived, waiting for some; b"" at its end."""
+        parts: list[bytes] = []
+        while not self.complete:
+            event = self._connection.next_event()
+            if isinstance(event, h11.Data):
+                parts.append(event.data)
+            elif event is h11.NEED_DATA:
+                if parts:
+                    break
+                await self._connection.receive()
+        return b"".join(parts)
+
+    async def read(self, limit: int) -> bytes:
+        body = bytearray()
+        while chunk := await self.receive():
+            body += chunk
+            if len(body) > limit:
+                raise TooLarge
+        return bytes(body)
+
+
+class Client:
+    """Uses the system's trust store, and obeys SSL_CERT_FILE, HTTPS_PROXY and NO_PROXY."""
+
+    def __init__(self) -> None:
+        self._idle: dict[Origin, list[_Connection]] = {}
+        self._tls: ssl.SSLContext | None = None
+
+    @asynccontextmanager
+    async def request(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        body: bytes = b"",
+        *,
+        check_peer: PeerCheck | None = None,
+        at_most_once: bool = False,
+    ) -> AsyncIterator[Response]:
+        """Send a request. Only connecting has a time limit; the caller sets any other.
+
+        A server may close an idle connection at any moment, so a request that gets no answer on a reused
+        one is sent again on a new one. `at_most_once` rules that out by starting on a new one.
+        """
+        origin, request = _prepare(method, url, headers or {}, len(body))
+        connection = None if at_most_once else await self._reuse(origin)
+        try:
+            head = None
+            if connection:
+                if check_peer:
+                    check_peer(connection.certificate)
+                try:
+                    head = await connection.exchange(request, body)
+                except TransportError:
+                    await connection.close()
+            if connection is None or head is None:
+                connection = await self._connect(origin)
+                if check_peer:
+                    check_peer(connection.certificate)
+                head = await connection.exchange(request, body)
+            yield Response(head, connection)
+        finally:
+            if connection:
+                await self._release(origin, connection)
+
+    async def aclose(self) -> None:
+        """Close the idle connections. The client can still be used."""
+        idle, self._idle = self._idle, {}
+        for connections in idle.values():
+            for connection in connections:
+                await connection.close()
+
+    async def _reuse(self, origin: Origin) -> _Connection | None:
+        idle = self._idle.get(origin)
+        while idle and idle[0].idle_since < time.monotonic() - IDLE_SECONDS:
+            await idle.pop(0).close()
+        return idle.pop() if idle else None
+
+    async def _release(self, origin: Origin, connection: _Connection) -> None:
+        http, idle = connection.http, self._idle.setdefault(origin, [])
+        clean = http.our_state is http.their_state is h11.DONE and http.trailing_data == (b"", False)
+        if clean and len(idle) < MAX_IDLE:
+            http.start_next_cycle()
+            connection.idle_since = time.monotonic()
+            idle.append(connection)
+        else:
+            await connection.close()
+
+    async def _connect(self, origin: Origin) -> _Connection:
+        try:
+            with anyio.fail_after(CONNECT_TIMEOUT):
+                if origin.scheme == "https":
+                    return await self._connect_tls(origin)
+                return _Connection(await anyio.connect_tcp(origin.host, origin.port))
+        except TimeoutError:
+            raise TransportError("connecting timed out", sent=False) from None
+        except ssl.SSLCertVerificationError as error:
+            raise TransportError(f"its certificate is refused: {error.verify_message}", sent=False) from None
+        except ssl.SSLError:
+            raise TransportError("the TLS handshake failed", sent=False) from None
+        except (*_BROKEN, ValueError):
+            raise TransportError("no connection could be made", sent=False) from None
+
+    async def _connect_tls(self, origin: Origin) -> _Connection:
+        if self._tls is None:
+            self._tls = await anyio.to_thread.run_sync(ssl.create_default_context)
+        relay = _relay_for(origin)
+        hop = Origin.of(relay.geturl()) if relay else origin
+        stream: ByteStream = await anyio.connect_tcp(hop.host, hop.port)
+        try:
+            if relay:
+                if hop.scheme == "https":
+                    stream = await self._secure(stream, hop)
+                await _tunnel(stream, origin, relay)
+            secured = await self._secure(stream, origin)
+        except BaseException:
+            await anyio.aclose_forcefully(stream)
+            raise
+        return _Connection(secured, secured.extra(TLSAttribute.peer_certificate_binary))
+
+    async def _secure(self, stream: ByteStream, origin: Origin) -> TLSStream:
+        # HTTP frames its own messages, so a missing TLS close is no fault.
+        return await TLSStream.wrap(
+            stream, hostname=origin.host, ssl_context=self._tls, standard_compatible=False
+        )
+
+
+def _prepare(method: str, url: str, headers: Mapping[str, str], length: int) -> tuple[Origin, h11.Request]:
+    try:
+        origin, parts = Origin.of(url), urlsplit(url)
+        fields = {
+            "host": origin.authority.removesuffix(":443" if origin.scheme == "https" else ":80"),
+            "user-agent": f"wisp/{__version__}",
+            **{name.lower(): value for name, value in headers.items()},
+        }
+        if length or method == "POST":
+            fields["content-length"] = str(length)
+        target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+        return origin, h11.Request(method=method, target=target, headers=list(fields.items()))
+    except (h11.LocalProtocolError, ValueError):
+        raise TransportError("the URL or a header is malformed", sent=False) from None
+
+
+def _relay_for(origin: Origin) -> SplitResult | None:
+    from urllib.request import getproxies, proxy_bypass  # slow to import, and only https needs it
+
+    url = getproxies().get("https")
+    if not url or proxy_bypass(origin.authority):
+        return None
+    return urlsplit(url if "://" in url else f"http://{url}")
+
+
+async def _tunnel(stream: ByteStream, origin: Origin, relay: SplitResult) -> None:
+    headers = [("host", origin.authority)]
+    if relay.username:
+        secret = base64.b64encode(unquote(f"{relay.username}:{relay.password or ''}").encode())
+        headers.append(("proxy-authorization", f"Basic {secret.decode()}"))
+    request = h11.Request(method="CONNECT", target=origin.authority, headers=headers)
+    try:
+        status = (await _Connection(stream).exchange(request, b"")).status_code
+    except TransportError:
+        raise TransportError("HTTPS_PROXY did not answer", sent=False) from None
+    if status >= 300:
+        raise TransportError(f"HTTPS_PROXY refused the tunnel with HTTP {status}", sent=False)

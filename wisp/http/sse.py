@@ -1,0 +1,72 @@
+"""Server-sent events, without I/O."""
+
+from dataclasses import dataclass
+
+MAX_EVENT_BYTES = 32 * 2**20
+KEEP_ALIVE = b": keep-alive\n\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    data: str
+    name: str = "message"
+    id: str | None = None
+
+
+def encode(name: str, data: str, id: int | None = None) -> bytes:
+    """One event. `data` is a single line, as compact JSON is."""
+    head = "" if id is None else f"id: {id}\n"
+    return f"{head}event: {name}\ndata: {data}\n\n".encode()
+
+
+class Parser:
+    """Bytes in, events out; where the input is split makes no difference.
+
+    `last_id` and `retry_ms` are what a client needs in order to reconnect.
+    """
+
+    def __init__(self, limit: int = MAX_EVENT_BYTES) -> None:
+        self.last_id: str | None = None
+        self.retry_ms: int | None = None
+        self._limit = limit
+        self._partial = bytearray()
+        self._after_cr = False
+        self._data: list[str] = []
+        self._size = 0
+        self._name = ""
+        self._id: str | None = None
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        """The events that `chunk` completes. Raises ValueError for an event over the limit."""
+        if not chunk:
+            return []
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        lines = chunk.splitlines()
+        rest = lines.pop() if lines and not chunk.endswith((b"\r", b"\n")) else b""
+        if lines and self._partial:
+            lines[0], self._partial = bytes(self._partial + lines[0]), bytearray()
+        self._partial += rest
+        events = [event for line in lines if (event := self._take(line))]
+        if self._size + len(self._partial) > self._limit:
+            raise ValueError("an event is too large")
+        return events
+
+    def _take(self, line: bytes) -> Event | None:
+        if not line:
+            data, name, self.last_id = self._data, self._name, self._id
+            self._data, self._name, self._size = [], "", 0
+            return Event("\n".join(data), name or "message", self._id) if data else None
+        field, _, value = line.decode("utf-8", "replace").removeprefix("\ufeff").partition(":")
+        value = value.removeprefix(" ")
+        if field == "data":
+            self._data.append(value)
+            self._size += len(line)
+        elif field == "event":
+            self._name = value
+        elif field == "id" and "\0" not in value:
+            self._id = value
+        elif field == "retry" and value.isascii() and value.isdigit():
+            self.retry_ms = int(value[:10])
+        return None

@@ -1,0 +1,60 @@
+"""JSON from outside, made safe to store and to send on."""
+
+import json
+import math
+import re
+from typing import Any
+
+Json = dict[str, Any]
+
+MAX_DEPTH = 64
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def _finite(literal: str) -> float:
+    if not math.isfinite(number := float(literal)):
+        raise ValueError("a number is not finite")
+    return number
+
+
+_decode = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode
+dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+
+
+def mend(text: str) -> str:
+    """Join surrogate pairs and replace lone halves, which UTF-8 cannot hold."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def loads(data: bytes | str, *, keep_surrogates: bool = False) -> Any:
+    """Parse UTF-8 JSON. A ValueError names the fault and quotes nothing from the input.
+
+    `keep_surrogates` is for a caller that joins fragments and calls `mend` on the whole.
+    """
+    try:
+        text = data if isinstance(data, str) else data.decode("utf-8-sig")
+        value = _decode(text)
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8") from None
+    except RecursionError:
+        raise ValueError(f"it nests deeper than {MAX_DEPTH} levels") from None
+    if text.count("[") + text.count("{") > MAX_DEPTH:
+        _check_depth(value)
+    if not keep_surrogates and _SURROGATE_ESCAPE.search(text):
+        return _decode(mend(dumps(value)))
+    return value
+
+
+def _check_depth(value: object) -> None:
+    level: list[Any] = [[value]]
+    for _ in range(MAX_DEPTH + 1):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    if level:
+        raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")

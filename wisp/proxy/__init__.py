@@ -1,0 +1,1 @@
+"""The model: one channel to an OpenAI-compatible proxy."""

@@ -1,0 +1,107 @@
+"""The JSON Schemas in schemas/, and sentences for what they refuse."""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from jsonschema import Draft202012Validator, ValidationError
+
+from wisp import PACKAGE_DIR
+from wisp.jsontext import Json
+
+_TYPES = {
+    "array": "an array",
+    "boolean": "true or false",
+    "integer": "a whole number",
+    "number": "a number",
+    "object": "an object",
+    "string": "a string",
+}
+_BOUNDS = {
+    "minimum": "must be at least {}",
+    "maximum": "must be at most {}",
+    "minLength": "must have at least {} characters",
+    "maxLength": "must have at most {} characters",
+    "minItems": "must have at least {} items",
+    "maxItems": "must have at most {} items",
+    "maxProperties": "must have at most {} entries",
+    "pattern": "must match {}",
+}
+_FIELD_NAME = re.compile(r"[\w$.-]{1,64}", re.ASCII)
+
+
+def load(name: str) -> Json:
+    """Read a file of schemas/, which an install puts inside the package and a checkout has beside it."""
+    folder = os.path.join(PACKAGE_DIR, "schemas")
+    if not os.path.isdir(folder):
+        folder = os.path.join(PACKAGE_DIR, os.pardir, "schemas")
+    with open(os.path.join(folder, name), "rb") as file:
+        document: Json = json.load(file)
+    return document
+
+
+class Checker:
+    """A schema whose validator is built once, on first use."""
+
+    def __init__(self, schema: Json, whole: str) -> None:
+        self.schema = schema
+        self._whole = whole
+
+    @cached_property
+    def _validator(self) -> Draft202012Validator:
+        return Draft202012Validator(self.schema)
+
+    def fault(self, value: Any) -> str | None:
+        """A sentence that names the first field at fault, never its value; None if there is none."""
+        error = next(self._validator.iter_errors(value), None)
+        return None if error is None else self._describe(error)
+
+    def _describe(self, error: ValidationError) -> str:
+        path, expected = list(error.absolute_path), error.validator_value
+        schema: Any = error.schema
+        instance: Any = error.instance
+        name = _name(path) or self._whole
+        match error.validator, expected:
+            case "required", list(names):
+                return f"{_name([*path, next(n for n in names if n not in instance)])} is required"
+            case "additionalProperties", _:
+                known = schema.get("properties", {})
+                extra = next(key for key in instance if key not in known)
+                near = difflib.get_close_matches(extra[:64], known, 1, 0.5)
+                hint = f"; did you mean {near[0]}?" if near else ""
+                return f"{_name([*path, extra])} is not known{hint}"
+            case "type", str() | list() as types:
+                return f"{name} must be " + " or ".join(text for t, text in _TYPES.items() if t in types)
+            case "enum", list(options):
+                return f"{name} must be " + " or ".join(str(o) for o in options if o is not None)
+            case "minLength" | "minItems", 1:
+                return f"{name} must not be empty"
+            case "oneOf" | "anyOf", _ if closest := _closest(error):
+                return self._describe(closest)
+        if "x-fault" in schema:
+            return f"{name} {schema['x-fault']}"
+        return f"{name} " + _BOUNDS.get(str(error.validator), "is not valid").format(expected)
+
+
+def _closest(error: ValidationError) -> ValidationError | None:
+    """The first fault of the alternative that the value's JSON type and `type` field select."""
+    faults = error.context or []
+    ruled_out = {
+        fault.relative_schema_path[0]
+        for fault in faults
+        if fault.validator == "const" or (fault.validator == "type" and not fault.relative_path)
+    }
+    return next((fault for fault in faults if fault.relative_schema_path[0] not in ruled_out), None)
+
+
+def _name(path: Iterable[str | int]) -> str:
+    # A key that does not look like a field name could be anybody's text.
+    steps = (
+        f"[{step}]" if isinstance(step, int) else "." + (step if _FIELD_NAME.fullmatch(step) else "(a field)")
+        for step in path
+    )
+    return "".join(steps).removeprefix(".")

@@ -1,0 +1,1 @@
+"""Everything that Wisp keeps in its home."""

@@ -1,0 +1,44 @@
+"""Small JSON documents that are kept out of the database: logins, Connectors, attestation verdicts."""
+
+import json
+import os
+
+import anyio
+
+from wisp import home
+from wisp.failures import ConfigError, StorageError
+from wisp.jsontext import Json
+
+FORMAT = 1
+
+
+class SecretFile:
+    """A 0600 file in the home, read once at start and replaced whole."""
+
+    def __init__(self, home_dir: str, name: str) -> None:
+        self._path = os.path.join(home_dir, name)
+        self._lock = anyio.Lock()
+
+    def read(self) -> Json:
+        """The document, empty if none was written. One that is damaged stops the start, and is kept."""
+        try:
+            with open(self._path, "rb") as file:
+                document: Json = json.load(file)
+            newer = document.pop("format") > FORMAT
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            raise ConfigError(f"{self._path} is damaged or unreadable: restore it, or remove it") from None
+        if newer:
+            raise ConfigError(f"{self._path} was written by a newer release of Wisp: upgrade")
+        return document
+
+    async def write(self, document: Json) -> None:
+        """Writes land in the order of the calls, and a cancel does not stop one."""
+        text = json.dumps({"format": FORMAT, **document}, indent=2) + "\n"
+        with anyio.CancelScope(shield=True):
+            async with self._lock:
+                try:
+                    await anyio.to_thread.run_sync(home.write_private, self._path, text)
+                except OSError as error:
+                    raise StorageError(f"the home cannot be written: {error.strerror}") from None
