@@ -38,6 +38,7 @@ async def spawn(
                 argv, stdin=stdin, stderr=stderr, env=env, cwd=cwd, start_new_session=True
             )
             await watcher.stdin.send(b"%d\n" % child.pid)
+        assert child
         yield child
     finally:
         with anyio.CancelScope(shield=True):
