@@ -1,0 +1,233 @@
+"""The one confined opener. Every access to a Project passes here, and every method blocks.
+
+A path is resolved, checked against the Project's bounds, and then opened without following any link.
+Paths that come in are relative to the Project, or absolute; paths that go out are relative.
+"""
+
+import io
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import islice
+
+from wisp.failures import ToolError
+from wisp.jsontext import mend
+from wisp.project import bounds, nofollow
+
+MAX_FILE_BYTES = 16 * 2**20
+MAX_PATH_CHARS = 4096
+MAX_DEPTH = 64
+MAX_FOLDERS_SEARCHED_FOR_GIT = 2000
+
+# Shared by all Folders, because Projects can overlap. A file always maps to the same lock.
+_WRITE_LOCKS = tuple(threading.Lock() for _ in range(64))
+
+
+class FolderError(ToolError):
+    def __init__(self, message: str, *, missing: bool = False) -> None:
+        super().__init__(mend(message))
+        self.missing = missing
+
+
+class Kind(Enum):
+    FILE = auto()
+    FOLDER = auto()
+    LINK = auto()
+    OTHER = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    path: str
+    name: str
+    kind: Kind
+
+
+@dataclass(frozen=True, slots=True)
+class Folder:
+    root: str  # resolved
+    private: tuple[str, ...]  # Wisp's home and config file
+    skill_paths: tuple[str, ...] = ()
+
+    def has(self, path: str) -> bool:
+        """One system call, to spare the work of opening what is not there. It proves nothing else."""
+        return os.path.lexists(os.path.join(self.root, path))
+
+    def resolve(self, path: str) -> str:
+        """Where `path` leads, which need not exist. The Project itself is `""`."""
+        return self._resolve(path, self._hidden())
+
+    def read_bytes(self, path: str, limit: int = MAX_FILE_BYTES) -> bytes:
+        parent, name = os.path.split(self.resolve(path))
+        with self._explained("read", path), self._open(parent) as folder:
+            return nofollow.read(folder, name or ".", limit)
+
+    def read_text(self, path: str, limit: int) -> str:
+        """A document that must be read exactly or not at all, with plain line ends."""
+        data = self.read_bytes(path, limit)
+        if b"\0" not in data:
+            with suppress(UnicodeDecodeError):
+                return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+        raise FolderError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+
+    def write(self, path: str, data: bytes) -> str:
+        """Create or replace a file, and the folders that lead to it. Returns where `path` led."""
+        with self._writing(path) as (parent, name):
+            nofollow.check_size(len(data), MAX_FILE_BYTES)
+            with self._open("") as root, nofollow.open_folder(parent, start=root, create=True) as folder:
+                nofollow.replace(folder, name, data)
+        return os.path.join(parent, name)
+
+    def edit(self, path: str, change: Callable[[bytes], bytes]) -> str:
+        """Replace a file with `change` of it, while no other Run writes it. Returns where `path` led."""
+        with self._writing(path) as (parent, name), self._open(parent) as folder:
+            data = change(nofollow.read(folder, name, MAX_FILE_BYTES))
+            nofollow.check_size(len(data), MAX_FILE_BYTES)
+            nofollow.replace(folder, name, data)
+        return os.path.join(parent, name)
+
+    def walk(self, path: str, enter: Callable[[Entry], bool] = lambda _: False) -> Iterator[Entry]:
+        """A folder's entries by name, each subfolder followed by its own if `enter` says so."""
+        return (entry for _, entry in self._tree(path, enter))
+
+    def contents(self, path: str, enter: Callable[[Entry], bool]) -> Iterator[tuple[str, bytes | None]]:
+        """The file at `path`, or each file of that walk, with its bytes or None if it cannot be read."""
+        start = self.resolve(path)
+        if not os.path.isdir(os.path.join(self.root, start)):
+            yield start, self.read_bytes(path)
+            return
+        for folder, entry in self._tree(path, enter):
+            if entry.kind is Kind.FILE:
+                data = None
+                with suppress(OSError):
+                    data = nofollow.read(folder, entry.name, MAX_FILE_BYTES)
+                yield entry.path, data
+
+    def hidden(self) -> list[str]:
+        """For the sandbox: resolved paths in the Project that exist and may not be seen."""
+        return self._existing(set(self._hidden().places))
+
+    def read_only(self) -> list[str]:
+        """For the sandbox: resolved paths in the Project that exist, may be seen, and may not be written."""
+        places = bounds.steering_places(self.root, self.skill_paths)
+        for path in self._git_entries():
+            places |= self._git_places(path)
+        # A skill path may hold the whole Project.
+        places = {self.root if bounds.within(self.root, place) else place for place in places}
+        hidden = self._hidden()
+        return self._existing({place for place in places if place not in hidden})
+
+    def _hidden(self) -> bounds.Hidden:
+        return bounds.Hidden(self.root, self.private)
+
+    def _resolve(self, path: str, hidden: bounds.Hidden) -> str:
+        if len(path) > MAX_PATH_CHARS:
+            raise FolderError(f"A path has at most {MAX_PATH_CHARS} characters.")
+        with self._explained("find", path):
+            named = os.path.join(self.root, os.path.expanduser(path) if path.startswith("~/") else path)
+            real = os.path.realpath(named)
+        if not bounds.within(real, self.root):
+            self._check_root()
+            raise FolderError(f"{path} is outside the Project.")
+        if real in hidden:
+            raise FolderError(f"{path} is private, and closed to the agent.")
+        return real[len(self.root) :].lstrip("/")
+
+    def _open(self, resolved: str) -> AbstractContextManager[int]:
+        return nofollow.open_folder(os.path.join(self.root, resolved))
+
+    @contextmanager
+    def _writing(self, path: str) -> Iterator[tuple[str, str]]:
+        resolved = self.resolve(path)
+        real = os.path.join(self.root, resolved)
+        if not resolved or path.endswith("/"):
+            raise FolderError(f"Cannot write {path or '.'}: it names a folder.")
+        if bounds.covered(real, bounds.steering_places(self.root, self.skill_paths)):
+            raise FolderError(f"{path} is protected: the agent cannot change its instructions or skills.")
+        if self._belongs_to_git(resolved) or "/.git/" in bounds.key("/" + os.path.normpath(path)):
+            raise FolderError(f"{path} is protected: the agent cannot change git's own files.")
+        with _WRITE_LOCKS[hash(bounds.key(real)) % len(_WRITE_LOCKS)], self._explained("write", path):
+            yield os.path.split(resolved)
+
+    def _tree(self, path: str, enter: Callable[[Entry], bool]) -> Iterator[tuple[int, Entry]]:
+        hidden = self._hidden()
+
+        def visit(parent: int, name: str, at: str, depth: int) -> Iterator[tuple[int, Entry]]:
+            with nofollow.open_listing(parent, name) as folder:
+                with os.scandir(folder) as items:
+                    entries = [Entry(os.path.join(at, item.name), item.name, _kind(item)) for item in items]
+                for entry in sorted(entries, key=lambda entry: entry.name):
+                    if os.path.join(self.root, entry.path) in hidden:
+                        continue
+                    yield folder, entry
+                    if entry.kind is Kind.FOLDER and depth < MAX_DEPTH and enter(entry):
+                        with suppress(OSError):  # closed to this user, or gone meanwhile
+                            yield from visit(folder, entry.name, entry.path, depth + 1)
+
+        start = self._resolve(path, hidden)
+        with self._explained("list", path or "."), self._open(start) as top:
+            yield from visit(top, ".", start, 1)
+
+    def _belongs_to_git(self, resolved: str) -> bool:
+        if "/.git/" in bounds.key("/" + resolved):
+            return True
+        parts = resolved.split("/")
+        entries = ("/".join([*parts[:depth], ".git"]) for depth in range(len(parts)))
+        places = [place for entry in entries if self.has(entry) for place in self._git_places(entry)]
+        return bounds.covered(os.path.join(self.root, resolved), places)
+
+    def _git_places(self, entry: str) -> set[str]:
+        """A `.git` entry is the repository's own folder, or a file that says where that is."""
+        path = os.path.join(self.root, entry)
+        try:
+            pointer = os.fsdecode(self.read_bytes(entry, MAX_PATH_CHARS))
+        except FolderError:
+            return bounds.git_places(path)
+        target = pointer.removeprefix("gitdir:").partition("\0")[0].strip()
+        return {os.path.realpath(path), *bounds.git_places(os.path.join(os.path.dirname(path), target))}
+
+    def _git_entries(self) -> Iterator[str]:
+        """Every `.git` near the top. Breadth first and bounded, since each shell command waits for it."""
+        folders = [""]
+        for folder in islice(folders, MAX_FOLDERS_SEARCHED_FOR_GIT):
+            with suppress(OSError), self._open(folder) as parent, nofollow.open_listing(parent) as listing:
+                for item in list(os.scandir(listing)):
+                    if item.name.casefold() == ".git":
+                        yield os.path.join(folder, item.name)
+                    elif item.is_dir(follow_symlinks=False) and item.name != "node_modules":
+                        folders.append(os.path.join(folder, item.name))
+
+    def _existing(self, places: set[str]) -> list[str]:
+        """Those that exist in the Project, without any that another one holds."""
+        outermost: list[str] = []
+        for place in sorted(places, key=lambda place: place.split("/")):
+            wanted = bounds.within(place, self.root) and os.path.exists(place)
+            if wanted and not (outermost and bounds.within(place, outermost[-1])):
+                outermost.append(place)
+        return outermost
+
+    def _check_root(self) -> None:
+        if os.path.realpath(self.root) != self.root or not os.path.isdir(self.root):
+            raise FolderError("The Project's folder is gone: it was moved or deleted.", missing=True)
+
+    @contextmanager
+    def _explained(self, verb: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as fault:
+            self._check_root()
+            missing = isinstance(fault, FileNotFoundError | NotADirectoryError)
+            raise FolderError(f"Cannot {verb} {path}: {fault.strerror}.", missing=missing) from None
+        except (ValueError, RecursionError):  # NUL, half a surrogate pair, or a very long chain of links
+            raise FolderError(f"{path!r} is not a usable path.") from None
+
+
+def _kind(item: os.DirEntry[str]) -> Kind:
+    if item.is_symlink():
+        return Kind.LINK
+    if item.is_dir(follow_symlinks=False):
+        return Kind.FOLDER
+    return Kind.FILE if item.is_file(follow_symlinks=False) else Kind.OTHER

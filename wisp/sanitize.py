@@ -1,0 +1,95 @@
+"""Keeps outside text from passing as the kernel's framing or as a turn of the conversation.
+
+A tag or token is defused by swapping its first character for a look-alike. No pattern here holds a
+look-alike, so a swap cannot form another match, and the text keeps its length. Each pattern starts at a
+character that the rest of it cannot run across, so the time is linear.
+"""
+
+import re
+from typing import Any
+
+_INVISIBLE = (
+    r"\x00-\x08\x0b-\x1f\x7f-\x9f"  # controls, except tab and newline
+    r"\u061c\u200e\u200f\u202a-\u202e\u2066-\u206f"  # bidirectional and shaping controls
+    r"\u00ad\u034f\u180e\u200b-\u200d\u2060-\u2065\ufeff\ufff9-\ufffb"  # zero width
+    r"\u115f\u1160\u3164\uffa0\U0001bca0-\U0001bca3\U0001d173-\U0001d17a"  # fillers and format marks
+    r"\ufe00-\ufe0d\U000e0000-\U000e0fff"  # tags and variation selectors, except the two that emoji need
+)
+_BLANK = rf"\s{_INVISIBLE}\ufe0e\ufe0f"
+_TAG = rf"[{_BLANK}/\\]*+" + rf"[{_BLANK}]*+".join(["[wW]", r"[iI\u0130\u0131]", r"[sS\u017f]", "[pP]", ":"])
+
+# What follows "<". `<s>` is left alone: it is HTML too, and it opens no turn.
+_ANGLE_TOKENS = (
+    r'\|[\w\u2581"/:.=-]++\|?>',  # ChatML, Llama 3, Phi, Harmony, Cohere, Granite, Kimi, Gemma 4
+    r"\w++\|>",  # Gemma 4's closing tokens
+    r"/?\uff5c[\w\u2581\uff5c]",  # DeepSeek, Hunyuan
+    r"</?SYS>>",  # Llama 2
+    r"(?:(?:start|end)_of_(?:turn|image|audio)|(?:start|end)_function_\w++|bos|eos)>",  # Gemma
+    r"/?(?:tool_calls?|tool_response|think|arg_key|arg_value|sop)>",  # Qwen, Hermes, GLM
+    r"/?(?:(?:seed|minimax):\w++|extra_id_\d++|SPECIAL_\d++|[BE]OS_TOKEN|TOOLCALL|TOOL_RESPONSE)>",
+)
+# What follows "[".
+_SQUARE_TOKENS = (
+    r"/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_(?:CALLS|RESULTS|CONTENT)|THINK|gMASK)\]",  # Mistral, GLM
+    r"\|(?:system|user|assistant|tool|endofturn)\|\]",  # EXAONE
+    r"e~\[",  # MiniMax
+)
+_SWAPS = (
+    (re.compile(f"<(?={'|'.join([_TAG, *_ANGLE_TOKENS])})"), "\u2039"),
+    (re.compile(rf"\[(?={'|'.join(_SQUARE_TOKENS)})"), "\u27e6"),
+    (re.compile(r"\](?=~b\]|~!b\[)"), "\u27e7"),  # MiniMax
+)
+_invisible = re.compile(f"[{_INVISIBLE}]+")
+_ATTRIBUTE_ESCAPES = str.maketrans(
+    {"&": "&amp;", '"': "&quot;", "<": "&lt;", ">": "&gt;", **dict.fromkeys("\t\n\u2028\u2029", " ")}
+)
+
+
+def defuse(text: str) -> str:
+    """Disarm framing tags and chat-template tokens, and change nothing else."""
+    for pattern, look_alike in _SWAPS:
+        text = pattern.sub(look_alike, text)
+    return text
+
+
+def sanitize(text: str) -> str:
+    """Drop invisible characters, then defuse: in the other order, a drop could complete a token."""
+    return defuse(_invisible.sub("", text))
+
+
+def sanitize_json(value: Any) -> Any:
+    """Sanitise every string of a JSON value, keys included."""
+    if isinstance(value, str):
+        return sanitize(value)
+    if isinstance(value, list):
+        return [sanitize_json(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    clean = {}
+    for key, item in value.items():
+        name = sanitize(key)
+        if name == key or name not in value:  # a disguised key never takes the place of the real one
+            clean[name] = sanitize_json(item)
+    return clean
+
+
+def frame(name: str, text: str, /, **attributes: str) -> str:
+    """Wrap `text` in the kernel's tag `name`. Neither the text nor an attribute can close it."""
+    pairs = "".join(
+        f' {key}="{sanitize(value).translate(_ATTRIBUTE_ESCAPES)}"' for key, value in attributes.items()
+    )
+    return f"<wisp:{name}{pairs}>\n{defuse(text)}\n</wisp:{name}>"
+
+
+def clip(text: str, limit: int) -> str:
+    """Cut the middle out, down to `limit` characters with the mark. The mark stays even if it is longer."""
+    room = max(limit - len(_mark(len(text))), 0)
+    if len(text) <= max(limit, len(_mark(len(text)))):
+        return text
+    tail = room // 2
+    return text[: room - tail] + _mark(len(text) - room) + text[len(text) - tail :]
+
+
+def _mark(count: int) -> str:
+    # No tag or token can run across this, so the two ends cannot join into one.
+    return f"\n[... {count} characters cut ...]\n"

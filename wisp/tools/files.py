@@ -1,0 +1,154 @@
+"""The file tools and `skill_load`. They reach the disk only through the Project's Folder."""
+
+import io
+import os
+from collections.abc import Awaitable, Callable
+from itertools import islice
+
+from anyio import to_thread
+from anyio.from_thread import check_cancelled
+
+from wisp.failures import ToolError
+from wisp.jsontext import Json, mend
+from wisp.project import Project
+from wisp.project.folder import MAX_FILE_BYTES, MAX_PATH_CHARS
+from wisp.tools import edit, search
+from wisp.tools.globs import SKIPPED
+from wisp.tools.tool import Result, Tool
+
+MAX_PATTERN_CHARS = 1024
+
+
+def _read(project: Project, arguments: Json) -> Result:
+    path = arguments["path"]
+    data = _text_only(path, project.folder.read_bytes(path))
+    if not data:
+        return Result("[The file is empty.]")
+    total = data.count(b"\n") + (not data.endswith(b"\n"))
+    first = max(int(arguments.get("offset", 1)), 1)  # JSON Schema lets 3.0 pass as an integer
+    last = min(first - 1 + int(arguments.get("limit", total)), total)
+    if first > total:
+        raise ToolError(f"offset is past the end of {path}, whose last line is {total}.")
+    if (first, last) == (1, total):
+        return Result(data.decode("utf-8-sig", "replace"))
+    lines = io.BytesIO()
+    lines.writelines(islice(io.BytesIO(data), first - 1, last))
+    text = lines.getvalue().decode("utf-8-sig", "replace").removesuffix("\n")
+    return Result(f"{text}\n[Lines {first} to {last} of {total}.]")
+
+
+def _write(project: Project, arguments: Json) -> Result:
+    data = _encode(arguments["content"])
+    check_cancelled()
+    path = mend(project.folder.write(arguments["path"], data))
+    return Result(f"Wrote {len(data)} bytes to {path}.", artifact=path)
+
+
+def _edit(project: Project, arguments: Json) -> Result:
+    old, new = _encode(arguments["old"]), _encode(arguments["new"])
+
+    def change(data: bytes) -> bytes:
+        data = _text_only(arguments["path"], data)
+        data = edit.replace(
+            data, old, new, everywhere=arguments.get("replaceAll", False), limit=MAX_FILE_BYTES
+        )
+        check_cancelled()
+        return data
+
+    path = mend(project.folder.edit(arguments["path"], change))
+    return Result(f"Edited {path}.", artifact=path)
+
+
+async def _load_skill(project: Project, arguments: Json) -> Result:
+    for skill in project.skills:
+        if skill.name == arguments["name"]:
+            return Result(f"{skill.body}\n\n[This skill's own files are in {os.path.dirname(skill.path)}.]")
+    names = ", ".join(skill.name for skill in project.skills)
+    raise ToolError(f"There is no such skill. This Project has: {names or 'none'}.")
+
+
+def _text_only(path: str, data: bytes) -> bytes:
+    if b"\0" in data:
+        raise ToolError(f"{mend(path)} is not UTF-8 text: it is binary, or saved as UTF-16.")
+    return data
+
+
+def _encode(text: str) -> bytes:
+    return mend(text).encode()
+
+
+def _in_thread(work: Callable[[Project, Json], Result]) -> Callable[[Project, Json], Awaitable[Result]]:
+    # A cancel does not wait for the disk. The thread is left to end alone, and its write is atomic.
+    return lambda project, arguments: to_thread.run_sync(work, project, arguments, abandon_on_cancel=True)
+
+
+def _parameters(required: Json, **optional: Json) -> Json:
+    return {
+        "type": "object",
+        "properties": required | optional,
+        "required": list(required),
+        "additionalProperties": False,
+    }
+
+
+_PATH = {"type": "string", "description": "Relative to the Project.", "maxLength": MAX_PATH_CHARS}
+_PATTERN = {"type": "string", "minLength": 1, "maxLength": MAX_PATTERN_CHARS}
+
+FILE_TOOLS = (
+    Tool(
+        "fs_read",
+        "Read a text file, whole or a range of its lines.",
+        _parameters(
+            {"path": _PATH},
+            offset={"type": "integer", "minimum": 0, "description": "The first line, counted from 1."},
+            limit={"type": "integer", "minimum": 1, "description": "How many lines."},
+        ),
+        _in_thread(_read),
+        read_only=True,
+    ),
+    Tool(
+        "fs_list",
+        "List a folder, by default the Project's. Folders end in / and links in @.",
+        _parameters({}, path=_PATH),
+        _in_thread(search.list_folder),
+        read_only=True,
+    ),
+    Tool(
+        "fs_glob",
+        "Find paths by a pattern such as src/**/*.{py,md}. Only ** crosses folders.",
+        _parameters({"pattern": _PATTERN}),
+        _in_thread(search.find_names),
+        read_only=True,
+    ),
+    Tool(
+        "fs_grep",
+        "Find lines that match a Python regular expression, in a file or folder, by default the Project. "
+        f"Start with (?i) to ignore case. Skips {', '.join(SKIPPED)} unless given as the path.",
+        _parameters({"pattern": _PATTERN}, path=_PATH),
+        search.find_text,
+        read_only=True,
+    ),
+    Tool(
+        "fs_write",
+        "Create a file or replace all of it. Missing folders are created.",
+        _parameters({"path": _PATH, "content": {"type": "string"}}),
+        _in_thread(_write),
+    ),
+    Tool(
+        "fs_edit",
+        "Replace the exact text old with new in a file. old must occur once, unless replaceAll is true.",
+        _parameters(
+            {"path": _PATH, "old": {"type": "string", "minLength": 1}, "new": {"type": "string"}},
+            replaceAll={"type": "boolean"},
+        ),
+        _in_thread(_edit),
+    ),
+)
+
+SKILL_LOAD = Tool(
+    "skill_load",
+    "Get the instructions of one of the Project's skills.",
+    _parameters({"name": {"type": "string"}}),
+    _load_skill,
+    read_only=True,
+)

@@ -1,0 +1,84 @@
+"""Finding files by name and by content, within limits that no pattern can outrun."""
+
+import json
+import os
+import time
+from contextlib import suppress
+from subprocess import DEVNULL, PIPE
+
+import anyio
+from anyio.from_thread import check_cancelled
+
+from wisp import process
+from wisp.failures import ToolError
+from wisp.jsontext import Json, mend
+from wisp.project import Project
+from wisp.project.folder import Entry, FolderError, Kind
+from wisp.tools import globs, grep
+from wisp.tools.tool import Result
+
+MAX_ENTRIES = 2000
+TIMEOUT_SECONDS = 10
+
+_MARKS = {Kind.FOLDER: "/", Kind.LINK: "@"}
+
+
+def list_folder(project: Project, arguments: Json) -> Result:
+    names = [entry.name + _mark(entry) for entry in project.folder.walk(arguments.get("path", ""))]
+    if len(names) > MAX_ENTRIES:
+        names[MAX_ENTRIES:] = [f"[{len(names) - MAX_ENTRIES} more entries. Use fs_glob to narrow them.]"]
+    return Result(mend("\n".join(names)) or "The folder is empty.")
+
+
+def find_names(project: Project, arguments: Json) -> Result:
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+
+    def checkpoint() -> None:
+        check_cancelled()
+        if time.monotonic() > deadline:
+            raise _too_slow("\n".join(paths))
+
+    paths: list[str] = []
+    try:
+        for entry in globs.search(project.folder, arguments["pattern"], checkpoint):
+            if len(paths) == MAX_ENTRIES:
+                paths.append(f"[Stopped at {MAX_ENTRIES} paths. Narrow the pattern.]")
+                break
+            paths.append(mend(entry.path) + _mark(entry))
+    except FolderError as fault:
+        if not (fault.missing and project.folder.has(".")):
+            raise
+    return Result("\n".join(paths) or "No matches.")
+
+
+async def find_text(project: Project, arguments: Json) -> Result:
+    request = [project.folder.root, project.folder.private, arguments["pattern"], arguments.get("path", "")]
+    output, status = bytearray(), None
+    try:
+        with anyio.move_on_after(TIMEOUT_SECONDS):
+            command = process.python(grep.__name__)
+            async with process.spawn(command, env=os.environ, stdin=PIPE, stderr=DEVNULL) as child:
+                assert child.stdin and child.stdout
+                with suppress(anyio.BrokenResourceError):  # it died, and its status will say so
+                    await child.stdin.send(json.dumps(request).encode())
+                    await child.stdin.aclose()
+                async for chunk in child.stdout:
+                    output += chunk
+                status = await child.wait()
+    except OSError as fault:
+        raise ToolError(f"The search could not start: {fault.strerror}.") from None
+    text = output.decode(errors="replace").removesuffix("\n")
+    if status is None:
+        raise _too_slow(text)
+    if status:
+        raise ToolError(text if status == grep.REFUSED else "The search broke off. Try a simpler pattern.")
+    return Result(text)
+
+
+def _too_slow(found: str) -> ToolError:
+    advice = f"The search was stopped after {TIMEOUT_SECONDS} s. Use a simpler pattern or a smaller folder."
+    return ToolError(f"{advice} Found so far:\n{found}" if found else advice)
+
+
+def _mark(entry: Entry) -> str:
+    return _MARKS.get(entry.kind, "")
