@@ -1,20 +1,23 @@
-"""Child processes that end with their whole tree, and never outlive the Runtime."""
+"""Child processes that end with their whole tree, and never outlive the Runtime. See keeper.py for how."""
 
+import errno
+import marshal
 import os
 import signal
+import socket
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from subprocess import DEVNULL, PIPE
 
 import anyio
-from anyio.abc import Process
+from anyio.abc import ByteReceiveStream, ByteSendStream, Process
 
 from wisp import PACKAGE_DIR
 
-# Reads a process group's id, then waits for its stdin to close. The kernel closes it however the
-# Runtime ends, SIGKILL included.
-_WATCHER = "trap '' HUP INT TERM; read group || exit; read _; kill -s KILL -- \"-$group\""
+_KEEPER = [sys.executable, "-I", "-S", os.path.join(PACKAGE_DIR, "keeper.py")]
+# A process that is stuck in the kernel, on a dead network share for one, cannot be waited for.
+_PATIENCE_SECONDS = 5
 
 
 @asynccontextmanager
@@ -25,30 +28,93 @@ async def spawn(
     cwd: str = "/",
     stdin: int = DEVNULL,
     stderr: int = PIPE,
+    pass_fds: Sequence[int] = (),
 ) -> AsyncIterator[Process]:
-    """Run `argv` in a process group of its own, which is killed when the block ends. Stdout is a pipe."""
-    watcher = await anyio.open_process(
-        ["/bin/sh", "-c", _WATCHER], stdout=DEVNULL, stderr=DEVNULL, env={}, cwd="/", start_new_session=True
-    )
-    assert watcher.stdin
-    child = None
-    try:
-        with anyio.CancelScope(shield=True):
-            child = await anyio.open_process(
-                argv, stdin=stdin, stderr=stderr, env=env, cwd=cwd, start_new_session=True
+    """Run `argv`. It and all it started are killed when it exits or the block ends. Stdout is a pipe.
+
+    Raises OSError if the program cannot be started.
+    """
+    encode = os.fsencode
+    order = [*map(encode, argv)], {encode(name): encode(value) for name, value in env.items()}, encode(cwd)
+    line, far_end = socket.socketpair()
+    with line:
+        line.setblocking(False)
+        with far_end, anyio.CancelScope(shield=True):
+            keeper = await anyio.open_process(
+                [*_KEEPER, str(far_end.fileno())],
+                stdin=stdin,
+                stderr=stderr,
+                # Some builds of Python cannot start without this one.
+                env={name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH"}},
+                cwd="/",
+                start_new_session=True,
+                pass_fds=[far_end.fileno(), *pass_fds],
             )
-            await watcher.stdin.send(b"%d\n" % child.pid)
-        assert child
-        yield child
-    finally:
-        with anyio.CancelScope(shield=True):
-            if child:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(child.pid, signal.SIGKILL)
-                await child.aclose()
-            with suppress(ProcessLookupError):
-                watcher.kill()
-            await watcher.aclose()
+        try:
+            pid, fault = await _ask(line, marshal.dumps(order))
+            if fault:
+                raise OSError(fault, os.strerror(fault), argv[0])
+            yield _Child(pid, keeper, line)
+        finally:
+            line.close()
+            with anyio.move_on_after(_PATIENCE_SECONDS, shield=True):
+                await keeper.aclose()
+
+
+async def _ask(line: socket.socket, order: bytes) -> tuple[int, int]:
+    while order:
+        await anyio.wait_writable(line)
+        order = order[line.send(order) :]
+    await anyio.wait_readable(line)
+    pid, fault = map(int, line.recv(64).split() or (0, errno.ECHILD))
+    return pid, fault
+
+
+class _Child(Process):
+    """The keeper's pipes and exit code, which are the child's, with signals sent to the child itself."""
+
+    def __init__(self, pid: int, keeper: Process, line: socket.socket) -> None:
+        self._pid = pid
+        self._keeper = keeper
+        self._line = line
+
+    async def wait(self) -> int:
+        return await self._keeper.wait()
+
+    async def aclose(self) -> None:
+        self.kill()
+        with anyio.move_on_after(_PATIENCE_SECONDS, shield=True):
+            await self._keeper.aclose()
+
+    def terminate(self) -> None:
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self.send_signal(signal.SIGKILL)
+
+    def send_signal(self, signal: int) -> None:
+        with suppress(OSError):  # it has ended already
+            self._line.send(bytes([signal]))
+
+    @property
+    def pid(self) -> int:
+        return self._pid
+
+    @property
+    def returncode(self) -> int | None:
+        return self._keeper.returncode
+
+    @property
+    def stdin(self) -> ByteSendStream | None:
+        return self._keeper.stdin
+
+    @property
+    def stdout(self) -> ByteReceiveStream | None:
+        return self._keeper.stdout
+
+    @property
+    def stderr(self) -> ByteReceiveStream | None:
+        return self._keeper.stderr
 
 
 def python(module: str) -> list[str]:

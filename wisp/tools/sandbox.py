@@ -1,0 +1,83 @@
+"""Finding a working bubblewrap, and what it is told for every command. The functions here block."""
+
+import os
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+from wisp.config import Config
+from wisp.failures import ToolError, WispError
+from wisp.project import Project
+from wisp.tools.mounts import Mounts
+
+# bwrap itself runs unconfined, so it is taken only from these folders, which no Project may contain.
+SYSTEM_BIN = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+SCRATCH_BYTES = 2**30
+
+_CONFINE = (
+    *("--unshare-all", "--unshare-user", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
+    # In a user namespace of its own, a command could shed the mounts that hold a path in place.
+    "--disable-userns",
+    *("--proc", "/proc", "--dev", "/dev"),
+    *("--size", str(SCRATCH_BYTES), "--tmpfs", "/tmp"),
+    *("--size", str(SCRATCH_BYTES), "--tmpfs", "/dev/shm"),
+)
+# Root needs no capability to write the kernel's settings under /proc.
+_SEAL = ("--remount-ro", "/proc", "--remount-ro", "/dev", "--remount-ro", "/")
+
+_INSTALL = (
+    "Install bubblewrap, which needs Linux: `apt install bubblewrap` or `dnf install bubblewrap`. "
+    "It must know --disable-userns and --bind-fd, as 0.10 and later do."
+)
+_NAMESPACES = (
+    "It needs user namespaces. On Ubuntu 24.04 and later AppArmor restricts them: give bwrap a profile with "
+    "`userns,` as docs/shell.md shows. Elsewhere check `sysctl user.max_user_namespaces`, a service's "
+    "RestrictNamespaces, and a container's seccomp and AppArmor profiles."
+)
+
+
+def probe(config: Config) -> str:
+    """The path of a bwrap that has just built a sandbox. A WispError says why there is none."""
+    folders = (folder for folder in os.get_exec_path() if os.path.normpath(folder) in SYSTEM_BIN)
+    bwrap = shutil.which("bwrap", path=os.pathsep.join(folders))
+    if not bwrap:
+        raise WispError(f"There is no bwrap on PATH in a system folder, such as /usr/bin. {_INSTALL}")
+    try:
+        with ExitStack() as stack:
+            mounts = Mounts(stack)
+            trial = subprocess.run(
+                [*_command(bwrap, config, mounts), "bash", "-c", ""],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                env={"PATH": os.pathsep.join(SYSTEM_BIN)},
+                cwd="/",
+                pass_fds=mounts.descriptors,
+                timeout=5,
+            )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise WispError(f"{bwrap} could not be run ({type(error).__name__}). {_INSTALL}") from None
+    if trial.returncode:
+        said = " ".join(trial.stderr.decode(errors="replace").split())[:300]
+        advice = _INSTALL if "Unknown option" in said else _NAMESPACES
+        raise WispError(f"{bwrap} could not build a sandbox ({said or trial.returncode}). {advice}")
+    return bwrap
+
+
+def around(project: Project, bwrap: str, config: Config, stack: ExitStack) -> tuple[list[str], list[int]]:
+    """What goes before a command to confine it, and the descriptors that it names.
+
+    Closing `stack` closes them, and puts back protected symlinks.
+    """
+    root = Path(project.folder.root)
+    if any(Path(folder).resolve().is_relative_to(root) for folder in SYSTEM_BIN):
+        raise ToolError("The shell cannot be confined to a Project that contains the system's programs.")
+    mounts = Mounts(stack)
+    mounts.add_project(root, project.folder.hidden(), project.folder.read_only())
+    mounts.add_extras(config)
+    return _command(bwrap, config, mounts, "--chdir", str(root)), mounts.descriptors
+
+
+def _command(bwrap: str, config: Config, mounts: Mounts, *more: str) -> list[str]:
+    network = ["--share-net"] if config.bash_network else []
+    return [bwrap, *_CONFINE, *network, *mounts.arguments(), *_SEAL, *more, "--"]

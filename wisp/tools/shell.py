@@ -1,0 +1,170 @@
+"""The `bash_run` tool."""
+
+import codecs
+import os
+import time
+from contextlib import ExitStack, suppress
+from functools import partial
+from subprocess import PIPE, STDOUT
+
+import anyio
+from anyio.to_thread import run_sync
+
+from wisp import log, process
+from wisp.config import Config
+from wisp.failures import ToolError, WispError
+from wisp.jsontext import Json
+from wisp.project import Project
+from wisp.tools import sandbox
+from wisp.tools.tool import Result, Tool
+
+MAX_COMMAND_BYTES = 2**20
+MAX_TIMEOUT_MS = 3_600_000
+REPROBE_SECONDS = 30
+
+# The command arrives on stdin, because every user of a machine can read an argument. It ends in NUL, so
+# that half a command, from a Runtime that died while sending it, is never run.
+_BASH = (
+    "bash",
+    "--norc",
+    "-c",
+    'IFS= read -rd "" BASH_EXECUTION_STRING && exec </dev/null && eval -- "$BASH_EXECUTION_STRING"',
+)
+
+
+class Shell:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._probing = anyio.Lock(fast_acquire=True)
+        self._tool = self._describe(None) if config.bash_sandbox == "off" else None
+        self._fault: str | None = None
+        self._next_probe = 0.0
+
+    async def tool(self) -> Tool | None:
+        """`bash_run`, or None while there is no sandbox to run it in."""
+        async with self._probing:
+            if not self._tool and time.monotonic() >= self._next_probe:
+                await self._probe()
+        return self._tool
+
+    async def fault(self) -> str | None:
+        """Why `bash_run` is not offered, and how to get a sandbox."""
+        self._next_probe = 0.0  # whoever asks may just have installed one
+        return None if await self.tool() else self._fault
+
+    async def _probe(self) -> None:
+        try:
+            self._tool = self._describe(await run_sync(sandbox.probe, self._config))
+        except WispError as error:
+            if not self._fault:
+                log.warning("sandbox.unavailable", fix="wisp doctor")
+            self._fault = str(error)
+            self._next_probe = time.monotonic() + REPROBE_SECONDS
+
+    def _describe(self, bwrap: str | None) -> Tool:
+        default = self._config.bash_timeout_ms
+        description = (
+            "Run a bash command in the Project's folder, and get its stdout and stderr together. Each call "
+            "is a new shell with no stdin, and whatever it leaves running is ended."
+        )
+        if bwrap:
+            description += " It can change only the Project and a /tmp that lasts for the call."
+            description += "" if self._config.bash_network else " There is no network."
+        timeout = {"type": "integer", "minimum": 1, "maximum": max(default, MAX_TIMEOUT_MS)}
+        parameters = {
+            "type": "object",
+            "properties": {
+                "command": {"type": "string"},
+                "timeoutMs": timeout | {"description": f"The time limit; {default} if not given."},
+            },
+            "required": ["command"],
+            "additionalProperties": False,
+        }
+        return Tool("bash_run", description, parameters, partial(self._run, bwrap))
+
+    async def _run(self, bwrap: str | None, project: Project, arguments: Json) -> Result:
+        command = _checked(arguments["command"])
+        timeout_ms = int(arguments.get("timeoutMs") or self._config.bash_timeout_ms)
+        output = _Output(self._config.max_tool_result_chars)
+        stack = ExitStack()
+        try:
+            if bwrap:
+                prefix, held = await run_sync(sandbox.around, project, bwrap, self._config, stack)
+                start = partial(process.spawn, [*prefix, *_BASH], env=self._confined_env(), pass_fds=held)
+            else:
+                start = partial(process.spawn, _BASH, env=_open_env(), cwd=project.folder.root)
+            status = f"timed out after {timeout_ms} ms"
+            with anyio.move_on_after(timeout_ms / 1000):
+                async with start(stdin=PIPE, stderr=STDOUT) as shell:
+                    assert shell.stdin and shell.stdout
+                    with suppress(anyio.BrokenResourceError, OSError):  # it ended early, and will say why
+                        await shell.stdin.send(command + b"\0")
+                    async for chunk in shell.stdout:
+                        output.add(chunk)
+                    code = await shell.wait()
+                    status = f"exit status {code if code > 0 else 128 - code}" if code else ""
+        except OSError as error:
+            raise ToolError(f"The shell could not be started: {error.strerror}.") from None
+        finally:
+            with anyio.CancelScope(shield=True):
+                await run_sync(stack.close)
+        if status:
+            raise ToolError(f"{output.text()}\n[{status}]".removeprefix("\n"))
+        return Result(output.text() or "[no output]")
+
+    def _confined_env(self) -> dict[str, str]:
+        granted = tuple(os.path.join(path, "") for path in self._config.bash_read_paths)
+        extra = [folder for folder in os.get_exec_path() if os.path.join(folder, "").startswith(granted)]
+        return _common_env() | {"PATH": os.pathsep.join([*extra, *sandbox.SYSTEM_BIN]), "HOME": "/tmp"}
+
+
+def _open_env() -> dict[str, str]:
+    return _common_env() | {"PATH": os.pathsep.join(os.get_exec_path()), "HOME": os.path.expanduser("~")}
+
+
+def _common_env() -> dict[str, str]:
+    zone = {"TZ": os.environ["TZ"]} if "TZ" in os.environ else {}
+    return {"LANG": "C.UTF-8", "TERM": "dumb", **zone}
+
+
+def _checked(command: str) -> bytes:
+    if not command.strip():
+        raise ToolError("The command is empty.")
+    if "\0" in command:
+        raise ToolError("A command cannot hold a NUL character.")
+    if len(data := command.encode(errors="replace")) > MAX_COMMAND_BYTES:
+        raise ToolError(f"A command is at most {MAX_COMMAND_BYTES} bytes.")
+    return data
+
+
+class _Output:
+    """The start and the end of a stream, in memory that does not grow with it."""
+
+    _ROOM = 100  # for the mark and the status, so that the toolbox has no need to cut again
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._half = max(1, (limit - self._ROOM) // 2)
+        self._parts: list[str] = []
+        self._held = 0
+        self._total = 0
+
+    def add(self, data: bytes, final: bool = False) -> None:
+        text = self._decode(data, final)
+        self._parts.append(text)
+        self._held += len(text)
+        self._total += len(text)
+        if self._held > 2 * self._limit:
+            self._parts = self._ends()
+            self._held = 2 * self._half
+
+    def text(self) -> str:
+        self.add(b"", final=True)
+        if self._total <= self._limit:
+            return "".join(self._parts)
+        return f"\n[... {self._total - 2 * self._half} characters cut ...]\n".join(self._ends())
+
+    def _ends(self) -> list[str]:
+        held = "".join(self._parts)
+        return [held[: self._half], held[-self._half :]]
