@@ -55,10 +55,11 @@ class RunFailure(WispError):
 class Refusal(WispError):
     """A request that is answered with a no, and the status and code to say it with."""
 
-    def __init__(self, status: int, code: str, message: str) -> None:
+    def __init__(self, status: int, code: str, message: str, *headers: tuple[str, str]) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
+        self.headers = headers
 
 
 def invalid(message: str) -> Refusal:

@@ -1,1 +1,18 @@
 """Everything that Wisp keeps in its home."""
+
+from wisp.store.audit import Audit
+from wisp.store.database import Database
+from wisp.store.history import History
+from wisp.store.rules import Rules
+from wisp.store.runs import Runs
+from wisp.store.sessions import Sessions
+
+
+class Store:
+    def __init__(self, home_dir: str) -> None:
+        self.db = Database(home_dir)
+        self.sessions = Sessions(self.db)
+        self.history = History(self.db)
+        self.runs = Runs(self.db)
+        self.rules = Rules(self.db)
+        self.audit = Audit(self.db, home_dir)

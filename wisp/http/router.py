@@ -1,0 +1,128 @@
+"""Routes and request checks, taken from an OpenAPI document so that the two cannot drift apart."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+from wisp import jsontext
+from wisp.failures import Refusal, invalid, not_found
+from wisp.jsontext import Json
+from wisp.schema import Checker
+
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
+
+
+@dataclass(frozen=True)
+class Operation:
+    id: str
+    _spec: Json
+    _document: Json
+
+    @property
+    def public(self) -> bool:
+        return self._spec.get("security") == []
+
+    @property
+    def takes_body(self) -> bool:
+        return "requestBody" in self._spec
+
+    def parse_query(self, query: str) -> Json:
+        """The query's parameters, typed and checked, with their defaults."""
+        if "parameters" not in self._spec and not query:
+            return {}
+        schemas: dict[str, Json] = self._query.schema["properties"]
+        values = {name: schema["default"] for name, schema in schemas.items() if "default" in schema}
+        for name, text in parse_qsl(query, keep_blank_values=True):
+            is_integer = schemas.get(name, {}).get("type") == "integer" and _INTEGER.fullmatch(text)
+            values[name] = int(text) if is_integer else text
+        if query or self._query.schema["required"]:
+            _check(self._query, values)
+        return values
+
+    def check_body(self, body: Any) -> Json:
+        """The body, checked and without its nulls, which mean absent."""
+        _check(self._body, body)
+        present: Json = _without_nulls(body)
+        return present
+
+    @cached_property
+    def _query(self) -> Checker:
+        fields = [p for p in self._inline(self._spec.get("parameters", [])) if p["in"] == "query"]
+        schema = {
+            "properties": {field["name"]: field["schema"] for field in fields},
+            "additionalProperties": False,
+            "required": [field["name"] for field in fields if field.get("required")],
+        }
+        return Checker(schema, "The query")
+
+    @cached_property
+    def _body(self) -> Checker:
+        return Checker(
+            self._inline(self._spec["requestBody"]["content"]["application/json"]["schema"]), "The body"
+        )
+
+    def _inline(self, node: Any) -> Any:
+        """Replace each `$ref` with its target, which makes validating several times faster."""
+        if isinstance(node, list):
+            return [self._inline(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if "$ref" in node:
+            _, group, kind, name = node["$ref"].split("/")
+            return self._inline(self._document[group][kind][name])
+        return {key: self._inline(value) for key, value in node.items()}
+
+
+class Router:
+    def __init__(self, document: Json) -> None:
+        self._routes: dict[int, list[tuple[list[str], dict[str, Operation]]]] = {}
+        self.operations: list[Operation] = []
+        for template, item in document["paths"].items():
+            methods = {m.upper(): Operation(spec["operationId"], spec, document) for m, spec in item.items()}
+            self.operations += methods.values()
+            if "GET" in methods:
+                methods["HEAD"] = methods["GET"]
+            steps = template.split("/")
+            self._routes.setdefault(len(steps), []).append((steps, methods))
+
+    def match(self, method: str, path: str) -> tuple[Operation, dict[str, str]]:
+        """The operation and its path parameters. Raises a 404 or a 405."""
+        given = path.split("/")
+        for steps, methods in self._routes.get(len(given), ()):
+            parameters = {}
+            for step, word in zip(steps, given, strict=True):
+                if step.startswith("{"):
+                    parameters[step[1:-1]] = unquote(word)
+                elif step != word:
+                    break
+            else:
+                if method not in methods:
+                    allowed = ", ".join(methods)
+                    raise Refusal(
+                        405, "method_not_allowed", f"This route takes {allowed}.", ("Allow", allowed)
+                    )
+                return methods[method], parameters
+        raise not_found("route")
+
+
+def parse_body(data: bytes) -> Any:
+    """JSON, whatever the Content-Type says. No body at all is an empty object."""
+    try:
+        return jsontext.loads(data or b"{}")
+    except ValueError as error:
+        raise Refusal(400, "invalid_json", f"The body is not usable JSON: {error}.") from None
+
+
+def _check(checker: Checker, value: Any) -> None:
+    if fault := checker.fault(value):
+        raise invalid(fault if fault.endswith("?") else f"{fault}.")
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value

@@ -1,0 +1,233 @@
+"""An HTTP/1.1 server: it reads requests within limits, and gives each to one handler."""
+
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+
+import anyio
+import h11
+from anyio.abc import SocketListener, SocketStream
+
+from wisp import jsontext, log
+from wisp.failures import Refusal
+
+MAX_HEAD_BYTES = 64 * 2**10
+MAX_BODY_BYTES = 32 * 2**20
+PROGRESS_SECONDS = 30
+IDLE_SECONDS = 300
+LINGER_SECONDS = 5
+_PIECE = 256 * 2**10
+
+_GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream, TimeoutError)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Header names are in lower case. No byte of the body is read until `body()` is awaited."""
+
+    method: str
+    path: str
+    query: str
+    headers: dict[str, str]
+    body: Callable[[], Awaitable[bytes]]
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    status: int
+    body: bytes | AsyncIterator[bytes] = b""
+    content_type: str = "application/json"
+    headers: tuple[tuple[str, str], ...] = ()
+
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+
+def json_response(value: object, status: int = 200, headers: tuple[tuple[str, str], ...] = ()) -> Response:
+    return Response(status, jsontext.dumps(value).encode(), headers=headers)
+
+
+def error_response(refusal: Refusal) -> Response:
+    return json_response({"error": str(refusal), "code": refusal.code}, refusal.status, refusal.headers)
+
+
+async def listen(host: str, port: int) -> SocketListener:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return await SocketListener.from_socket(socket.create_server((host, port), family=family, backlog=4096))
+
+
+class Server:
+    """A handler may raise Refusal. Any other exception is logged and answered with a 500."""
+
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+        self._accepting = anyio.CancelScope()
+        self._connections: set[_Connection] = set()
+
+    async def serve(self, listener: SocketListener) -> None:
+        """Serve until `close`, then return once the requests in hand are answered."""
+        async with anyio.create_task_group() as tasks, listener:
+            with self._accepting:
+                while True:
+                    try:
+                        connection = _Connection(await listener.accept(), self._handler)
+                    except OSError as error:  # out of descriptors: the backlog holds callers meanwhile
+                        log.warning("http.accept_failed", errno=error.errno)
+                        await anyio.sleep(0.25)
+                        continue
+                    self._connections.add(connection)
+                    if self._accepting.cancel_called:
+                        connection.close_when_idle()
+                    tasks.start_soon(self._converse, connection)
+
+    def close(self) -> None:
+        self._accepting.cancel()
+        for connection in self._connections:
+            connection.close_when_idle()
+
+    async def _converse(self, connection: "_Connection") -> None:
+        try:
+            await connection.serve()
+        except Exception as error:
+            log.error("http.connection_failed", error)
+        finally:
+            self._connections.discard(connection)
+
+
+class _Connection:
+    def __init__(self, stream: SocketStream, handler: Handler) -> None:
+        self._stream = stream
+        self._handler = handler
+        self._http = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
+        self._scope = anyio.CancelScope()
+        self._closing = False
+        self._busy = False
+        self._declared_length = 0
+
+    def close_when_idle(self) -> None:
+        self._closing = True
+        if not self._busy:
+            self._scope.cancel()
+
+    async def serve(self) -> None:
+        async with self._stream:
+            with self._scope, suppress(*_GONE):
+                while await self._exchange():
+                    self._http.start_next_cycle()
+
+    async def _exchange(self) -> bool:
+        """Answer one request, and say whether the connection can carry another."""
+        request = None
+        try:
+            request = await self._read_head()
+            self._busy = True
+            response = await self._handler(request)
+        except Refusal as refusal:
+            response = error_response(refusal)
+        except _Hangup:
+            return False
+        except Exception as error:
+            log.error("http.handler_failed", error)
+            response = error_response(Refusal(500, "internal", "The Runtime failed; its log has more."))
+        unread = self._skip_body()
+        await self._respond(response, request is not None and request.method == "HEAD", unread)
+        self._busy = False
+        if unread and not self._closing:
+            await self._linger()
+        return self._http.our_state is h11.DONE and not self._closing
+
+    async def _read_head(self) -> Request:
+        head = await self._next_event()
+        if not isinstance(head, h11.Request):
+            raise _Hangup
+        fields = head.headers.raw_items()
+        if len(head.target) + sum(len(name) + len(value) + 4 for name, value in fields) > MAX_HEAD_BYTES:
+            raise _head_too_large()
+        headers = {name.decode().lower(): value.decode("latin-1") for name, value in fields}
+        self._declared_length = int(headers.get("content-length", 0))
+        path, _, query = head.target.decode("latin-1").partition("?")
+        return Request(head.method.decode(), path, query, headers, self._read_body)
+
+    async def _read_body(self) -> bytes:
+        too_large = self._declared_length > MAX_BODY_BYTES
+        if self._http.they_are_waiting_for_100_continue and not too_large:
+            go_on = h11.InformationalResponse(status_code=100, headers=[], reason="Continue")
+            await self._send(self._encode(go_on))
+        body = bytearray()
+        while not too_large:
+            if not isinstance(event := await self._next_event(), h11.Data):
+                return bytes(body)
+            body += event.data
+            too_large = len(body) > MAX_BODY_BYTES
+        raise Refusal(413, "body_too_large", f"The body is over {MAX_BODY_BYTES // 2**20} MiB.")
+
+    async def _next_event(self) -> object:
+        try:
+            while (event := self._http.next_event()) is h11.NEED_DATA:
+                begun = self._busy or bool(self._http.trailing_data[0])
+                with anyio.move_on_after(PROGRESS_SECONDS if begun else IDLE_SECONDS):
+                    self._http.receive_data(await self._stream.receive())
+                    continue
+                if not begun:
+                    raise _Hangup
+                raise Refusal(
+                    408, "request_timeout", f"The request made no progress for {PROGRESS_SECONDS} s."
+                )
+        except _GONE:
+            raise _Hangup from None
+        except h11.RemoteProtocolError as error:
+            if error.error_status_hint == 431:
+                raise _head_too_large() from None
+            raise Refusal(400, "bad_http", "The request is not valid HTTP/1.1.") from None
+        return event
+
+    def _skip_body(self) -> bool:
+        """Pass over what has arrived of a body that nobody asked for. True if the request is unfinished."""
+        with suppress(h11.RemoteProtocolError):
+            while self._http.their_state is h11.SEND_BODY and self._http.next_event() is not h11.NEED_DATA:
+                pass
+        return self._http.their_state not in (h11.DONE, h11.MUST_CLOSE)
+
+    async def _respond(self, response: Response, head_only: bool, close: bool) -> None:
+        status, body, headers = response.status, response.body, list(response.headers)
+        if status != 204:
+            headers.append(("Content-Type", response.content_type))
+            if isinstance(body, bytes):
+                headers.append(("Content-Length", str(len(body))))
+        if close or self._closing:
+            headers.append(("Connection", "close"))
+        head = h11.Response(status_code=status, headers=headers, reason=HTTPStatus(status).phrase)
+        if head_only:
+            await self._send(self._encode(head, h11.EndOfMessage()))
+        elif isinstance(body, bytes):
+            await self._send(self._encode(head, h11.Data(body), h11.EndOfMessage()))
+        else:
+            await self._send(self._encode(head))
+            async for piece in body:
+                await self._send(self._encode(h11.Data(piece)))
+            await self._send(self._encode(h11.EndOfMessage()))
+
+    def _encode(self, *events: h11.Event) -> bytes:
+        return b"".join([self._http.send(event) or b"" for event in events])
+
+    async def _send(self, data: bytes) -> None:
+        for start in range(0, len(data), _PIECE):
+            with anyio.fail_after(PROGRESS_SECONDS):
+                await self._stream.send(data[start : start + _PIECE])
+
+    async def _linger(self) -> None:
+        # Closing on unread input resets the connection, and a client that is still sending loses the answer.
+        await self._stream.send_eof()
+        with anyio.move_on_after(LINGER_SECONDS):
+            while True:
+                await self._stream.receive()
+
+
+class _Hangup(Exception):
+    """The client has gone, or has nothing more to ask."""
+
+
+def _head_too_large() -> Refusal:
+    return Refusal(431, "head_too_large", f"The request's head is over {MAX_HEAD_BYTES // 2**10} KiB.")

@@ -1,0 +1,68 @@
+"""Counters and histograms in Prometheus's text format. Every label value comes from a closed set."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping
+
+_BOUNDS = (0.005, 0.025, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+
+
+class Counter:
+    def __init__(self, name: str, meaning: str, *labels: str) -> None:
+        self._name, self._meaning, self._labels = name, meaning, labels
+        self._counts: dict[tuple[str, ...], int] = {}
+
+    def add(self, *values: str, amount: int = 1) -> None:
+        self._counts[values] = self._counts.get(values, 0) + amount
+
+    def lines(self) -> Iterator[str]:
+        yield from _header(self._name, self._meaning, "counter")
+        for values, count in self._counts.items():
+            yield _sample(self._name, zip(self._labels, values, strict=True), count)
+
+
+class Histogram:
+    def __init__(self, name: str, meaning: str) -> None:
+        self._name, self._meaning = name, meaning
+        self._counts = [0] * (len(_BOUNDS) + 1)
+        self._sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(_BOUNDS, seconds)] += 1
+        self._sum += seconds
+
+    def lines(self) -> Iterator[str]:
+        yield from _header(self._name, self._meaning, "histogram")
+        total = 0
+        for bound, count in zip((*_BOUNDS, "+Inf"), self._counts, strict=True):
+            total += count
+            yield _sample(f"{self._name}_bucket", [("le", str(bound))], total)
+        yield f"{self._name}_sum {self._sum}"
+        yield f"{self._name}_count {total}"
+
+
+def gauge(name: str, meaning: str, value: int) -> Iterator[str]:
+    yield from _header(name, meaning, "gauge")
+    yield f"{name} {value}"
+
+
+def one_of(name: str, meaning: str, label: str, options: Mapping[str, bool]) -> Iterator[str]:
+    yield from _header(name, meaning, "gauge")
+    for option, current in options.items():
+        yield _sample(name, [(label, option)], int(current))
+
+
+def _header(name: str, meaning: str, kind: str) -> tuple[str, str]:
+    return f"# HELP {name} {meaning}", f"# TYPE {name} {kind}"
+
+
+def _sample(name: str, labels: Iterable[tuple[str, str]], value: int) -> str:
+    pairs = ",".join(f'{label}="{text}"' for label, text in labels)
+    return f"{name}{{{pairs}}} {value}"
+
+
+RUNS = Counter("wisp_runs_total", "Runs that have ended.", "status", "reason")
+RUN_SECONDS = Histogram("wisp_run_duration_seconds", "Time from a Run's acceptance to its outcome.")
+MODEL_SECONDS = Histogram("wisp_model_request_duration_seconds", "Time that each model request took.")
+TOKENS = Counter("wisp_tokens_total", "Tokens, as the proxy counted them.", "direction")
+TOOL_CALLS = Counter("wisp_tool_calls_total", "Tool calls, allowed or not.", "decision", "ok")
+RECORDED = (RUNS, RUN_SECONDS, MODEL_SECONDS, TOKENS, TOOL_CALLS)

@@ -1,0 +1,141 @@
+"""The plain types that the rest of Wisp passes around. Times are milliseconds since the epoch."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import lru_cache
+from typing import NamedTuple
+
+from wisp.jsontext import Json
+
+
+def now() -> int:
+    return time.time_ns() // 1_000_000
+
+
+@lru_cache(maxsize=1024)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+def rfc3339(moment: int) -> str:
+    return f"{_second(moment // 1000)}.{moment % 1000:03}Z"
+
+
+def new_id(prefix: str) -> str:
+    """Ids begin with the time, so that an index of them grows at one end."""
+    return f"{prefix}_{now():011x}{os.urandom(8).hex()}"
+
+
+class State(StrEnum):
+    BOOTING = "booting"
+    READY = "ready"
+    LOGIN_REQUIRED = "login_required"
+    PROXY_FAILED = "proxy_failed"
+    ATTESTATION_FAILED = "attestation_failed"
+
+
+class Status(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class Decision(StrEnum):
+    ALLOW = "allow"
+    ASK = "ask"
+    DENY = "deny"
+
+
+class Role(StrEnum):
+    USER = "user"
+    ASSISTANT = "assistant"
+    TOOL = "tool"
+    NOTE = "note"  # reopens a turn after other turns; for the model, and not shown in history
+
+
+class Session(NamedTuple):
+    id: str
+    project_root: str
+    origin: str
+    external_key: str | None
+    title: str | None
+    created_at: int
+    updated_at: int
+
+
+class Run(NamedTuple):
+    """One attempt at a turn. A turn is a message and all that follows from it; its id is its first Run's."""
+
+    id: str
+    session_id: str
+    turn_id: str
+    created_at: int
+    retry_of: str | None = None
+    key: str | None = None  # on a turn's first Run alone
+    fingerprint: str | None = None  # of the request that the key stands for
+    model_preference: str | None = None
+    status: str = Status.QUEUED
+    ended_at: int | None = None
+    last_event_id: int | None = None
+    outcome: str | None = None  # JSON; until the Run ends, the outcome that a crash would leave
+
+
+class Content(NamedTuple):
+    """What a user said. With images or files, `parts` is all of it, and `text` has placeholders for them."""
+
+    text: str
+    parts: Sequence[Json] = ()
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str | None  # a JSON object, or None if the model wrote anything else
+    extra: object = None  # the provider's own, to be sent back
+
+
+class Message(NamedTuple):
+    position: int  # within its Session
+    turn_id: str
+    role: str
+    text: str
+    created_at: int
+    parts: Sequence[Json] = ()
+    calls: Sequence[ToolCall] = ()
+    call_id: str | None = None  # the call that a tool message answers
+    model: str | None = None  # the one model that may be sent `reasoning` and the calls' extras
+    reasoning: Json | None = None
+
+
+class Memory(NamedTuple):
+    """What compaction has done to a Session. The numbers are message positions."""
+
+    summary: str = ""
+    start: int = 0  # the summary stands for the messages before this one
+    pinned: int = -1  # except this one, which opens a turn that the summary ends inside
+    clipped: int = 0  # tool results before this one are sent short
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    tool: str
+    decision: Decision
+    project_root: str | None = None
+
+
+class CallRecord(NamedTuple):
+    """All that is said about a tool call outside the conversation. `args` holds types, not values."""
+
+    session_id: str
+    run_id: str
+    at: int
+    tool: str
+    args: dict[str, str]
+    decision: str
+    ok: bool = False
+    duration_ms: int = 0

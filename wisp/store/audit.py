@@ -1,0 +1,130 @@
+"""The audit: one row for each tool call.
+
+A row is first committed to the database, together with the call's result, and then appended to the
+files. So a crash at any point leaves exactly one row, and the database's copies serve as the index.
+"""
+
+import json
+import os
+import sqlite3
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import TypeVar
+
+import anyio
+
+from wisp import jsontext, log
+from wisp.failures import StorageError
+from wisp.jsontext import Json
+from wisp.records import CallRecord, rfc3339
+from wisp.store.audit_files import GENESIS, AuditFiles, digest, parse
+from wisp.store.database import Change, Database, Page
+
+T = TypeVar("T")
+
+_INSERT = "INSERT OR REPLACE INTO audit VALUES (?, ?, ?)"
+_MARK = "UPDATE audit_written SET seq = ?"
+
+
+class Audit:
+    def __init__(self, database: Database, home_dir: str) -> None:
+        self._db = database
+        self._files = AuditFiles(os.path.join(home_dir, "audit"))
+        self._lock = anyio.Lock()
+        self._written: int = database.rows("SELECT seq FROM audit_written")[0][0]
+        self._seq, self._hash = self._newest()
+
+    async def reconcile(self) -> None:
+        """At start: index the rows that only the files have, and write those that only the database has."""
+        if await self._in_files(self._files.newest_seq) > self._seq:
+            lines = islice(self._files.lines(), self._seq, None)
+            while batch := await self._in_files(lambda: list(islice(lines, 5000))):
+                rows = [
+                    (_INSERT, (seq, str(parse(line).get("sessionId")), line.decode(errors="replace")))
+                    for seq, line in enumerate(batch, self._seq + 1)
+                ]
+                await self._db.write(*rows, (_MARK, (self._seq + len(rows),)))
+                self._seq, self._hash = self._newest()
+                self._written = self._seq
+        await self._flush()
+
+    async def check_writable(self) -> None:
+        """Raise StorageError unless a call that ran now could be audited."""
+        await self._flush()
+        await self._in_files(lambda: self._files.open(self._seq + 1).close())
+
+    async def append(self, records: Sequence[CallRecord], along: Sequence[Change]) -> None:
+        """Audit calls, in one commit with `along`. After a StorageError both still land, later."""
+        changes = list(along)
+        for record in records:
+            self._seq += 1
+            row = {"seq": self._seq, "at": rfc3339(record.at), **describe(record), "prevHash": self._hash}
+            line = jsontext.dumps(row)
+            self._hash = digest(line.encode())
+            changes.append((_INSERT, (self._seq, record.session_id, line)))
+        with anyio.CancelScope(shield=True):
+            await self._db.owe(*changes)
+            await self._flush()
+
+    def page(self, page: Page, session_id: str | None) -> tuple[list[Json], int | None]:
+        rows, cursor = self._db.page(
+            "SELECT seq, line FROM audit", "seq", {"session_id = ?": session_id}, page
+        )
+        return [json.loads(line) for (line,) in rows if parse(line.encode())], cursor
+
+    async def verify(self) -> Json:
+        def first_fault(connection: sqlite3.Connection) -> tuple[int, str] | None:
+            copies = connection.execute("SELECT line FROM audit WHERE seq <= ? ORDER BY seq", (rows,))
+            fault = self._files.first_fault(line.encode() for (line,) in copies)
+            return None if fault and rows < fault[0] <= self._seq else fault  # appended since we began
+
+        await self._flush()
+        rows = self._written
+        newest = self._db.row("SELECT line FROM audit WHERE seq = ?", rows)
+        try:
+            fault = await self._db.scan(first_fault)
+        except OSError as error:
+            raise _unusable(error) from None
+        return {
+            "ok": fault is None,
+            "rows": rows,
+            "newestHash": digest(newest[0].encode()) if newest else None,
+            "firstBad": fault
+            and {"seq": fault[0], "file": os.path.basename(self._files.path(fault[0])), "problem": fault[1]},
+        }
+
+    def _newest(self) -> tuple[int, str]:
+        row = self._db.row("SELECT seq, line FROM audit ORDER BY seq DESC LIMIT 1")
+        return (row[0], digest(row[1].encode())) if row else (0, GENESIS)
+
+    async def _flush(self) -> None:
+        if self._written == self._seq:
+            return
+        async with self._lock:
+            if rows := self._db.rows("SELECT seq, line FROM audit WHERE seq > ? ORDER BY seq", self._written):
+                await self._in_files(lambda: self._files.append([(seq, line.encode()) for seq, line in rows]))
+                self._written = rows[-1][0]
+                self._db.write_later((_MARK, (self._written,)))
+
+    async def _in_files(self, work: Callable[[], T]) -> T:
+        try:
+            return await anyio.to_thread.run_sync(work)
+        except OSError as error:
+            raise _unusable(error) from None
+
+
+def describe(record: CallRecord) -> Json:
+    return {
+        "sessionId": record.session_id,
+        "runId": record.run_id,
+        "tool": record.tool,
+        "ok": record.ok,
+        "durationMs": record.duration_ms,
+        "decision": record.decision,
+        "args": record.args,
+    }
+
+
+def _unusable(error: OSError) -> StorageError:
+    log.error("audit.files_failed", errno=error.errno)
+    return StorageError(f"the audit's files cannot be used: {error.strerror}")

@@ -1,0 +1,103 @@
+"""The audit's files: lines of JSON, each holding the SHA-256 of the line before. Everything here blocks."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import BinaryIO
+
+from wisp import home
+from wisp.jsontext import Json
+
+ROWS_PER_FILE = 100_000
+GENESIS = "0" * 64
+_TAIL_BYTES = 2**18
+
+
+def digest(line: bytes) -> str:
+    return hashlib.sha256(line).hexdigest()
+
+
+def parse(line: bytes) -> Json:
+    """A row, or nothing if the line is not one."""
+    with suppress(ValueError, RecursionError):
+        row = json.loads(line)
+        if isinstance(row, dict) and isinstance(row.get("seq"), int):
+            return row
+    return {}
+
+
+class AuditFiles:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def path(self, seq: int) -> str:
+        return os.path.join(self._folder, f"{(seq - 1) // ROWS_PER_FILE + 1:06}.jsonl")
+
+    def open(self, seq: int) -> BinaryIO:
+        """The file that takes row `seq`, for appending."""
+        path = self.path(seq)
+        if not os.path.exists(path):
+            home.make_private_folder(self._folder)
+            os.close(home.private_opener(path, os.O_WRONLY | os.O_CREAT))
+            home.sync_folder(self._folder)
+        return open(path, "a+b")
+
+    def append(self, rows: Sequence[tuple[int, bytes]]) -> None:
+        """Add those of `rows` that an interrupted attempt has not added already."""
+        for _, group in groupby(rows, lambda row: self.path(row[0])):
+            seqs, lines = zip(*group, strict=True)
+            with self.open(seqs[0]) as file:
+                last, unended = _tail(file)
+                if parse(unended):
+                    last = unended
+                    file.write(b"\n")
+                elif unended:  # torn by a crash or a full disk
+                    file.truncate(file.tell() - len(unended))
+                done = lines.index(last) + 1 if last in lines else 0
+                file.writelines(line + b"\n" for line in lines[done:])
+                file.flush()
+                os.fsync(file.fileno())
+
+    def newest_seq(self) -> int:
+        for path in reversed(self._paths()):
+            with open(path, "rb") as file:
+                if row := parse(_tail(file)[0]):
+                    return int(row["seq"])
+        return 0
+
+    def lines(self) -> Iterator[bytes]:
+        """Every line, oldest first, without a torn last one."""
+        for path in self._paths():
+            with open(path, "rb") as file:
+                for line in file:
+                    if line.endswith(b"\n") or parse(line):
+                        yield line.removesuffix(b"\n")
+
+    def first_fault(self, copies: Iterable[bytes]) -> tuple[int, str] | None:
+        """The first row that breaks the chain or is unlike the database's copy, and what became of it."""
+        lines, previous, seq = self.lines(), GENESIS, 0
+        for seq, copy in enumerate(copies, 1):
+            line = next(lines, None)
+            row = parse(line or b"")
+            if line is None or row.get("seq", 0) > seq:
+                return seq, "removed"
+            if line != copy or not row:
+                return seq, "changed"
+            if row.get("prevHash") != previous:  # the copies were rebuilt from files that were already edited
+                return max(seq - 1, 1), "changed"
+            previous = digest(line)
+        return None if next(lines, None) is None else (seq + 1, "added")
+
+    def _paths(self) -> list[str]:
+        names = sorted(os.listdir(self._folder)) if os.path.isdir(self._folder) else []
+        return [os.path.join(self._folder, name) for name in names if name.endswith(".jsonl")]
+
+
+def _tail(file: BinaryIO) -> tuple[bytes, bytes]:
+    """The last whole line, and whatever follows it."""
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+    whole, _, unended = file.read().rpartition(b"\n")
+    return whole.rpartition(b"\n")[2], unended

@@ -1,0 +1,89 @@
+"""A Session's messages, and the memory that compaction keeps of them."""
+
+import json
+from typing import NamedTuple
+
+from wisp import jsontext
+from wisp.records import Memory, Message, Role, Run, ToolCall, new_id
+from wisp.store.database import Change, Database, Page, Row
+
+_SELECT = "SELECT position, turn_id, role, text, created_at, rest FROM messages WHERE session_id = ?"
+_PLAIN = 5  # a Message's fields that have columns; the others, which most messages lack, are in `rest`
+
+
+class Entry(NamedTuple):
+    """A message as its owner reads it."""
+
+    id: str
+    run_id: str
+    role: str
+    created_at: int
+    text: str
+
+
+class History:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def recall(self, session_id: str) -> tuple[Memory, list[Message]]:
+        """The Session's memory, and the messages that its summary does not stand for."""
+        row = self._db.row(
+            "SELECT summary, start, pinned, clipped FROM memories WHERE session_id = ?", session_id
+        )
+        memory = Memory(*row or ())
+        rows = self._db.rows(f"{_SELECT} AND position = ?", session_id, memory.pinned) if row else []
+        rows += self._db.rows(f"{_SELECT} AND position >= ? ORDER BY position", session_id, memory.start)
+        return memory, [_message(row) for row in rows]
+
+    def opening(self, run: Run) -> Message | None:
+        """The user's message of a Run's turn, if it is in history."""
+        sql = f"{_SELECT} AND turn_id = ? AND role = 'user' ORDER BY position DESC LIMIT 1"
+        row = self._db.row(sql, run.session_id, run.turn_id)
+        return _message(row) if row else None
+
+    def next_position(self, session_id: str) -> int:
+        rows = self._db.rows(
+            "SELECT coalesce(max(position) + 1, 0) FROM messages WHERE session_id = ?", session_id
+        )
+        return int(rows[0][0])
+
+    def page(self, page: Page, session_id: str) -> tuple[list[Entry], int | None]:
+        select = f"SELECT position, {', '.join(Entry._fields)} FROM messages"
+        rows, cursor = self._db.page(
+            select, "position", {"session_id = ?": session_id, "role != ?": Role.NOTE}, page
+        )
+        return [Entry(*row) for row in rows], cursor
+
+
+def add(run: Run, message: Message) -> Change:
+    rest = {
+        name: value for name, value in zip(Message._fields[_PLAIN:], message[_PLAIN:], strict=True) if value
+    }
+    if message.calls:
+        rest["calls"] = [call._asdict() for call in message.calls]
+    sql = """INSERT OR REPLACE INTO messages (session_id, id, run_id, position, turn_id, role, text, created_at, rest)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"""
+    return sql, (
+        run.session_id,
+        new_id("msg"),
+        run.id,
+        *message[:_PLAIN],
+        jsontext.dumps(rest) if rest else None,
+    )
+
+
+def remember(session_id: str, memory: Memory) -> Change:
+    return "INSERT OR REPLACE INTO memories VALUES (?, ?, ?, ?, ?)", (session_id, *memory)
+
+
+def erase(session_id: str) -> list[Change]:
+    tables = ("messages", "memories", "waiting_messages")
+    return [(f"DELETE FROM {table} WHERE session_id = ?", (session_id,)) for table in tables]
+
+
+def _message(row: Row) -> Message:
+    if row[_PLAIN] is None:
+        return Message(*row[:_PLAIN])
+    rest = json.loads(row[_PLAIN])
+    rest["calls"] = [ToolCall(**call) for call in rest.get("calls", ())]
+    return Message(*row[:_PLAIN], **rest)

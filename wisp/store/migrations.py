@@ -1,0 +1,94 @@
+"""The database's format. A released step is never edited: a change is one more step at the end."""
+
+import sqlite3
+from collections.abc import Sequence
+
+from wisp.failures import ConfigError
+
+STEPS = (
+    """
+    CREATE TABLE sessions (
+        seq INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        project_root TEXT NOT NULL,
+        origin TEXT NOT NULL,
+        external_key TEXT UNIQUE,
+        title TEXT,
+        created_at INTEGER NOT NULL,
+        updated_at INTEGER NOT NULL
+    );
+    CREATE INDEX sessions_by_origin ON sessions (origin);
+    CREATE INDEX sessions_by_project ON sessions (project_root);
+    CREATE TABLE retired_keys (digest BLOB PRIMARY KEY) WITHOUT ROWID;
+
+    CREATE TABLE messages (
+        session_id TEXT NOT NULL,
+        position INTEGER NOT NULL,
+        id TEXT NOT NULL,
+        run_id TEXT NOT NULL,
+        turn_id TEXT NOT NULL,
+        role TEXT NOT NULL,
+        created_at INTEGER NOT NULL,
+        text TEXT NOT NULL,
+        rest TEXT,
+        UNIQUE (session_id, position)
+    );
+    CREATE TABLE memories (
+        session_id TEXT PRIMARY KEY,
+        summary TEXT NOT NULL,
+        start INTEGER NOT NULL,
+        pinned INTEGER NOT NULL,
+        clipped INTEGER NOT NULL
+    );
+
+    CREATE TABLE runs (
+        seq INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        session_id TEXT NOT NULL,
+        turn_id TEXT NOT NULL,
+        created_at INTEGER NOT NULL,
+        retry_of TEXT,
+        key TEXT,
+        fingerprint TEXT,
+        model_preference TEXT,
+        status TEXT NOT NULL,
+        ended_at INTEGER,
+        last_event_id INTEGER,
+        outcome TEXT
+    );
+    CREATE INDEX runs_by_session ON runs (session_id);
+    CREATE INDEX runs_by_status ON runs (status);
+    CREATE INDEX runs_by_key ON runs (key) WHERE key IS NOT NULL;
+    CREATE INDEX retries_by_turn ON runs (turn_id) WHERE retry_of IS NOT NULL;
+    CREATE TABLE waiting_messages (turn_id TEXT PRIMARY KEY, session_id TEXT NOT NULL, content TEXT NOT NULL);
+    CREATE TABLE open_calls (run_id TEXT NOT NULL, call_id TEXT NOT NULL, record TEXT NOT NULL);
+
+    CREATE TABLE rules (
+        project_root TEXT NOT NULL,
+        tool TEXT NOT NULL,
+        decision TEXT NOT NULL,
+        PRIMARY KEY (project_root, tool)
+    ) WITHOUT ROWID;
+    INSERT INTO rules VALUES ('', 'fs_read', 'allow'), ('', 'fs_list', 'allow'), ('', 'fs_glob', 'allow'),
+        ('', 'fs_grep', 'allow'), ('', 'skill_load', 'allow');
+
+    CREATE TABLE audit (seq INTEGER PRIMARY KEY, session_id TEXT NOT NULL, line TEXT NOT NULL);
+    CREATE INDEX audit_by_session ON audit (session_id);
+    CREATE TABLE audit_written (seq INTEGER NOT NULL);
+    INSERT INTO audit_written VALUES (0);
+    """,
+)
+
+
+def migrate(connection: sqlite3.Connection, steps: Sequence[str] = STEPS) -> None:
+    """Bring a database up to date. Each step and its version number commit together or not at all."""
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    if version > len(steps):
+        raise ConfigError(
+            f"the home was written by a newer release of Wisp (format {version}; this one reads up to"
+            f" {len(steps)}): upgrade, or use another WISP_HOME"
+        )
+    connection.execute("PRAGMA journal_mode = WAL")
+    for number, step in enumerate(steps[version:], version + 1):
+        with connection:
+            connection.executescript(f"BEGIN; {step}; PRAGMA user_version = {number}")

@@ -1,0 +1,98 @@
+"""Runs, the messages that wait for theirs to start, and the tool calls that are under way."""
+
+import json
+
+from wisp import jsontext
+from wisp.records import CallRecord, Content, Run
+from wisp.store.database import Change, Database, Page
+
+_COLUMNS = ", ".join(Run._fields)
+_SAVE = f"""INSERT INTO runs ({_COLUMNS}) VALUES ({", ".join("?" * len(Run._fields))})
+    ON CONFLICT (id) DO UPDATE SET status = excluded.status, ended_at = excluded.ended_at,
+    last_event_id = excluded.last_event_id, outcome = excluded.outcome"""
+
+# A turn's Runs go together, once the last has ended. Rows are in order of creation, so the search stops
+# at the first that is too young.
+_EXPIRED = """SELECT id FROM runs WHERE ended_at < :cutoff
+    AND seq < coalesce((SELECT seq FROM runs WHERE created_at >= :cutoff ORDER BY seq LIMIT 1), 1 << 62)
+    AND NOT EXISTS (SELECT 1 FROM runs AS retry WHERE retry.turn_id = runs.turn_id
+        AND retry.retry_of IS NOT NULL AND coalesce(retry.ended_at, :cutoff) >= :cutoff)
+    ORDER BY seq LIMIT :limit"""
+
+
+class Runs:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def get(self, run_id: str) -> Run | None:
+        return self._newest("id = ?", run_id)
+
+    def with_key(self, key: str) -> Run | None:
+        """The first Run of the newest turn that was sent with this key."""
+        return self._newest("key = ?", key)
+
+    def latest_of_turn(self, turn_id: str) -> Run | None:
+        return self._newest("turn_id = ? AND retry_of IS NOT NULL", turn_id) or self.get(turn_id)
+
+    def unfinished(self) -> list[Run]:
+        rows = self._db.rows(f"SELECT {_COLUMNS} FROM runs WHERE status IN ('queued', 'running')")
+        return [Run(*row) for row in rows]
+
+    def page(self, page: Page, session_id: str | None, status: str | None) -> tuple[list[Run], int | None]:
+        where: dict[str, object] = {
+            "session_id = ?": session_id,
+            f"{'+' * bool(session_id)}status = ?": status,
+        }
+        rows, cursor = self._db.page(f"SELECT seq, {_COLUMNS} FROM runs", "seq", where, page)
+        return [Run(*row) for row in rows], cursor
+
+    def waiting_message(self, turn_id: str) -> Content | None:
+        row = self._db.row("SELECT content FROM waiting_messages WHERE turn_id = ?", turn_id)
+        return Content(**json.loads(row[0])) if row else None
+
+    def open_calls(self, run_id: str) -> list[tuple[str, CallRecord]]:
+        rows = self._db.rows("SELECT call_id, record FROM open_calls WHERE run_id = ? ORDER BY rowid", run_id)
+        return [(call_id, CallRecord(**json.loads(record))) for call_id, record in rows]
+
+    async def expired(self, cutoff: int, limit: int) -> list[str]:
+        values = {"cutoff": cutoff, "limit": limit}
+        return await self._db.scan(
+            lambda connection: [row[0] for row in connection.execute(_EXPIRED, values)]
+        )
+
+    def _newest(self, condition: str, value: str) -> Run | None:
+        row = self._db.row(f"SELECT {_COLUMNS} FROM runs WHERE {condition} ORDER BY seq DESC LIMIT 1", value)
+        return Run(*row) if row else None
+
+
+def save(run: Run) -> Change:
+    return _SAVE, run
+
+
+def hold_message(run: Run, content: Content) -> Change:
+    values = (run.turn_id, run.session_id, jsontext.dumps(content._asdict()))
+    return "INSERT OR IGNORE INTO waiting_messages VALUES (?, ?, ?)", values
+
+
+def release_message(turn_id: str) -> Change:
+    return "DELETE FROM waiting_messages WHERE turn_id = ?", (turn_id,)
+
+
+def open_call(call_id: str, record: CallRecord) -> Change:
+    return "INSERT INTO open_calls VALUES (?, ?, ?)", (
+        record.run_id,
+        call_id,
+        jsontext.dumps(record._asdict()),
+    )
+
+
+def close_calls(run_id: str) -> Change:
+    return "DELETE FROM open_calls WHERE run_id = ?", (run_id,)
+
+
+def delete(run_id: str) -> list[Change]:
+    return [("DELETE FROM runs WHERE id = ?", (run_id,)), release_message(run_id)]
+
+
+def delete_all(session_id: str) -> Change:
+    return "DELETE FROM runs WHERE session_id = ?", (session_id,)

@@ -1,0 +1,70 @@
+"""Sessions, and the keys of those that were deleted."""
+
+import hashlib
+
+from wisp.records import Session
+from wisp.store.database import Change, Database, Page
+
+_COLUMNS = ", ".join(Session._fields)
+
+
+class Sessions:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def get(self, session_id: str) -> Session | None:
+        row = self._db.row(f"SELECT {_COLUMNS} FROM sessions WHERE id = ?", session_id)
+        return Session(*row) if row else None
+
+    def with_key(self, key: str) -> Session | None:
+        row = self._db.row(f"SELECT {_COLUMNS} FROM sessions WHERE external_key = ?", key)
+        return Session(*row) if row else None
+
+    def is_retired(self, key: str) -> bool:
+        return bool(self._db.row("SELECT 1 FROM retired_keys WHERE digest = ?", _digest(key)))
+
+    def page(
+        self, page: Page, origin: str | None, project_root: str | None
+    ) -> tuple[list[Session], int | None]:
+        # With both filters, `+` keeps SQLite off the origin's index, which narrows almost nothing.
+        where: dict[str, object] = {
+            f"{'+' * bool(project_root)}origin = ?": origin,
+            "project_root = ?": project_root,
+        }
+        rows, cursor = self._db.page(f"SELECT seq, {_COLUMNS} FROM sessions", "seq", where, page)
+        return [Session(*row) for row in rows], cursor
+
+    async def idle_with_history(self, since: int, limit: int) -> list[str]:
+        sql = """SELECT id FROM sessions WHERE updated_at < ? AND (
+            EXISTS (SELECT 1 FROM messages WHERE session_id = sessions.id)
+            OR id IN (SELECT session_id FROM waiting_messages)) LIMIT ?"""
+        return await self._db.scan(
+            lambda connection: [row[0] for row in connection.execute(sql, (since, limit))]
+        )
+
+
+def add(session: Session) -> Change:
+    """Adds nothing if the key is taken or retired, so racing callers need no lock."""
+    sql = f"""INSERT OR IGNORE INTO sessions ({_COLUMNS}) SELECT ?, ?, ?, ?, ?, ?, ?
+        WHERE NOT EXISTS (SELECT 1 FROM retired_keys WHERE digest = ?)"""
+    return sql, (*session, session.external_key and _digest(session.external_key))
+
+
+def rename(session_id: str, title: str, at: int) -> Change:
+    return "UPDATE sessions SET title = ?, updated_at = ? WHERE id = ?", (title, at, session_id)
+
+
+def touch(session_id: str, at: int) -> Change:
+    return "UPDATE sessions SET updated_at = ? WHERE id = ?", (at, session_id)
+
+
+def delete(session: Session) -> list[Change]:
+    changes: list[Change] = [("DELETE FROM sessions WHERE id = ?", (session.id,))]
+    if session.external_key:
+        changes.append(("INSERT OR IGNORE INTO retired_keys VALUES (?)", (_digest(session.external_key),)))
+    return changes
+
+
+def _digest(key: str) -> bytes:
+    # A key may name a person, so a deleted Session leaves only its hash.
+    return hashlib.sha256(key.encode()).digest()
