@@ -1,0 +1,119 @@
+"""What a Connector is, and what it offers to a Run."""
+
+import os
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from wisp.failures import invalid
+from wisp.http.client import Origin
+from wisp.jsontext import Json
+
+NAME = re.compile(r"[a-z0-9-]{1,24}")
+HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+# Wisp sets these itself, and another value would break the exchange.
+_OWN_HEADERS = re.compile(
+    r"accept|accept-encoding|connection|content-(length|type)|last-event-id|transfer-encoding|upgrade"
+    r"|mcp-(method|name|param-.*|protocol-version|session-id)",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class RemoteTool:
+    """`name` is the alias. `call` gives the result's text, or raises ToolError."""
+
+    name: str
+    description: str
+    parameters: Json
+    read_only: bool
+    call: Callable[[Json], Awaitable[str]]
+
+
+@dataclass(frozen=True, repr=False)
+class Program:
+    """A server that is Wisp's child, and speaks on stdio."""
+
+    command: str
+    args: list[str]
+    env: dict[str, str]
+
+
+@dataclass(frozen=True, repr=False)
+class Endpoint:
+    """A server that speaks Streamable HTTP."""
+
+    url: str
+    headers: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Connector:
+    name: str
+    target: Program | Endpoint
+    projects: list[str]
+
+    @classmethod
+    def from_json(cls, fields: Json) -> "Connector":
+        """Raises a Refusal for what no server could be reached with. It quotes no value."""
+        if not NAME.fullmatch(fields["name"]):
+            raise invalid(f"name must match {NAME.pattern}")
+        if ("command" in fields) == ("url" in fields):
+            raise invalid("exactly one of command and url is required")
+        target = _program(fields) if "command" in fields else _endpoint(fields)
+        return cls(fields["name"], target, fields.get("projects", []))
+
+    def to_json(self) -> Json:
+        """Secrets included: this is for the home, never for an answer."""
+        return {"name": self.name, **vars(self.target), "projects": self.projects}
+
+    def view(self) -> Json:
+        match self.target:
+            case Program(command, args, env):
+                how = {"transport": "stdio", "command": command, "args": args, "envNames": sorted(env)}
+            case Endpoint(url, headers):
+                how = {"transport": "http", "url": url, "headerNames": sorted(headers)}
+        return {"name": self.name, **how, "projects": self.projects}
+
+
+def _program(fields: Json) -> Program:
+    program = Program(fields["command"], fields.get("args", []), fields.get("env", {}))
+    if "headers" in fields:
+        raise invalid("headers goes with url, not with command")
+    if not program.command or ("/" in program.command and not os.path.isabs(program.command)):
+        raise invalid("command must be an absolute path, or the name of a program on PATH")
+    for field, texts in (
+        ("command", [program.command]),
+        ("args", program.args),
+        ("env", program.env.values()),
+    ):
+        if any("\0" in text for text in texts):
+            raise invalid(f"{field} cannot hold a NUL character")
+    if not all(re.fullmatch(r"[^=\s\0]+", name) for name in program.env):
+        raise invalid("env has a name that no variable can have")
+    return program
+
+
+def _endpoint(fields: Json) -> Endpoint:
+    if stray := fields.keys() & {"args", "env"}:
+        raise invalid(f"{min(stray)} goes with command, not with url")
+    url = fields["url"].strip()
+    try:
+        Origin.of(url)
+    except ValueError:
+        raise invalid("url must be an http or https URL") from None
+    if not re.fullmatch(r"[!-~]+", url):
+        raise invalid("url must have its spaces and non-ASCII characters encoded")
+    if "@" in urlsplit(url).netloc:
+        raise invalid("url cannot hold a user name or password: put credentials in headers")
+    headers = {name: value.strip() for name, value in fields.get("headers", {}).items()}
+    for name, value in headers.items():
+        if not HEADER_NAME.fullmatch(name):
+            raise invalid("headers has a name that HTTP does not allow")
+        if _OWN_HEADERS.fullmatch(name):
+            raise invalid(f"headers cannot set {name[:64]}, which Wisp fills in")
+        if not re.fullmatch(r"[ -~\t]*", value):
+            raise invalid("headers has a value that is not one line of ASCII")
+    return Endpoint(url, headers)

@@ -1,0 +1,200 @@
+"""The Model Context Protocol's client side, as far as tools go, over any transport.
+
+Revisions up to 2025-11-25 open with a handshake. From 2026-07-28 there is none, and each request says
+what it speaks. Wisp declares no capability in either, so a server can ask nothing of it.
+"""
+
+import itertools
+import re
+from contextlib import suppress
+from typing import Any, Protocol
+
+import anyio
+
+from wisp import __version__, jsontext
+from wisp.jsontext import Json
+
+HANDSHAKE_REVISIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+STATELESS_REVISION = "2026-07-28"
+
+MAX_MESSAGE_BYTES = 16 * 2**20
+MAX_CHATTER = 100_000  # lines or events, with no answer among them
+MAX_TOOLS = 512
+
+METHOD_NOT_FOUND = -32601
+
+_CLIENT = {"name": "wisp", "version": __version__}
+_ENVELOPE = {
+    "io.modelcontextprotocol/protocolVersion": STATELESS_REVISION,
+    "io.modelcontextprotocol/clientInfo": _CLIENT,
+    "io.modelcontextprotocol/clientCapabilities": {},
+}
+_OUTER_ID = re.compile(r'^\{[^{]*?"id"\s*:\s*(\d{1,15})\b|"id"\s*:\s*(\d{1,15})\b[^{}]*\}$')
+
+
+class McpError(Exception):
+    """A request got no result, though it may have arrived. The text is Wisp's own, and safe to log."""
+
+
+class Undelivered(McpError):
+    """The request certainly did not reach what it was meant for."""
+
+
+class Refused(McpError):
+    """The server said no. `error` is its JSON-RPC error object, if it gave one: not for a log."""
+
+    def __init__(self, error: object, status: int | None = None) -> None:
+        self.error: Json = error if isinstance(error, dict) else {}
+        self.status = status
+        code = self.error.get("code")
+        self.code = code if type(code) is int and abs(code) < 2**32 else None
+        what = f"HTTP {status}" if status else f"error {self.code}" if self.code else "an error"
+        hint = "; check the credentials in its headers" if status in (401, 403) else ""
+        super().__init__(f"it answered with {what}{hint}")
+
+
+class Flood(McpError):
+    def __init__(self) -> None:
+        limits = f"{MAX_MESSAGE_BYTES // 2**20} MiB or {MAX_CHATTER} messages"
+        super().__init__(f"it sent more than {limits} for one answer")
+
+
+class Transport(Protocol):
+    revision: str | None
+
+    async def request(self, message: Json, input_schema: object = None) -> Json:
+        """Send a request, once, and return the reply. Cancelling this tells the server to stop."""
+
+    async def notify(self, message: Json) -> None: ...
+
+    def can_call(self, input_schema: object) -> bool: ...
+
+
+class Connection:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._ids = itertools.count(1)
+
+    @property
+    def revision(self) -> str | None:
+        return self._transport.revision
+
+    async def negotiate(self) -> None:
+        """The handshake is tried first, because some older servers crash on a method they do not know."""
+        try:
+            return await self._shake_hands(HANDSHAKE_REVISIONS[0])
+        except Refused as error:
+            refusal = error
+        supported = _field(refusal.error.get("data"), "supported", list) or []
+        if older := next((each for each in HANDSHAKE_REVISIONS[1:] if each in supported), None):
+            return await self._shake_hands(older)
+        self._transport.revision = STATELESS_REVISION
+        with suppress(Refused):
+            supported = _field(await self._request("server/discover", {}), "supportedVersions", list) or []
+            if STATELESS_REVISION in supported:
+                return None
+        raise _no_common_revision() if supported else refusal
+
+    async def list_tools(self) -> list[Json]:
+        """Every page's tools that have a name and can be called, cut down to what Wisp uses."""
+        tools: list[Json] = []
+        params: Json = {}
+        size = 0
+        for _ in range(MAX_TOOLS):
+            try:
+                page = await self._request("tools/list", params)
+            except Refused as error:
+                if error.code == METHOD_NOT_FOUND and not params:  # it has only prompts or resources
+                    return []
+                raise
+            if not isinstance(page.get("tools"), list):
+                raise McpError("its answer to tools/list holds no list of tools")
+            if len(tools) + len(page["tools"]) > MAX_TOOLS:
+                break
+            tools += (
+                {key: tool.get(key) for key in ("name", "description", "inputSchema", "annotations")}
+                for tool in page["tools"]
+                if _field(tool, "name", str) and self._transport.can_call(tool.get("inputSchema"))
+            )
+            # An empty cursor is a cursor by the specification, but many servers mean "no more" by it.
+            if not (cursor := _field(page, "nextCursor", str)):
+                return tools
+            if (size := size + len(jsontext.dumps(page))) > MAX_MESSAGE_BYTES:
+                raise Flood
+            params = {"cursor": cursor}
+        raise McpError(f"its list has more than {MAX_TOOLS} tools or pages")
+
+    async def call_tool(self, tool: Json, arguments: Json) -> Json:
+        params = {"name": tool["name"], "arguments": arguments}
+        return await self._request("tools/call", params, tool["inputSchema"])
+
+    async def _shake_hands(self, revision: str) -> None:
+        hello = {"protocolVersion": revision, "capabilities": {}, "clientInfo": _CLIENT}
+        agreed = (await self._request("initialize", hello)).get("protocolVersion")
+        if agreed not in HANDSHAKE_REVISIONS:
+            raise _no_common_revision()
+        self._transport.revision = agreed
+        await self._transport.notify({"jsonrpc": "2.0", "method": "notifications/initialized"})
+
+    async def _request(self, method: str, params: Json, input_schema: object = None) -> Json:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        if self.revision == STATELESS_REVISION:
+            params = params | {"_meta": _ENVELOPE}
+        message = {"jsonrpc": "2.0", "id": next(self._ids), "method": method, "params": params}
+        reply = await self._transport.request(message, input_schema)
+        if reply.get("error") is not None:
+            raise Refused(reply["error"])
+        result = reply.get("result")
+        if not isinstance(result, dict):
+            raise McpError("its answer is not a result that Wisp can read")
+        if result.get("resultType") == "input_required":
+            raise McpError("it asked for input (sampling, roots or elicitation), which Wisp refuses")
+        if result.get("resultType") not in ("complete", None):
+            raise McpError("its result is of a type that Wisp does not know")
+        return result
+
+
+def parse(text: str) -> list[Json]:
+    """The JSON-RPC messages in a line, a body or an event: none in a banner, several in a batch."""
+    text = text.removeprefix("\ufeff").strip()
+    if not text.startswith(("{", "[")):
+        return []
+    try:
+        value = jsontext.loads(text)
+    except ValueError:
+        # A reply that holds NaN, say. Its caller should hear that now, rather than wait for the timeout.
+        found = '"jsonrpc"' in text and (_OUTER_ID.match(text[:100]) or _OUTER_ID.search(text[-100:]))
+        return [{"id": int(found[1] or found[2]), "result": None}] if found else []
+    batch = value if isinstance(value, list) else [value]
+    return [each for each in batch[:MAX_CHATTER] if isinstance(each, dict)]
+
+
+def reply_id(message: Json) -> int | None:
+    """The id of Wisp's request that `message` answers, if it is an answer."""
+    answers = "method" not in message and ("result" in message or "error" in message)
+    return message["id"] if answers and type(message.get("id")) is int else None
+
+
+def rebuff(message: Json) -> Json | None:
+    """The answer to `message`, if it is a request: a ping is answered, and anything else is refused."""
+    if "method" not in message or not isinstance(message.get("id"), int | str):
+        return None
+    answer: Json = {"jsonrpc": "2.0", "id": message["id"]}
+    if message["method"] == "ping":
+        return answer | {"result": {}}
+    return answer | {"error": {"code": METHOD_NOT_FOUND, "message": "Wisp takes no requests from servers"}}
+
+
+def cancellation(request: Json) -> Json | None:
+    """The notice that withdraws `request`. Only a call is worth one, and a handshake must not get one."""
+    if request["method"] != "tools/call":
+        return None
+    return {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": request["id"]}}
+
+
+def _field(value: object, key: str, kind: type) -> Any:
+    return value[key] if isinstance(value, dict) and isinstance(value.get(key), kind) else None
+
+
+def _no_common_revision() -> McpError:
+    return McpError(f"it speaks no MCP revision from {HANDSHAKE_REVISIONS[-1]} to {STATELESS_REVISION}")

@@ -1,0 +1,138 @@
+"""The home's Connectors: the list, and the servers that are in use."""
+
+import os
+from typing import TYPE_CHECKING
+
+import anyio
+from anyio.abc import TaskGroup, TaskStatus
+
+from wisp.config import Config
+from wisp.connectors.connector import Connector, RemoteTool
+from wisp.failures import ConfigError, Refusal, invalid, not_found
+from wisp.http.client import Client
+from wisp.jsontext import Json
+from wisp.store.secrets import SecretFile
+
+if TYPE_CHECKING:
+    from wisp.connectors.server import Server
+
+__all__ = ["Connectors", "RemoteTool"]
+
+_FILE = "connectors.json"
+
+
+class Connectors:
+    _tasks: TaskGroup
+
+    def __init__(self, config: Config, client: Client) -> None:
+        self._client = client
+        self._call_timeout = config.connector_timeout_ms / 1000
+        self._file = SecretFile(config.wisp_home, _FILE)
+        self._changing = anyio.Lock()
+        self._servers: dict[str, Server] = {}
+        try:
+            stored = map(Connector.from_json, self._file.read().get("connectors", []))
+            self._connectors = {connector.name: connector for connector in stored}
+        except (Refusal, LookupError, TypeError, AttributeError):
+            path = os.path.join(config.wisp_home, _FILE)
+            raise ConfigError(f"{path} is damaged: restore it, or remove it") from None
+
+    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        """Own the servers' tasks. Cancelling this stops every server."""
+        async with anyio.create_task_group() as self._tasks:
+            task_status.started()
+            await anyio.sleep_forever()
+
+    async def tools_for(self, project_root: str) -> tuple[list[RemoteTool], list[str]]:
+        """The tools that a Run in this Project gets, and the names of its Connectors that are down."""
+        names = sorted(name for name, each in self._connectors.items() if project_root in each.projects)
+        # Every server is asked before any is waited for, so they start side by side.
+        asked = [(name, self._server(name).ask()) for name in names]
+        tools: list[RemoteTool] = []
+        down: list[str] = []
+        for name, inquiry in asked:
+            if (offered := await inquiry.answer()) is None:
+                down.append(name)
+            else:
+                tools += offered
+        return tools, down
+
+    async def tools(self, name: str) -> list[RemoteTool]:
+        server = self._server(name)
+        if (offered := await server.ask().answer(patient=True)) is None:
+            raise Refusal(502, "connector_unavailable", f"The Connector {name} is down: {server.error}.")
+        return offered
+
+    def views(self) -> list[Json]:
+        return [self._view(name) for name in sorted(self._connectors)]
+
+    def view(self, name: str) -> Json:
+        server = self._servers.get(name)
+        return self._view(name) | {"stderr": server.stderr.text() if server else ""}
+
+    async def add(self, body: Json) -> Json:
+        async with self._changing:
+            connector = Connector.from_json(body | await _resolved(body, known=[]))
+            if connector.name in self._connectors:
+                raise invalid("name is in use by another Connector")
+            await self._commit(self._connectors | {connector.name: connector})
+            return self._view(connector.name)
+
+    async def update(self, name: str, body: Json) -> Json:
+        async with self._changing:
+            old = self._find(name)
+            fields = old.to_json()
+            if ("url" if "command" in fields else "command") in body:  # the other transport
+                fields = {"projects": old.projects}
+            fields |= body | await _resolved(body, known=old.projects)
+            await self._commit(self._connectors | {name: Connector.from_json(fields | {"name": name})})
+            return self._view(name)
+
+    async def remove(self, name: str) -> None:
+        async with self._changing:
+            gone = self._find(name)
+            await self._commit({key: each for key, each in self._connectors.items() if each is not gone})
+
+    async def _commit(self, connectors: dict[str, Connector]) -> None:
+        """Store the list, then adopt it, and stop each server whose Connector is gone or leads elsewhere."""
+        with anyio.CancelScope(shield=True):
+            await self._file.write({"connectors": [each.to_json() for each in connectors.values()]})
+            self._connectors = connectors
+            for name, server in list(self._servers.items()):
+                if name not in connectors or connectors[name].target != server.target:
+                    await server.stop()  # first, so that a successor never runs beside it
+                    del self._servers[name]
+
+    def _find(self, name: str) -> Connector:
+        if name not in self._connectors:
+            raise not_found("Connector")
+        return self._connectors[name]
+
+    def _view(self, name: str) -> Json:
+        view, server = self._find(name).view(), self._servers.get(name)
+        return view | {"status": server.status if server else "idle", "error": server and server.error}
+
+    def _server(self, name: str) -> "Server":
+        from wisp.connectors.server import Server  # a Runtime with no Connector never loads the protocol
+
+        connector = self._find(name)
+        if name not in self._servers:
+            self._servers[name] = Server(name, connector.target, self._client, self._call_timeout)
+            self._tasks.start_soon(self._servers[name].run)
+        return self._servers[name]
+
+
+async def _resolved(body: Json, known: list[str]) -> Json:
+    """The body's `projects`, resolved. A `known` root may stay though its folder has gone."""
+
+    def resolve(index: int, root: str) -> str:
+        if root in known:
+            return root
+        if not (os.path.isabs(root) and os.path.isdir(root)):
+            raise invalid(f"projects[{index}] must be an absolute path to an existing folder")
+        return os.path.realpath(root)
+
+    if "projects" not in body:
+        return {}
+    roots = await anyio.to_thread.run_sync(lambda: [resolve(*each) for each in enumerate(body["projects"])])
+    return {"projects": list(dict.fromkeys(roots))}

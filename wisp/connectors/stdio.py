@@ -1,0 +1,200 @@
+"""MCP with a child process: one JSON message a line, on its stdin and stdout."""
+
+import os
+import shutil
+import signal
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from subprocess import PIPE
+
+import anyio
+from anyio.abc import Process
+
+from wisp import jsontext, process
+from wisp.connectors import mcp
+from wisp.connectors.connector import Program
+from wisp.connectors.mcp import Flood, McpError, Undelivered
+from wisp.jsontext import Json
+from wisp.sanitize import sanitize
+
+INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TMPDIR", "TZ", "USER")
+TAIL_BYTES = 4096
+EXIT_WAIT = 0.7  # seconds after stdin is closed, and again after SIGTERM
+
+_MAX_QUEUED = 1024
+_BROKEN = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError)
+
+
+class Tail:
+    """The end of what a server wrote on stderr, with the values of its `env` masked."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        # Masking a value such as "1" would spoil the text and hide no secret.
+        self._secrets = [value.encode() for name, value in env.items() if name != "PATH" and len(value) > 3]
+        # Enough is kept that a secret which reaches into the tail is still whole, and so is found.
+        self._size = TAIL_BYTES + max(map(len, self._secrets), default=0)
+        self._kept = b""
+
+    def add(self, chunk: bytes) -> None:
+        self._kept = (self._kept + chunk)[-self._size :]
+
+    def text(self) -> str:
+        masked = bytearray(self._kept)
+        for secret in self._secrets:
+            at = -1
+            while (at := self._kept.find(secret, at + 1)) >= 0:
+                masked[at : at + len(secret)] = b"*" * len(secret)
+        return sanitize(masked[-TAIL_BYTES:].decode(errors="replace"))
+
+
+@asynccontextmanager
+async def connect(program: Program, stderr: Tail) -> AsyncIterator["Pipes"]:
+    """Run the server for the length of the block. If it exits first, the block ends with an McpError."""
+    env = {name: os.environ[name] for name in INHERITED if name in os.environ} | program.env
+    argv = [await anyio.to_thread.run_sync(_find, program.command, env), *program.args]
+    async with AsyncExitStack() as stack:
+        try:
+            child = await stack.enter_async_context(process.spawn(argv, env=env, stdin=PIPE))
+        except OSError as error:
+            raise McpError(f"{argv[0]} cannot be started: {error.strerror}") from None
+        stack.push_async_callback(_dismiss, child)
+        pipes = Pipes(child)
+        stack.callback(pipes.close, "it was stopped")
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(pipes.read)
+            tasks.start_soon(pipes.write)
+            tasks.start_soon(pipes.watch)
+            tasks.start_soon(_drain, child, stderr)
+            yield pipes
+            tasks.cancel_scope.cancel()
+
+
+@dataclass
+class _Pending:
+    written: bool = False
+    reply: Json | None = None
+    done: anyio.Event = field(default_factory=anyio.Event)
+
+
+class Pipes:
+    """Messages go out through a queue, so that a cancelled caller never leaves half a line behind."""
+
+    def __init__(self, child: Process) -> None:
+        self.revision: str | None = None
+        self._child = child
+        self._pending: dict[int, _Pending] = {}
+        self._queue, self._queued = anyio.create_memory_object_stream[Json](_MAX_QUEUED)
+        self._closed: str | None = None
+
+    async def request(self, message: Json, input_schema: object = None) -> Json:
+        if not self._post(message):
+            raise Undelivered(self._closed or "it is not reading its input")
+        pending = self._pending[message["id"]] = _Pending()
+        try:
+            await pending.done.wait()
+        finally:
+            del self._pending[message["id"]]
+            if pending.written and not pending.done.is_set() and (notice := mcp.cancellation(message)):
+                self._post(notice)
+        if pending.reply is None:
+            raise (McpError if pending.written else Undelivered)(self._closed)
+        return pending.reply
+
+    async def notify(self, message: Json) -> None:
+        self._post(message)
+
+    def can_call(self, input_schema: object) -> bool:
+        return True
+
+    def close(self, cause: str) -> McpError:
+        """Fail every request, present and future, with the first cause given."""
+        self._closed = self._closed or cause
+        self._queue.close()
+        self._queued.close()
+        for pending in self._pending.values():
+            pending.done.set()
+        return McpError(self._closed)
+
+    async def write(self) -> None:
+        assert self._child.stdin
+        with suppress(*_BROKEN):  # `watch` or a timeout will say more than a broken pipe can
+            async for message in self._queued:
+                if "method" in message and "id" in message:
+                    if self._closed or message["id"] not in self._pending:  # given up while it was queued
+                        continue
+                    self._pending[message["id"]].written = True
+                await self._child.stdin.send(jsontext.dumps(message).encode() + b"\n")
+
+    async def read(self) -> None:
+        assert self._child.stdout
+        line = bytearray()
+        size = count = 0  # since the last answer
+        async for chunk in self._child.stdout:
+            *ends, rest = chunk.split(b"\n")
+            for end in ends:
+                line += end
+                size, count = size + len(line), count + 1
+                if size <= mcp.MAX_MESSAGE_BYTES and self._take(line.decode(errors="replace")):
+                    size = count = 0
+                line.clear()
+            line += rest
+            if size + len(line) > mcp.MAX_MESSAGE_BYTES or count > mcp.MAX_CHATTER:
+                raise self.close(str(Flood()))
+            await anyio.lowlevel.checkpoint()
+        await anyio.sleep(EXIT_WAIT)  # if it is exiting, `watch` has the better words
+        raise self.close("it closed its output")
+
+    async def watch(self) -> None:
+        """A process that the server started may hold its pipes open, so their end is not enough to go by."""
+        code = await self._child.wait()
+        self._queue.close()
+        await anyio.sleep(0.05)  # for its last reply and its last words on stderr
+        raise self.close(f"it exited with code {code}" if code >= 0 else f"it was killed by signal {-code}")
+
+    def _take(self, line: str) -> bool:
+        """Act on a line, and say whether it answered a request."""
+        answered = False
+        for message in mcp.parse(line):
+            if answer := mcp.rebuff(message):
+                self._post(answer)
+            elif (pending := self._pending.get(mcp.reply_id(message) or 0)) and pending.reply is None:
+                pending.reply, answered = message, True
+                pending.done.set()
+        return answered
+
+    def _post(self, message: Json) -> bool:
+        with suppress(anyio.WouldBlock, *_BROKEN):
+            self._queue.send_nowait(message)
+            return True
+        return False
+
+
+def _find(command: str, env: dict[str, str]) -> str:
+    path = os.pathsep.join(filter(os.path.isabs, os.get_exec_path(env)))  # never the current folder
+    if found := shutil.which(command, path=path):
+        return found
+    if os.path.isabs(command):
+        raise McpError(f"{command} does not exist or is not executable")
+    raise McpError(f"{command} was not found on PATH ({path})")
+
+
+async def _drain(child: Process, tail: Tail) -> None:
+    assert child.stderr
+    async for chunk in child.stderr:
+        tail.add(chunk)
+        await anyio.sleep(0.002)  # a server that never stops writing must not take the Runtime's core
+
+
+async def _dismiss(child: Process) -> None:
+    """Ask the server to leave, twice. `process.spawn` then kills what is left of it."""
+    assert child.stdin
+    with anyio.move_on_after(EXIT_WAIT, shield=True):
+        with suppress(*_BROKEN):
+            await child.stdin.aclose()
+        await child.wait()
+    if child.returncode is None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGTERM)
+        with anyio.move_on_after(EXIT_WAIT, shield=True):
+            await child.wait()
