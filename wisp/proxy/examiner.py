@@ -1,0 +1,148 @@
+"""One attestation, from a new nonce to a Finding."""
+
+import secrets
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import anyio
+
+from wisp.config import Config
+from wisp.failures import ConfigError, Reason, RunFailure
+from wisp.http.client import Client, TooLarge, TransportError
+from wisp.proxy import collateral, der, report
+from wisp.proxy.gate import Finding, Proof, Rejection, TransportFailure
+from wisp.proxy.login import Login
+from wisp.proxy.tdx import Policy, Quote, Rejected
+
+TIMEOUT = 30
+MAX_PASSED_OVER = 8  # connections to backends already known, in the search for one that is not
+
+
+class _Known(Exception):
+    """The connection shows a key that needs no attesting."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Answer:
+    key: bytes  # of the connection that delivered it: another connection may reach another backend
+    status: int
+    body: bytes | None  # None if it broke off
+
+
+class Examiner:
+    def __init__(self, config: Config, proxy_url: str, client: Client, login: Login) -> None:
+        self.quoted = False
+        self.measurements: dict[str, str] | None = None
+        self._config = config
+        self._proxy_url = proxy_url
+        self._client = client
+        self._login = login
+        self._login_refused = False
+        root = _read_root(config.attestation_root_ca) if config.attestation_root_ca else None
+        self._policy = Policy(config.attestation_measurements, config.attestation_tcb_statuses, root)
+
+    async def examine(self, known: frozenset[bytes]) -> Finding:
+        """Attest the endpoint, by preference a backend whose key is not `known`.
+
+        Raises TransportError if it does not answer at all, and RunFailure for want of a login.
+        """
+        nonce = secrets.token_bytes(32)
+        answer = await self._ask_logged_in(nonce, known)
+        if answer.status in (408, 429) or answer.status >= 500:
+            return TransportFailure(answer.key, f"the attestation route answered HTTP {answer.status}")
+        if answer.body is None:
+            return TransportFailure(answer.key, "the attestation route's answer broke off")
+        try:
+            shown = report.parse(answer.status, answer.body)
+            self.quoted = True
+            quote = Quote.parse(shown.quote)
+            self.measurements = quote.measurements
+            quote.check_binding(nonce, shown.signer, answer.key)
+            outage = await self._verify(quote)
+        except Rejected as rejected:
+            return Rejection(str(rejected))
+        return TransportFailure(answer.key, outage) if outage else Proof(answer.key, shown.scope)
+
+    async def _verify(self, quote: Quote) -> str | None:
+        """Raises Rejected, or says why the quote could not be judged."""
+        service = self._config.attestation_collateral_url
+        try:
+            evidence = await collateral.fetch(self._client, service, quote.fmspc, quote.ca)
+            await anyio.to_thread.run_sync(self._policy.verify, quote, evidence, int(time.time()))
+        except collateral.Unavailable as outage:
+            try:  # an outage must not buy grace for a quote that could never pass
+                self._policy.check_claims(quote)
+            except Rejected as rejected:
+                raise Rejected(f"{rejected}; its signature is unchecked, since {outage}") from None
+            return str(outage)
+        return None
+
+    async def _ask_logged_in(self, nonce: bytes, known: frozenset[bytes]) -> _Answer:
+        for is_last in (False, True):
+            token = await self._login.token()
+            if token is None and self._config.require_login:
+                break
+            answer = await self._seek(nonce, token, known)
+            if answer.status != 401:
+                # A model host asks for no key on this route, so a 200 undoes only this route's own 401.
+                if answer.status == 200 and self._login_refused:
+                    self._login_refused = False
+                    self._login.accepted()
+                return answer
+            self._login_refused = True
+            if is_last:
+                self._login.lost(token)
+            elif not await self._login.refused(token):
+                break
+        raise RunFailure(Reason.NOT_ENTITLED, "attestation needs a login; run `wisp login`")
+
+    async def _seek(self, nonce: bytes, token: str | None, known: frozenset[bytes]) -> _Answer:
+        for _ in range(MAX_PASSED_OVER if known else 0):
+            with suppress(_Known):
+                return await self._ask(nonce, token, known)
+        return await self._ask(nonce, token, frozenset())
+
+    async def _ask(self, nonce: bytes, token: str | None, known: frozenset[bytes]) -> _Answer:
+        def pass_over_known(certificate: bytes | None) -> None:
+            if key_of(certificate) in known:
+                raise _Known
+
+        url = report.url(self._proxy_url, nonce)
+        headers = {"authorization": f"Bearer {token}"} if token else {}
+        response = body = None
+        with anyio.move_on_after(TIMEOUT):
+            # On a new connection: an idle one may show a key that the endpoint has since replaced.
+            async with self._client.request(
+                "GET", url, headers, check_peer=pass_over_known, at_most_once=True
+            ) as response:
+                try:
+                    body = await response.read(report.MAX_BYTES)
+                except TooLarge:
+                    body = b""  # which is no report
+                except TransportError:
+                    pass
+        if response is None:
+            raise TransportError("it did not answer in time", sent=True)
+        return _Answer(key_of(response.peer_certificate), response.status, body)
+
+
+def key_of(certificate: bytes | None) -> bytes:
+    try:
+        return der.key_fingerprint(certificate or b"")
+    except ValueError:
+        raise TransportError("its certificate cannot be read", sent=False) from None
+
+
+def _read_root(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            root = file.read(2**16)
+        der.key_fingerprint(root)
+    except OSError as error:
+        raise ConfigError(f"attestationRootCa {path} cannot be read: {error.strerror}") from None
+    except ValueError:
+        raise ConfigError(
+            f"attestationRootCa {path} is not a DER certificate: convert it with `openssl x509 -outform der`"
+        ) from None
+    return root

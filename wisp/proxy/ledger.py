@@ -1,0 +1,56 @@
+"""What a home remembers of each origin: whether it has ever shown a quote, and a standing rejection."""
+
+import ipaddress
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+from wisp.config import is_loopback
+from wisp.failures import ConfigError
+from wisp.http.client import Origin
+from wisp.store.secrets import SecretFile
+
+FILE = "attestation.json"
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    quoted: bool = False
+    rejection: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.quoted, bool) or not isinstance(self.rejection, str | None):
+            raise TypeError
+
+
+class Ledger:
+    """One origin's entry. Those of other origins are kept as they are, for when `proxyUrl` goes back."""
+
+    def __init__(self, home: str, proxy_url: str) -> None:
+        self.origin = _canonical(Origin.of(proxy_url))
+        self._file = SecretFile(home, FILE)
+        try:
+            origins = self._file.read().get("origins", {})
+            self._entries = {origin: Entry(**fields) for origin, fields in origins.items()}
+        except (TypeError, AttributeError):
+            raise ConfigError(f"{os.path.join(home, FILE)} is damaged: restore it, or remove it") from None
+
+    @property
+    def entry(self) -> Entry:
+        """As it is on disk."""
+        return self._entries.get(self.origin, Entry())
+
+    async def keep(self, entry: Entry) -> None:
+        """Raises StorageError."""
+        if entry != self.entry:
+            entries = self._entries | {self.origin: entry}
+            await self._file.write({"origins": {origin: asdict(kept) for origin, kept in entries.items()}})
+            self._entries = entries
+
+
+def _canonical(origin: Origin) -> str:
+    """One name for every spelling, so that retyping `proxyUrl` forgets nothing."""
+    host = origin.host.rstrip(".")
+    with suppress(ValueError):
+        host = str(ipaddress.ip_address(host))
+    return str(Origin(origin.scheme, "localhost" if is_loopback(host) else host, origin.port))

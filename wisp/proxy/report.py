@@ -1,0 +1,57 @@
+"""NEAR AI's attestation protocol: the request for a quote, its two shapes of answer, and the model list."""
+
+from dataclasses import dataclass
+
+from wisp import jsontext
+from wisp.proxy.gate import Scope
+from wisp.proxy.tdx import Rejected
+
+MAX_BYTES = 8 * 2**20  # a model host adds its event log and GPU evidence, twice over
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    scope: Scope
+    quote: bytes
+    signer: bytes
+
+
+def url(proxy_url: str, nonce: bytes) -> str:
+    return (
+        f"{proxy_url}/attestation/report?nonce={nonce.hex()}&signing_algo=ecdsa&include_tls_fingerprint=true"
+    )
+
+
+def parse(status: int, body: bytes) -> Report:
+    """Raises Rejected. The answer repeats the nonce and the TLS key, but only the quote's word counts."""
+    if status in (404, 405):
+        raise Rejected(f"the endpoint has no attestation route (HTTP {status})")
+    if status != 200:
+        raise Rejected(f"the attestation route answered HTTP {status}, and no quote")
+    try:
+        answer = jsontext.loads(body)
+        gateway = answer.get("gateway_attestation")
+        fields = gateway or answer
+        quote, signer = (
+            bytes.fromhex(fields[name].removeprefix("0x")) for name in ("intel_quote", "signing_address")
+        )
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise Rejected("the endpoint has no attestation route that answers with a readable quote") from None
+    return Report(Scope.GATEWAY if gateway else Scope.MODEL, quote, signer)
+
+
+def model_list_url(proxy_url: str) -> str:
+    # A page holds 100 unless told otherwise. The whole list is a few dozen.
+    return f"{proxy_url}/model/list?limit=1000"
+
+
+def verifiable_models(body: bytes) -> frozenset[str]:
+    """The models that a gateway says it serves from enclaves, without aliases. Raises ValueError."""
+    try:
+        return frozenset(
+            model["modelId"]
+            for model in jsontext.loads(body)["models"]
+            if (model.get("metadata") or {}).get("verifiable") is True
+        )
+    except (LookupError, TypeError, AttributeError):
+        raise ValueError("not a model list") from None
