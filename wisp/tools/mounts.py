@@ -5,13 +5,18 @@ A file is mounted at its real path only, so it has one place in the sandbox and 
 
 import errno
 import os
-from collections.abc import Iterable
+import stat
 from contextlib import ExitStack, suppress
 from enum import Enum, auto
 from pathlib import Path
 
 from wisp import log
 from wisp.config import Config
+from wisp.failures import ToolError
+from wisp.project import bounds
+from wisp.project.folder import Folder
+
+MAX_MOUNTS = 500
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _ETC = (
@@ -35,17 +40,26 @@ class Mounts:
 
     def __init__(self, stack: ExitStack) -> None:
         self.descriptors: list[int] = []
+        self.restored: list[Path] = []  # known once `stack` has closed
         self._stack = stack
         self._access: dict[Path, _Access] = {}
         self._aliases: dict[Path, Path] = {}
         for folder in _SYSTEM:
             self._show(Path(folder))
 
-    def add_project(self, root: Path, hidden: Iterable[str], read_only: Iterable[str]) -> None:
+    def add_project(self, folder: Folder) -> None:
+        root = Path(folder.root)
+        os.scandir(root).close()  # in a folder that cannot be listed, nothing would be found to protect
         self._access[root] = _Access.WRITE
-        for access, paths in ((_Access.NONE, hidden), (_Access.READ, read_only)):
-            for path in map(Path, paths):
-                self._protect(path, access)
+        for path in folder.read_only():
+            self._protect(Path(path), _Access.READ)
+        for path in folder.hidden():
+            self._protect(Path(path), _Access.NONE)
+        # Those paths are resolved. These are the names that they are looked up by.
+        names = (*bounds.INSTRUCTION_FILES, *bounds.SKILL_FOLDERS, ".git/hooks", ".git/config")
+        dot_entries = map(str, _real(os.path.expanduser("~")).glob(".*"))
+        for name in (*names, *folder.skill_paths, *dot_entries):
+            self._keep_links(root / name)
 
     def add_extras(self, config: Config) -> None:
         """Parts of /etc and `bashReadPaths`, less the secrets among them. Call it after `add_project`."""
@@ -58,13 +72,16 @@ class Mounts:
             # A command could point a symlink of the Project's anywhere.
             steerable = any(self._at(link.parent) is _Access.WRITE for link in _links_to(path))
             if not steerable and not any(map(real.is_relative_to, own)) and self._show(path):
-                for entry in map(_real, Path(os.path.expanduser("~")).glob(".*")):
-                    if real in entry.parents and entry not in self._access:
+                for entry in map(Path, bounds.Hidden(str(real), ()).places):
+                    if entry not in self._access:
                         self._protect(entry, _Access.NONE)
-        for path in own:
-            self._protect(path, _Access.NONE)
+        for name in (config.wisp_home, config.file):
+            self._protect(_real(name), _Access.NONE)
+            self._keep_links(Path(name))
 
     def arguments(self) -> list[str]:
+        if len(self._access) > MAX_MOUNTS:  # each costs a descriptor, and more time than the one before
+            raise ToolError("The Project holds too many repositories for the shell to protect them all.")
         mounts: list[object] = []
         seals: list[object] = []
         for path, access in sorted(self._access.items()):  # parents first
@@ -95,16 +112,32 @@ class Mounts:
         self._access[real] = _Access.READ
         return True
 
-    def _protect(self, path: Path, access: _Access) -> None:
-        """Lower the access to a path, and hold in place every name that leads to it."""
-        for link in _links_to(path):
-            if self._at(link.parent) is _Access.WRITE:
-                self._pin(link.parent)
-                self._stack.callback(_restore, link, os.readlink(link))
-        real = _real(path)
-        if os.path.exists(real) and self._at(real) in (_Access.WRITE, _Access.READ):
+    def _protect(self, real: Path, access: _Access) -> None:
+        if self._at(real) in (_Access.WRITE, _Access.READ) and os.path.exists(real):
             self._pin(real.parent)
             self._access[real] = access
+
+    def _keep_links(self, name: Path) -> None:
+        """Nothing can be mounted on a symlink, so those on the way to `name` are put back afterwards."""
+        if self._at(name.parent) is _Access.WRITE:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                name.lstat()  # fails if a folder on the way is closed, which a command could open
+        for link in _links_to(name):
+            if self._at(link.parent) is _Access.WRITE:
+                self._pin(link.parent)
+                self._stack.callback(self._restore, link, os.readlink(link))
+
+    def _restore(self, link: Path, target: str) -> None:
+        with suppress(OSError):
+            if os.readlink(link) == target:
+                return
+        self.restored.append(link)
+        try:
+            with suppress(FileNotFoundError):  # what took its place may be the owner's work, so it is kept
+                link.rename(f"{link}.refused-{os.urandom(4).hex()}")
+            link.symlink_to(target)
+        except OSError as error:
+            log.error("sandbox.symlink_not_restored", error)
 
     def _pin(self, folder: Path) -> None:
         """A mount point cannot be renamed, which is what stops `mv .git old && mkdir .git`."""
@@ -117,7 +150,9 @@ class Mounts:
         descriptor = os.open(path, os.O_PATH)
         self._stack.callback(os.close, descriptor)
         if os.readlink(f"/proc/self/fd/{descriptor}") != str(path):
-            raise OSError(errno.ESTALE, "a folder has been moved or replaced by a symlink")
+            raise OSError(errno.ESTALE, "a folder has been moved or replaced by a symlink", str(path))
+        if self._access[path] is _Access.WRITE:
+            self._stack.callback(_reopen, descriptor, os.fstat(descriptor).st_mode)
         self.descriptors.append(descriptor)
         return descriptor
 
@@ -140,14 +175,8 @@ def _links_to(path: Path) -> list[Path]:
     return links
 
 
-def _restore(link: Path, target: str) -> None:
-    """Nothing can be mounted on a symlink, so one that was changed is put back. What replaced it is kept."""
+def _reopen(descriptor: int, mode: int) -> None:
+    """Undo a `chmod 0`, which would keep the next call from finding what it must protect in this folder."""
     with suppress(OSError):
-        if os.readlink(link) == target:
-            return
-    try:
-        with suppress(FileNotFoundError):
-            link.rename(f"{link}.refused-{os.urandom(4).hex()}")
-        link.symlink_to(target)
-    except OSError as error:
-        log.error("sandbox.symlink_not_restored", error)
+        if lost := mode & stat.S_IRWXU & ~(now := os.fstat(descriptor).st_mode):
+            os.chmod(f"/proc/self/fd/{descriptor}", now | lost)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from wisp.config import Config
 from wisp.failures import ToolError, WispError
-from wisp.project import Project
+from wisp.project.folder import Folder
 from wisp.tools.mounts import Mounts
 
 # bwrap itself runs unconfined, so it is taken only from these folders, which no Project may contain.
@@ -39,6 +39,13 @@ _NAMESPACES = (
 
 def probe(config: Config) -> str:
     """The path of a bwrap that has just built a sandbox. A WispError says why there is none."""
+    for path in config.bash_read_paths:
+        if (real := Path(os.path.realpath(path))) in (Path("/"), Path("/dev")) or real.is_relative_to(
+            "/proc"
+        ):
+            raise WispError(
+                f"bashReadPaths holds {path}, which would undo the sandbox: name smaller folders."
+            )
     folders = (folder for folder in os.get_exec_path() if os.path.normpath(folder) in SYSTEM_BIN)
     bwrap = shutil.which("bwrap", path=os.pathsep.join(folders))
     if not bwrap:
@@ -64,18 +71,14 @@ def probe(config: Config) -> str:
     return bwrap
 
 
-def around(project: Project, bwrap: str, config: Config, stack: ExitStack) -> tuple[list[str], list[int]]:
-    """What goes before a command to confine it, and the descriptors that it names.
-
-    Closing `stack` closes them, and puts back protected symlinks.
-    """
-    root = Path(project.folder.root)
-    if any(Path(folder).resolve().is_relative_to(root) for folder in SYSTEM_BIN):
+def around(folder: Folder, bwrap: str, config: Config, stack: ExitStack) -> tuple[list[str], Mounts]:
+    """What goes before a command to confine it to a Project. Close `stack` once the command has ended."""
+    if any(Path(programs).resolve().is_relative_to(folder.root) for programs in SYSTEM_BIN):
         raise ToolError("The shell cannot be confined to a Project that contains the system's programs.")
     mounts = Mounts(stack)
-    mounts.add_project(root, project.folder.hidden(), project.folder.read_only())
+    mounts.add_project(folder)
     mounts.add_extras(config)
-    return _command(bwrap, config, mounts, "--chdir", str(root)), mounts.descriptors
+    return _command(bwrap, config, mounts, "--chdir", folder.root), mounts
 
 
 def _command(bwrap: str, config: Config, mounts: Mounts, *more: str) -> list[str]:

@@ -3,18 +3,21 @@
 import codecs
 import os
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from subprocess import PIPE, STDOUT
 
 import anyio
+from anyio.abc import Process
 from anyio.to_thread import run_sync
 
 from wisp import log, process
 from wisp.config import Config
 from wisp.failures import ToolError, WispError
-from wisp.jsontext import Json
+from wisp.jsontext import Json, mend
 from wisp.project import Project
+from wisp.project.folder import Folder
 from wisp.tools import sandbox
 from wisp.tools.tool import Result, Tool
 
@@ -86,36 +89,52 @@ class Shell:
         command = _checked(arguments["command"])
         timeout_ms = int(arguments.get("timeoutMs") or self._config.bash_timeout_ms)
         output = _Output(self._config.max_tool_result_chars)
+        faults: list[str] = []
+        try:
+            async with self._start(bwrap, project.folder, faults) as shell:
+                with anyio.move_on_after(timeout_ms / 1000) as deadline:
+                    if code := await _converse(shell, command, output):
+                        faults.append(f"exit status {code if code > 0 else 128 - code}")
+                if deadline.cancelled_caught:
+                    faults.append(f"timed out after {timeout_ms} ms")
+        except OSError as error:
+            raise ToolError(mend(f"The shell could not be started: {error}")) from None
+        if faults:
+            raise ToolError(f"{output.text()}\n[{'; '.join(faults)}]".removeprefix("\n"))
+        return Result(output.text() or "[no output]")
+
+    @asynccontextmanager
+    async def _start(self, bwrap: str | None, folder: Folder, faults: list[str]) -> AsyncIterator[Process]:
+        spawn = partial(process.spawn, stdin=PIPE, stderr=STDOUT)
+        if not bwrap:
+            async with spawn(_BASH, env=_open_env(), cwd=folder.root) as shell:
+                yield shell
+            return
         stack = ExitStack()
         try:
-            if bwrap:
-                prefix, held = await run_sync(sandbox.around, project, bwrap, self._config, stack)
-                start = partial(process.spawn, [*prefix, *_BASH], env=self._confined_env(), pass_fds=held)
-            else:
-                start = partial(process.spawn, _BASH, env=_open_env(), cwd=project.folder.root)
-            status = f"timed out after {timeout_ms} ms"
-            with anyio.move_on_after(timeout_ms / 1000):
-                async with start(stdin=PIPE, stderr=STDOUT) as shell:
-                    assert shell.stdin and shell.stdout
-                    with suppress(anyio.BrokenResourceError, OSError):  # it ended early, and will say why
-                        await shell.stdin.send(command + b"\0")
-                    async for chunk in shell.stdout:
-                        output.add(chunk)
-                    code = await shell.wait()
-                    status = f"exit status {code if code > 0 else 128 - code}" if code else ""
-        except OSError as error:
-            raise ToolError(f"The shell could not be started: {error.strerror}.") from None
+            prefix, mounts = await run_sync(sandbox.around, folder, bwrap, self._config, stack)
+            async with spawn(
+                [*prefix, *_BASH], env=self._confined_env(), pass_fds=mounts.descriptors
+            ) as shell:
+                yield shell
         finally:
             with anyio.CancelScope(shield=True):
                 await run_sync(stack.close)
-        if status:
-            raise ToolError(f"{output.text()}\n[{status}]".removeprefix("\n"))
-        return Result(output.text() or "[no output]")
+        faults += (mend(f"{link} is protected, and has been put back") for link in mounts.restored)
 
     def _confined_env(self) -> dict[str, str]:
         granted = tuple(os.path.join(path, "") for path in self._config.bash_read_paths)
         extra = [folder for folder in os.get_exec_path() if os.path.join(folder, "").startswith(granted)]
         return _common_env() | {"PATH": os.pathsep.join([*extra, *sandbox.SYSTEM_BIN]), "HOME": "/tmp"}
+
+
+async def _converse(shell: Process, command: bytes, output: "_Output") -> int:
+    assert shell.stdin and shell.stdout
+    with suppress(anyio.BrokenResourceError, OSError):  # it ended early, and will say why
+        await shell.stdin.send(command + b"\0")
+    async for chunk in shell.stdout:
+        output.add(chunk)
+    return await shell.wait()
 
 
 def _open_env() -> dict[str, str]:
