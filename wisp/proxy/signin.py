@@ -1,0 +1,125 @@
+"""A login at the issuer, from the link that the user opens to the redirect that ends it."""
+
+import os
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+import anyio
+from anyio.abc import SocketListener, TaskGroup
+
+from wisp import log
+from wisp.config import Config
+from wisp.failures import Refusal, WispError, invalid
+from wisp.http.client import Client, Origin
+from wisp.http.server import Request, Response, Server, listen
+from wisp.proxy import oauth
+from wisp.proxy.credential import Credential
+
+PENDING_SECONDS = 15 * 60
+
+_PAGE_HEADERS = (("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff"))
+
+
+@dataclass
+class _Pending:
+    attempt: oauth.Attempt
+    redeeming: anyio.Lock = field(default_factory=anyio.Lock)
+    over: anyio.Event = field(default_factory=anyio.Event)
+    port_free: anyio.Event = field(default_factory=anyio.Event)
+
+
+class SignIn:
+    """At most one login is pending. `adopt` is given its tokens."""
+
+    def __init__(
+        self, config: Config, client: Client, adopt: Callable[[Credential], Awaitable[None]]
+    ) -> None:
+        assert config.login_issuer
+        self.issuer = oauth.Issuer(config.login_issuer, config, client)
+        self._redirect_uri = config.login_redirect_uri
+        self._adopt = adopt
+        self._beginning = anyio.Lock()
+        self._latest: _Pending | None = None
+
+    @property
+    def pending(self) -> bool:
+        return self._latest is not None and not self._latest.over.is_set()
+
+    def abandon(self) -> None:
+        if self._latest:
+            self._latest.over.set()
+
+    async def begin(self, tasks: TaskGroup, manual: bool) -> str:
+        try:
+            attempt = await self.issuer.begin()
+        except oauth.Unreachable as error:
+            raise Refusal(502, "issuer_unreachable", f"The login cannot start: {error}.") from None
+        async with self._beginning:
+            self.abandon()
+            if self._latest:
+                await self._latest.port_free.wait()
+            listener = None if manual else await self._listen()
+            self._latest = _Pending(attempt)
+            tasks.start_soon(self._await_redirect, self._latest, listener)
+        return attempt.url
+
+    async def complete(self, redirect_url: str) -> None:
+        """A redirect that is not this login's, or an issuer that is down, leaves the login pending."""
+        if (pending := self._latest) is None:
+            raise _none_pending()
+        async with pending.redeeming:  # a code works once, and a browser may ask twice
+            if pending.over.is_set():
+                raise _none_pending()
+            try:
+                code = pending.attempt.read_redirect(redirect_url)
+                credential = await self.issuer.redeem(pending.attempt, code)
+            except oauth.Unreachable as error:
+                raise Refusal(502, "issuer_unreachable", f"The login is not finished: {error}.") from None
+            except oauth.Refused as error:
+                log.warning("login.refused", cause=str(error))
+                pending.over.set()
+                raise Refusal(400, "login_refused", f"The login failed, since {error}.") from None
+            if pending.over.is_set():  # a logout or another login came meanwhile
+                raise _none_pending()
+            await self._adopt(credential)
+            pending.over.set()
+
+    async def _listen(self) -> SocketListener:
+        at = Origin.of(self._redirect_uri)
+        try:
+            return await listen(at.host, at.port)
+        except OSError as error:
+            cause = os.strerror(error.errno or 0)
+            raise invalid(
+                f"The redirect cannot be received at {at.authority} ({cause}): "
+                "use `wisp login --manual`, or change loginRedirectUri."
+            ) from None
+
+    async def _await_redirect(self, pending: _Pending, listener: SocketListener | None) -> None:
+        server = Server(self._answer_browser)
+        async with anyio.create_task_group() as tasks:
+            if listener:
+                tasks.start_soon(server.serve, listener)
+            with anyio.move_on_after(PENDING_SECONDS):
+                await pending.over.wait()
+            pending.over.set()
+            server.close()
+        pending.port_free.set()
+
+    async def _answer_browser(self, request: Request) -> Response:
+        if request.method != "GET" or request.path != (urlsplit(self._redirect_uri).path or "/"):
+            return _page(404, "There is nothing here.")
+        try:
+            await self.complete(f"?{request.query}")
+        except WispError as error:
+            return _page(error.status if isinstance(error, Refusal) else 500, str(error))
+        return _page(200, "Wisp is logged in. You can close this page.")
+
+
+def _none_pending() -> Refusal:
+    return invalid("No login is waiting for a redirectUrl: run `wisp login` again.")
+
+
+def _page(status: int, sentence: str) -> Response:
+    return Response(status, f"{sentence}\n".encode(), "text/plain; charset=utf-8", _PAGE_HEADERS)
