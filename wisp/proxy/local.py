@@ -1,0 +1,169 @@
+"""The embedded model: llama.cpp's server as a child, which the channel talks to as to any proxy.
+
+Downloading and serving each take a process of their own. That keeps their libraries out of the Runtime,
+lets a cancel end them at once, and gives the one that sees conversations no Hugging Face token.
+"""
+
+import json
+import os
+import secrets
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
+
+import anyio
+from anyio.abc import Process
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from wisp import log, process
+from wisp.config import Config
+from wisp.failures import ConfigError, WispError
+from wisp.http.client import Client, TransportError
+from wisp.jsontext import Json
+from wisp.proxy import local_source
+from wisp.proxy.local_source import TINY, Source
+
+DEFAULT = "Qwen/Qwen3-4B-GGUF:Q4_K_M"
+
+STALL_SECONDS = 60
+LOAD_SECONDS = 600
+
+_LIBRARIES = ("xllamacpp", "huggingface_hub", "gguf")
+# A child inherits the variables whose names start with one of these, in any case.
+_SYSTEM = ("HOME", "PATH", "LANG", "LC_", "TMPDIR", "PYTHON", "LD_LIBRARY_PATH", "DYLD_")
+_COMPUTE = ("GGML_", "OMP_", "CUDA_", "HIP_", "ROCR_", "HSA_", "VK_")
+_DOWNLOAD = ("HF_", "XDG_", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+
+
+@dataclass(frozen=True, repr=False)
+class Served:
+    """A loaded model. `url` ends in /v1, and `wait()` returns when its process has died."""
+
+    url: str
+    key: str
+    supports_tools: bool
+    wait: Callable[[], Awaitable[object]]
+
+
+@dataclass(frozen=True)
+class _Tuning:
+    context: int
+    answer_tokens: int
+    threads: int
+    temperature: float | None = None
+
+
+class LocalModel:
+    def __init__(self, config: Config) -> None:
+        assert config.local_model
+        self._name = config.local_model
+        self._source = _checked(self._name)
+        self._tuning = _tune(self._name, config.context_window_tokens)
+
+    @asynccontextmanager
+    async def serve(self) -> AsyncIterator[Served]:
+        """Download the weights if need be, and load them. Raises WispError."""
+        weights = self._source.find() or await _download(self._name, self._source, shown=False)
+        key = secrets.token_urlsafe(32)
+        order = {"path": str(weights), "id": self._source.id, "key": key, **vars(self._tuning)}
+        # llama.cpp's own output can quote a prompt.
+        async with _child("local_server", order, _COMPUTE, DEVNULL) as (child, reports):
+            try:
+                with anyio.fail_after(LOAD_SECONDS):
+                    address = (await _report(child, reports))["address"]
+                    supports_tools = await _supports_tools(address, key)
+            except TimeoutError:
+                raise WispError(f"{weights} did not load within {LOAD_SECONDS} seconds.") from None
+            except (WispError, TransportError) as error:
+                raise WispError(f"{weights} could not be loaded: {error}.") from None
+            log.info("local.loaded", model=self._source.id, pid=child.pid, tools=supports_tools)
+            yield Served(f"{address}/v1", key, supports_tools, child.wait)
+
+
+def fetch(name: str) -> None:
+    """Download `name` unless it is cached, with a progress bar on stderr. Raises WispError."""
+    source = _checked(name)
+    if not source.find():
+        print(f"Downloading {source.id}, which is needed only once.", file=sys.stderr, flush=True)
+        anyio.run(_download, name, source, True)
+
+
+def _checked(name: str) -> Source:
+    source = local_source.parse(name)
+    if not all(map(find_spec, _LIBRARIES)):
+        raise ConfigError("localModel needs the extra `local`: pip install 'wisp-runtime[local]'")
+    return source
+
+
+def _tune(name: str, context: int | None) -> _Tuning:
+    if name == TINY:
+        return _Tuning(context or 8192, answer_tokens=256, threads=1, temperature=0)
+    # llama.cpp's threads wait for one another, so one that shares a core slows them all.
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return _Tuning(context or 16384, answer_tokens=4096, threads=min(max(cpus // 2, 1), 16))
+
+
+async def _download(name: str, source: Source, shown: bool) -> Path:
+    if not shown:
+        log.info("local.downloading", model=source.id)
+    stderr = sys.stderr.fileno() if shown and sys.stderr.isatty() else DEVNULL
+    async with _child("local_weights", {"name": name}, _DOWNLOAD, stderr) as (child, reports):
+        try:
+            while True:
+                with anyio.fail_after(STALL_SECONDS):
+                    if path := (await _report(child, reports)).get("path"):
+                        return Path(path)
+        except TimeoutError:
+            cause = f"nothing arrived for {STALL_SECONDS} seconds"
+        except WispError as error:
+            cause = str(error)
+    raise WispError(f"{source.id} could not be downloaded: {cause}.")
+
+
+@asynccontextmanager
+async def _child(
+    module: str, order: Json, inherited: tuple[str, ...], stderr: int
+) -> AsyncIterator[tuple[Process, BufferedByteReceiveStream]]:
+    """Start a module that is written on `local_child`. The order goes by stdin, where `ps` cannot see it."""
+    env = {name: value for name, value in os.environ.items() if name.upper().startswith(_SYSTEM + inherited)}
+    command = process.python(f"wisp.proxy.{module}")
+    async with AsyncExitStack() as stack:
+        try:
+            child = await stack.enter_async_context(
+                process.spawn(command, env=env, stdin=PIPE, stderr=stderr)
+            )
+        except OSError as error:
+            raise WispError(f"The embedded model's process could not start: {error.strerror}.") from None
+        assert child.stdin and child.stdout
+        with suppress(anyio.BrokenResourceError, OSError):  # its end is reported when its answer is read
+            await child.stdin.send(json.dumps(order).encode() + b"\n")
+        yield child, BufferedByteReceiveStream(child.stdout)
+
+
+async def _report(child: Process, reports: BufferedByteReceiveStream) -> Json:
+    try:
+        report: Json = json.loads(await reports.receive_until(b"\n", 2**16))
+    except anyio.IncompleteRead:
+        code = await child.wait()
+        end = f"signal {-code}" if code < 0 else f"status {code}"
+        raise WispError(f"its process ended with {end}") from None
+    if "error" in report:
+        raise WispError(report["error"])
+    return report
+
+
+async def _supports_tools(address: str, key: str) -> bool:
+    """A chat template that cannot call tools drops them without a word, so ask."""
+    async with (
+        aclosing(Client()) as client,
+        client.request("GET", f"{address}/props", {"authorization": f"Bearer {key}"}) as response,
+    ):
+        body = await response.read(2**24)
+    if response.status != 200:
+        raise WispError(f"llama.cpp answered HTTP {response.status}")
+    abilities = json.loads(body).get("chat_template_caps", {})
+    return bool(abilities.get("supports_tools") and abilities.get("supports_tool_calls"))

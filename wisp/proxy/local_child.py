@@ -1,0 +1,30 @@
+"""A child's side of `local.py`: one JSON line of orders on stdin, and JSON lines of reports on stdout."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+
+from wisp.failures import WispError
+from wisp.jsontext import Json
+
+Report = Callable[[Json], None]
+
+
+def run(job: Callable[[Json, Report], None]) -> None:
+    # Libraries print, from C too, so the reports get the real stdout to themselves.
+    with open(os.dup(1), "w", buffering=1) as reports:
+        os.dup2(2, 1)
+
+        def report(fields: Json) -> None:
+            reports.write(json.dumps(fields) + "\n")
+
+        try:
+            job(json.loads(sys.stdin.readline()), report)
+        except WispError as error:
+            report({"error": str(error)})
+        except ImportError as error:
+            hint = "; install the system's libgomp (libgomp1 on Debian)" if "libgomp" in str(error) else ""
+            report({"error": f"the extra `local` is broken: {str(error).partition(chr(10))[0][:300]}{hint}"})
+        except Exception as error:
+            report({"error": getattr(error, "strerror", None) or f"an unexpected {type(error).__name__}"})

@@ -1,0 +1,48 @@
+"""The child that holds the model: llama.cpp's server, through xllamacpp."""
+
+import os
+import resource
+import threading
+
+from wisp.failures import WispError
+from wisp.jsontext import Json
+from wisp.proxy import local_child
+
+PROMPT_CACHE_MIB = 1024
+
+
+def serve(order: Json, report: local_child.Report) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold conversations
+    os.environ["GGML_NO_BACKTRACE"] = "1"  # else a crash starts a debugger
+    with open(order["path"], "rb") as file:
+        if file.read(4) != b"GGUF":
+            raise WispError("it is not a GGUF file")
+
+    import xllamacpp  # type: ignore[import-untyped]
+
+    params = xllamacpp.CommonParams()
+    params.model.path = order["path"]
+    params.model_alias = {order["id"]}
+    params.hostnames, params.port = ["127.0.0.1"], 0
+    params.api_keys = [order["key"]]
+    params.cors_origins = ""
+    params.ui = params.endpoint_slots = False
+    params.n_ctx = order["context"]
+    params.n_predict = order["answer_tokens"]
+    params.cache_ram_mib = PROMPT_CACHE_MIB
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = order["threads"]
+    if order["temperature"] is not None:
+        params.sampling.temp = order["temperature"]
+    try:
+        server = xllamacpp.Server(params)  # returns once the model is loaded
+    except RuntimeError:
+        raise WispError(
+            "it is damaged, of a kind this llama.cpp does not know, "
+            "or too large for the memory at this contextWindowTokens"
+        ) from None
+    report({"address": server.listening_address})
+    threading.Event().wait()
+
+
+if __name__ == "__main__":
+    local_child.run(serve)

@@ -1,0 +1,141 @@
+"""The child that downloads weights from Hugging Face into the cache."""
+
+import fcntl
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from wisp import home
+from wisp.failures import WispError
+from wisp.jsontext import Json
+from wisp.proxy import local_child, local_source
+from wisp.proxy.local_source import TINY, HubModel
+
+CHUNK_BYTES = 2**18  # small enough that a slow line is not taken for a stalled one
+
+_TINY_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
+
+Pulse = Callable[[], None]
+
+
+def fetch(order: Json, report: local_child.Report) -> None:
+    def pulse() -> None:
+        report({})
+
+    model = local_source.parse(order["name"])
+    assert isinstance(model, HubModel)
+    try:
+        model.folder.parent.mkdir(parents=True, exist_ok=True)
+        with _alone(Path(f"{model.folder}.lock"), pulse):
+            if not model.find():
+                _fill(model, pulse, convert=order["name"] == TINY)
+    except OSError as error:
+        raise WispError(f"{model.folder.parent} cannot be written: {error.strerror}") from None
+    report({"path": str(model.find())})
+
+
+def choose(files: list[str], quant: str) -> list[str]:
+    """The file of that quantisation, or all the parts of it."""
+    models: dict[str, list[str]] = {}
+    for file in sorted(files):
+        if file.endswith(".gguf") and "mmproj" not in file.lower():  # a vision adapter, not a model
+            models.setdefault(_ENDING.sub("", file), []).append(file)
+    wanted = re.compile(rf"(^|[-._/]){re.escape(quant)}$", re.IGNORECASE)
+    if matches := list(filter(wanted.search, models)):
+        return models[min(matches, key=len)]
+    offered = sorted({found[0] for name in models if (found := re.search(r"\w{1,32}$", name, re.ASCII))})
+    if not offered:
+        raise WispError("the repository has no GGUF file")
+    raise WispError(f"the repository has no {quant}, but it has {', '.join(offered[:40])}")
+
+
+@contextmanager
+def _alone(lock: Path, pulse: Pulse) -> Iterator[None]:
+    """Wait for any other download of this model, whose own parent ends it if it stalls."""
+    with open(lock, "a") as file:
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                pulse()
+                time.sleep(0.2)
+        yield
+
+
+def _fill(model: HubModel, pulse: Pulse, *, convert: bool) -> None:
+    draft = Path(f"{model.folder}.partial")
+    shutil.rmtree(draft, ignore_errors=True)  # what an interrupted download left
+    whole = draft / "whole"
+    try:
+        whole.mkdir(parents=True)
+        if convert:
+            from wisp.proxy import local_convert
+
+            _download(model, _TINY_FILES, draft / "hub", pulse)
+            local_convert.convert(draft / "hub", whole / f"{model.id}-{model.quant}.gguf", pulse)
+        else:
+            for file in _download(model, None, draft / "hub", pulse):
+                file.rename(whole / file.name)
+        for file in whole.iterdir():
+            with open(file, "rb") as weights:
+                if weights.read(4) != b"GGUF":
+                    raise WispError("what the hub sent is not a GGUF file")
+                os.fsync(weights.fileno())
+        shutil.rmtree(model.folder, ignore_errors=True)
+        whole.rename(model.folder)
+        home.sync_folder(str(model.folder.parent))
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _download(model: HubModel, files: list[str] | None, folder: Path, pulse: Pulse) -> list[Path]:
+    # The library reads these on import. Xet reports progress too seldom to tell slow from stalled.
+    os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    import huggingface_hub as hub
+    from huggingface_hub import constants
+    from tqdm import tqdm  # type: ignore[import-untyped]
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def update(self, n: float = 1) -> Any:
+            pulse()
+            return super().update(n)
+
+    constants.DOWNLOAD_CHUNK_SIZE = CHUNK_BYTES
+    pulse()
+    try:
+        files = files or choose(hub.list_repo_files(model.repo), model.quant)
+        return [Path(hub.hf_hub_download(model.repo, f, local_dir=folder, tqdm_class=Bar)) for f in files]
+    except WispError:
+        raise
+    except Exception as error:
+        raise WispError(_explain(error, model.repo)) from None
+
+
+def _explain(error: BaseException, repo: str) -> str:
+    """The library's own text runs to many lines, and can hold a signed URL."""
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set"
+    if isinstance(error, errors.HfHubHTTPError):
+        status = error.response.status_code
+        hint = f"; check the name {repo}, and set HF_TOKEN if it is private or gated"
+        return f"the hub answered HTTP {status}{hint if status in (401, 403, 404) else ''}"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return f"the hub could not be reached, or broke off ({type(error).__name__})"
+
+
+if __name__ == "__main__":
+    local_child.run(fetch)
