@@ -69,7 +69,12 @@ class Login:
         """Whether the state is `login_required`."""
         if self._origin is None:
             return not self._config.local_model
-        return self._rejected or (self._config.require_login and not self._current)
+        return self._rejected or (self._config.require_login and not self.has_credentials)
+
+    @property
+    def has_credentials(self) -> bool:
+        """Whether there is a key or a token to send, even one that the proxy has refused."""
+        return self._current is not None
 
     @property
     def _current(self) -> Credential | None:
