@@ -27,46 +27,45 @@ class Hidden:
     """What may not be seen under `root`, as the disk stands now: `path in hidden`."""
 
     def __init__(self, root: str, private: Sequence[str]) -> None:
-        homes = _user_homes()
+        top, homes = key(root), _user_homes()
         dot_entries = [entry for home in homes for entry in _scan(home) if entry.name.startswith(".")]
-        places = {
-            "/proc",  # holds the Runtime's own environment
-            *map(os.path.realpath, private),
-            *(entry.path for entry in dot_entries if not entry.is_symlink()),
-            *(os.path.realpath(entry.path) for entry in dot_entries if entry.is_symlink()),
-        }
-        # A place that the Project lies in is the owner's choice. Wisp's own home never is.
-        self.places = sorted(place for place in places if key(place).startswith(key(root)))
-        if not any(key(os.path.realpath(place)) == key(root) for place in private):
-            self.places = [place for place in self.places if key(place) != key(root)]
-        # The second part covers dot-entries that do not exist yet, such as a new `.bash_profile`.
-        self._prefixes = (
-            *map(key, self.places),
-            *(key(home) + "." for home in homes if key(home).startswith(key(root))),
-        )
+        links = [entry.path for entry in dot_entries if entry.is_symlink()]
+        # /proc holds the Runtime's own environment.
+        leads_to = {path: path for path in ["/proc", *(entry.path for entry in dot_entries)]}
+        leads_to |= {path: os.path.realpath(path) for path in [*links, *private]}
+        # A Project inside such a place is the owner's choice. Wisp's home itself never opens.
+        self.places = [
+            path
+            for path, real in leads_to.items()
+            if not top.startswith(key(real)) or (path in private and top == key(real))
+        ]
+        prefixes = [key(leads_to[path]) for path in self.places]
+        # These cover the dot-entries that do not exist yet, such as a new `.bash_profile`.
+        prefixes += [key(home) + "." for home in homes]
+        self._prefixes = tuple(prefix for prefix in prefixes if prefix.startswith(top))
 
     def __contains__(self, path: str) -> bool:
         return bool(self._prefixes) and key(path).startswith(self._prefixes)
 
 
-def steering_places(root: str, skill_paths: Sequence[str]) -> set[str]:
-    """Where instructions and skills are read from, links resolved, whether or not they exist."""
-    folders = [*(os.path.join(root, folder) for folder in SKILL_FOLDERS), *skill_paths]
+def steering_places(root: str, skill_paths: Sequence[str]) -> list[str]:
+    """Where instructions and skills are read from, whether or not they exist. Any may be a link."""
+    folders = [os.path.join(root, folder) for folder in [*SKILL_FOLDERS, *skill_paths]]
     skills = [entry.path for folder in folders for entry in _scan(folder)]
     files = [os.path.join(root, name) for name in INSTRUCTION_FILES]
-    files += [os.path.join(skill, SKILL_FILE) for skill in skills]
-    return {*map(os.path.realpath, folders), *map(os.path.realpath, skills), *map(os.path.realpath, files)}
+    inside = [*skills, *(os.path.join(skill, SKILL_FILE) for skill in skills)]
+    return [*files, *folders, *filter(os.path.islink, inside)]
 
 
-def git_places(git_dir: str) -> set[str]:
-    """What git runs or obeys in one repository's own folder, links resolved."""
+def git_places(git_dir: str) -> list[str]:
+    """What git runs or obeys in one repository's own folder."""
     places = [os.path.join(git_dir, name) for name in ("hooks", "config", "config.worktree", "commondir")]
-    hooks = [entry.path for entry in _scan(places[0]) if entry.is_symlink()]
-    return set(map(os.path.realpath, [*places, *hooks]))
+    return places + [hook.path for hook in _scan(places[0]) if hook.is_symlink()]
 
 
 def covered(path: str, places: Iterable[str]) -> bool:
-    return key(path).startswith(tuple(map(key, places)))
+    """Whether a resolved path is, or lies in, what one of `places` leads to."""
+    return key(path).startswith(tuple(key(os.path.realpath(place)) for place in places))
 
 
 def _user_homes() -> set[str]:

@@ -107,21 +107,23 @@ class Folder:
                 yield entry.path, data
 
     def hidden(self) -> list[str]:
-        """For the sandbox: resolved paths in the Project that exist and may not be seen."""
-        return self._existing(set(self._hidden().places))
+        """For the sandbox: absolute paths in the Project that exist and may not be seen."""
+        return self._existing(self._hidden().places)
 
     def read_only(self) -> list[str]:
-        """For the sandbox: resolved paths in the Project that exist, may be seen, and may not be written."""
-        places = bounds.steering_places(self.root, self.skill_paths)
-        for path in self._git_entries():
-            places |= self._git_places(path)
-        # A skill path may hold the whole Project.
-        places = {self.root if bounds.within(self.root, place) else place for place in places}
-        hidden = self._hidden()
-        return self._existing({place for place in places if place not in hidden})
+        """For the sandbox: absolute paths in the Project that exist and may be seen, but not written."""
+        with self._explained("inspect", "the Project"):
+            places = bounds.steering_places(self.root, self.skill_paths)
+            for entry in self._git_entries():
+                places += self._git_places(entry)
+            if bounds.covered(self.root, places):  # the Project is itself a skill, or a folder of skills
+                places.append(self.root)
+            hidden = self._hidden()
+            return [place for place in self._existing(places) if place not in hidden]
 
     def _hidden(self) -> bounds.Hidden:
-        return bounds.Hidden(self.root, self.private)
+        with self._explained("inspect", "the Project"):
+            return bounds.Hidden(self.root, self.private)
 
     def _resolve(self, path: str, hidden: bounds.Hidden) -> str:
         if len(path) > MAX_PATH_CHARS:
@@ -145,12 +147,13 @@ class Folder:
         real = os.path.join(self.root, resolved)
         if not resolved or path.endswith("/"):
             raise FolderError(f"Cannot write {path or '.'}: it names a folder.")
-        if bounds.covered(real, bounds.steering_places(self.root, self.skill_paths)):
-            raise FolderError(f"{path} is protected: the agent cannot change its instructions or skills.")
-        if self._belongs_to_git(resolved) or "/.git/" in bounds.key("/" + os.path.normpath(path)):
-            raise FolderError(f"{path} is protected: the agent cannot change git's own files.")
-        with _WRITE_LOCKS[hash(bounds.key(real)) % len(_WRITE_LOCKS)], self._explained("write", path):
-            yield os.path.split(resolved)
+        with self._explained("write", path):
+            if bounds.covered(real, bounds.steering_places(self.root, self.skill_paths)):
+                raise FolderError(f"{path} is protected: the agent cannot change its instructions or skills.")
+            if self._belongs_to_git(resolved) or "/.git/" in bounds.key("/" + os.path.normpath(path)):
+                raise FolderError(f"{path} is protected: the agent cannot change git's own files.")
+            with _WRITE_LOCKS[hash(bounds.key(real)) % len(_WRITE_LOCKS)]:
+                yield os.path.split(resolved)
 
     def _tree(self, path: str, enter: Callable[[Entry], bool]) -> Iterator[tuple[int, Entry]]:
         hidden = self._hidden()
@@ -179,7 +182,7 @@ class Folder:
         places = [place for entry in entries if self.has(entry) for place in self._git_places(entry)]
         return bounds.covered(os.path.join(self.root, resolved), places)
 
-    def _git_places(self, entry: str) -> set[str]:
+    def _git_places(self, entry: str) -> list[str]:
         """A `.git` entry is the repository's own folder, or a file that says where that is."""
         path = os.path.join(self.root, entry)
         try:
@@ -187,7 +190,7 @@ class Folder:
         except FolderError:
             return bounds.git_places(path)
         target = pointer.removeprefix("gitdir:").partition("\0")[0].strip()
-        return {os.path.realpath(path), *bounds.git_places(os.path.join(os.path.dirname(path), target))}
+        return [path, *bounds.git_places(os.path.join(os.path.dirname(path), target))]
 
     def _git_entries(self) -> Iterator[str]:
         """Every `.git` near the top. Breadth first and bounded, since each shell command waits for it."""
@@ -200,14 +203,10 @@ class Folder:
                     elif item.is_dir(follow_symlinks=False) and item.name != "node_modules":
                         folders.append(os.path.join(folder, item.name))
 
-    def _existing(self, places: set[str]) -> list[str]:
-        """Those that exist in the Project, without any that another one holds."""
-        outermost: list[str] = []
-        for place in sorted(places, key=lambda place: place.split("/")):
-            wanted = bounds.within(place, self.root) and os.path.exists(place)
-            if wanted and not (outermost and bounds.within(place, outermost[-1])):
-                outermost.append(place)
-        return outermost
+    def _existing(self, places: list[str]) -> list[str]:
+        """A place behind a link comes under both names: the link must stay, as must what it leads to."""
+        names = {*map(os.path.normpath, places), *map(os.path.realpath, places)}
+        return sorted(name for name in names if bounds.within(name, self.root) and os.path.lexists(name))
 
     def _check_root(self) -> None:
         if os.path.realpath(self.root) != self.root or not os.path.isdir(self.root):
@@ -221,7 +220,9 @@ class Folder:
             self._check_root()
             missing = isinstance(fault, FileNotFoundError | NotADirectoryError)
             raise FolderError(f"Cannot {verb} {path}: {fault.strerror}.", missing=missing) from None
-        except (ValueError, RecursionError):  # NUL, half a surrogate pair, or a very long chain of links
+        except RecursionError:
+            raise FolderError(f"Cannot {verb} {path}: a chain of links is too long.") from None
+        except ValueError:  # NUL, or half a surrogate pair
             raise FolderError(f"{path!r} is not a usable path.") from None
 
 

@@ -29,12 +29,16 @@ def _read(project: Project, arguments: Json) -> Result:
     last = min(first - 1 + int(arguments.get("limit", total)), total)
     if first > total:
         raise ToolError(f"offset is past the end of {path}, whose last line is {total}.")
-    if (first, last) == (1, total):
-        return Result(data.decode("utf-8-sig", "replace"))
-    lines = io.BytesIO()
-    lines.writelines(islice(io.BytesIO(data), first - 1, last))
-    text = lines.getvalue().decode("utf-8-sig", "replace").removesuffix("\n")
-    return Result(f"{text}\n[Lines {first} to {last} of {total}.]")
+    notes = []
+    if (first, last) != (1, total):
+        notes.append(f"[Lines {first} to {last} of {total}.]")
+        lines = io.BytesIO()
+        lines.writelines(islice(io.BytesIO(data), first - 1, last))
+        data = lines.getvalue()
+    text = data.decode("utf-8-sig", "replace")
+    if text.count("\ufffd") > data.count("\ufffd".encode()):
+        notes.append("[Bytes that are not UTF-8 show as \ufffd. fs_edit keeps them; fs_write would not.]")
+    return Result("\n".join([text.removesuffix("\n"), *notes]) if notes else text)
 
 
 def _write(project: Project, arguments: Json) -> Result:

@@ -26,9 +26,9 @@ def search(folder: Folder, pattern: str, checkpoint: Callable[[], None]) -> Iter
     cut = pattern.rfind("/", 0, wild.start() if wild else len(pattern.rstrip("/"))) + 1
     start = folder.resolve(pattern[:cut])
     open_at = {start: _with_shortcuts(map(_parts, _alternatives(pattern[cut:])))}
-    for entry in folder.walk(start, lambda entry: entry.path in open_at):
+    for entry in folder.walk(pattern[:cut], lambda entry: entry.path in open_at):
         checkpoint()
-        rests = _step(open_at[entry.path.rpartition("/")[0]], entry.name)
+        rests = _step(open_at.get(entry.path.rpartition("/")[0], set()), entry.name)
         if () in rests and (entry.kind is Kind.FOLDER or not pattern.endswith("/")):
             yield entry
         if entry.kind is Kind.FOLDER and any(rests):

@@ -20,6 +20,8 @@ from wisp.tools.tool import Result
 MAX_ENTRIES = 2000
 TIMEOUT_SECONDS = 10
 
+# What the child needs to start, to spell file names as the Runtime does, and to find the same home folder.
+_INHERITED = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONUTF8", "LANG", "LC_ALL", "LC_CTYPE", "HOME")
 _MARKS = {Kind.FOLDER: "/", Kind.LINK: "@"}
 
 
@@ -53,11 +55,12 @@ def find_names(project: Project, arguments: Json) -> Result:
 
 async def find_text(project: Project, arguments: Json) -> Result:
     request = [project.folder.root, project.folder.private, arguments["pattern"], arguments.get("path", "")]
+    env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     output, status = bytearray(), None
     try:
         with anyio.move_on_after(TIMEOUT_SECONDS):
             command = process.python(grep.__name__)
-            async with process.spawn(command, env=os.environ, stdin=PIPE, stderr=DEVNULL) as child:
+            async with process.spawn(command, env=env, stdin=PIPE, stderr=DEVNULL) as child:
                 assert child.stdin and child.stdout
                 with suppress(anyio.BrokenResourceError):  # it died, and its status will say so
                     await child.stdin.send(json.dumps(request).encode())

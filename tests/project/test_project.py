@@ -1,0 +1,60 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support.folders import SKILL, plant
+from wisp.project import MAX_INSTRUCTION_BYTES, read_project
+from wisp.project.folder import Folder, FolderError
+
+
+@pytest.mark.parametrize(
+    ("tree", "instructions"),
+    [
+        ({}, ""),
+        ({"CLAUDE.md": "second"}, "second"),
+        ({"AGENTS.md": "first", "CLAUDE.md": "second"}, "first"),
+        ({"AGENTS.md": Path("CLAUDE.md"), "CLAUDE.md": "second"}, "second"),
+        ({"AGENTS.md": "\ufeffcafé\r\nrules\r\n"}, "café\nrules"),
+    ],
+)
+def test_instructions_come_from_the_first_file_that_exists(tmp_path, tree, instructions):
+    project = read_project(plant(tmp_path, tree), [])
+    assert (project.instructions, project.warnings) == (instructions, ())
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        None,
+        Path("../secret"),
+        Path("gone"),
+        b"caf\xe9",
+        "a".encode("utf-16-le"),
+        "x" * (MAX_INSTRUCTION_BYTES + 1),
+    ],
+    ids=["folder", "outside", "dangling", "latin-1", "utf-16", "large"],
+)
+def test_unreadable_instructions_are_a_warning_and_the_skills_still_load(tmp_path, content):
+    (tmp_path / "secret").write_text("secret")
+    tree = {"AGENTS.md": content, "CLAUDE.md": "second", ".agents/skills/one/SKILL.md": SKILL}
+    project = read_project(plant(tmp_path / "project", tree), [])
+    assert project.warnings == ({"code": "instructions_unreadable", "name": "AGENTS.md"},)
+    assert (project.instructions, len(project.skills)) == ("", 1)
+
+
+def test_instructions_that_are_a_pipe_do_not_block(tmp_path):
+    os.mkfifo(tmp_path / "CLAUDE.md")
+    warnings = read_project(plant(tmp_path, {}), []).warnings
+    assert warnings == ({"code": "instructions_unreadable", "name": "CLAUDE.md"},)
+
+
+def test_a_vanished_project_is_a_warning(tmp_path):
+    root = str(tmp_path / "gone")
+    assert read_project(Folder(root, ()), []).warnings == ({"code": "project_missing", "name": root},)
+
+
+def test_a_skill_path_inside_the_project_cannot_be_written_by_its_run(tmp_path):
+    project = read_project(plant(tmp_path, {}), [str(tmp_path / "extra")])
+    with pytest.raises(FolderError, match="protected"):
+        project.folder.write("extra/new/SKILL.md", b"x")
