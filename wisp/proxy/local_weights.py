@@ -16,6 +16,7 @@ from wisp.jsontext import Json
 from wisp.proxy import local_child, local_source
 from wisp.proxy.local_source import TINY, HubModel
 
+REACH_SECONDS = 20
 CHUNK_BYTES = 2**18  # small enough that a slow line is not taken for a stalled one
 
 _TINY_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
@@ -46,7 +47,8 @@ def choose(files: list[str], quant: str) -> list[str]:
     for file in sorted(files):
         if file.endswith(".gguf") and "mmproj" not in file.lower():  # a vision adapter, not a model
             models.setdefault(_ENDING.sub("", file), []).append(file)
-    wanted = re.compile(rf"(^|[-._/]){re.escape(quant)}$", re.IGNORECASE)
+    # An underscore starts the name in `model_Q4_K`, and is inside it before the `K`.
+    wanted = re.compile(rf"(^|[-./]|_(?=[A-Z]+\d)){re.escape(quant)}$", re.IGNORECASE)
     if matches := list(filter(wanted.search, models)):
         return models[min(matches, key=len)]
     offered = sorted({found[0] for name in models if (found := re.search(r"\w{1,32}$", name, re.ASCII))})
@@ -112,6 +114,8 @@ def _download(model: HubModel, files: list[str] | None, folder: Path, pulse: Pul
     constants.DOWNLOAD_CHUNK_SIZE = CHUNK_BYTES
     pulse()
     try:
+        # Any answer will do. With no network, the calls below would retry in silence for half a minute.
+        hub.get_session().head(constants.ENDPOINT, timeout=REACH_SECONDS, follow_redirects=False)
         files = files or choose(hub.list_repo_files(model.repo), model.quant)
         return [Path(hub.hf_hub_download(model.repo, f, local_dir=folder, tqdm_class=Bar)) for f in files]
     except WispError:
