@@ -23,6 +23,9 @@ MAX_LINE_CHARS = 400
 MAX_MEMORY_BYTES = 2**30
 REFUSED = 3
 
+# Such a pattern cannot tell a line from a file, so one pass over the file rules out all its lines.
+_WORDS = re.compile(r"(?:\(\?i\))?(?:[\w .|:=/-]|\\[.(b])++")
+
 
 def search(folder: Folder, pattern: str, path: str) -> Iterator[str]:
     try:
@@ -34,7 +37,10 @@ def search(folder: Folder, pattern: str, path: str) -> Iterator[str]:
         if data is None or b"\0" in data:
             unread += 1
             continue
-        for number, line in enumerate(io.StringIO(data.decode("utf-8-sig", "replace")), 1):
+        text = data.decode("utf-8-sig", "replace")
+        if _WORDS.fullmatch(pattern) and not find(text):
+            continue
+        for number, line in enumerate(io.StringIO(text), 1):
             if match := find(line := line.rstrip("\r\n")):
                 if (matches := matches + 1) > MAX_MATCHES:
                     yield f"[Stopped at {MAX_MATCHES} matches. Narrow the pattern or the path.]"
