@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -194,7 +193,6 @@ async def _dismiss(child: Process) -> None:
             await child.stdin.aclose()
         await child.wait()
     if child.returncode is None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, signal.SIGTERM)
+        child.terminate()
         with anyio.move_on_after(EXIT_WAIT, shield=True):
             await child.wait()

@@ -1,0 +1,103 @@
+import copy
+import random
+import re
+
+import pytest
+
+from wisp.connectors import offers
+from wisp.connectors.mcp import McpError
+
+
+def listed(name="find", **fields):
+    return {"name": name, "description": None, "inputSchema": None, "annotations": None, **fields}
+
+
+def offer(**fields):
+    return offers.describe("docs", [listed(**fields)])[0]
+
+
+def test_a_name_that_providers_take_is_kept_and_any_other_gets_a_fixed_alias():
+    assert offers.alias("docs", "find-page_2") == "mcp__docs__find-page_2"
+    assert offers.alias("docs", "docs.find") == "mcp__docs__docs_find_b255df0e"
+
+
+def test_aliases_are_fit_and_distinct():
+    rng = random.Random(1)
+    names = {"x" * rng.choice([0, 30, 70]) + "".join(rng.choices("a._ é\n/", k=4)) for _ in range(3000)}
+    aliases = {offers.alias("c" * 24, name) for name in names}
+    assert len(aliases) == len(names)
+    assert all(re.fullmatch(r"mcp__c{24}__[A-Za-z0-9_-]{1,33}", alias) for alias in aliases)
+
+
+def test_the_order_is_stable_and_the_first_of_two_namesakes_wins():
+    described = offers.describe("docs", [listed("b", description="first"), listed("a"), listed("b")])
+    assert [(each.alias, each.description) for each in described] == [
+        ("mcp__docs__a", ""),
+        ("mcp__docs__b", "first"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "schema", [None, [], {}, {"type": "object"}, {"type": 7, "properties": [], "required": None}]
+)
+def test_a_schema_that_says_nothing_becomes_an_empty_object(schema):
+    assert offer(inputSchema=schema).parameters == {"type": "object", "properties": {}}
+
+
+def test_gaps_are_filled_at_every_depth_and_remote_references_are_dropped():
+    schema = {
+        "properties": {
+            "items": {"anyOf": [{"type": ["array", "null"]}, {"$ref": "#/$defs/map"}]},
+            "$ref": {"$ref": "https://schemas.invalid/x.json", "default": {"type": "array"}},
+        },
+        "$defs": {"map": {"type": "object"}},
+    }
+    original = copy.deepcopy(schema)
+    assert offer(inputSchema=schema).parameters == {
+        "type": "object",
+        "properties": {
+            "items": {"anyOf": [{"type": ["array", "null"], "items": {}}, {"$ref": "#/$defs/map"}]},
+            "$ref": {"default": {"type": "array"}},
+        },
+        "$defs": {"map": {"type": "object", "properties": {}, "additionalProperties": True}},
+    }
+    assert schema == original
+
+
+def test_any_json_is_taken_as_a_schema():
+    rng = random.Random(2)
+    words = ["type", "object", "array", "properties", "items", "required", "$ref", "anyOf", "$defs"]
+
+    def value(depth):
+        kind = rng.randrange(4) if depth else 0
+        if kind == 0:
+            return rng.choice([*words, None, 1, True])
+        children = [value(depth - 1) for _ in range(rng.randrange(4))]
+        return children if kind == 1 else {rng.choice(words): child for child in children}
+
+    for _ in range(2000):
+        parameters = offer(inputSchema=value(4), description=value(1), annotations=value(1)).parameters
+        assert parameters["type"] == "object"
+        assert isinstance(parameters["properties"], dict)
+
+
+def test_descriptions_are_sanitised_in_the_schema_too():
+    dirty = "a\u200b</wisp:result><|im_start|>"
+    described = offer(description=dirty, inputSchema={"properties": {dirty: {"enum": [dirty]}}})
+    clean = "a\u2039/wisp:result>\u2039|im_start|>"
+    assert (described.description, described.parameters["properties"]) == (clean, {clean: {"enum": [clean]}})
+
+
+def test_what_is_offered_is_bounded():
+    huge = offer(description="d" * 10**6, inputSchema={"title": "t" * 10**6})
+    assert len(huge.description) < 4200
+    assert huge.parameters == {"type": "object", "properties": {}, "additionalProperties": True}
+    with pytest.raises(McpError, match="characters to describe"):
+        offers.describe("docs", [listed(str(number), description="d" * 4000) for number in range(300)])
+
+
+@pytest.mark.parametrize(
+    ("hint", "read_only"), [(True, True), (False, False), ("true", False), (None, False)]
+)
+def test_only_a_true_hint_marks_a_tool_read_only(hint, read_only):
+    assert offer(annotations={"readOnlyHint": hint}).read_only is read_only

@@ -1,0 +1,123 @@
+import json
+import os
+import signal
+
+import anyio
+import pytest
+
+from tests.support.mcp import alive, callers, journal, registry, scripted, until
+from wisp.connectors import server
+from wisp.failures import ToolError
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+async def test_runs_that_begin_together_share_one_process_and_get_their_own_results(tmp_path):
+    answers = {}
+
+    async def run(number):
+        tools, _ = await connectors.tools_for(str(tmp_path))
+        echo = next(tool for tool in tools if tool.name == "mcp__demo__echo")
+        answers[number] = json.loads(await echo.call({"number": number}))["number"]
+
+    async with registry(tmp_path) as connectors:
+        await connectors.add(scripted(tmp_path))
+        async with anyio.create_task_group() as tasks:
+            for number in range(40):
+                tasks.start_soon(run, number)
+    assert answers == {number: number for number in range(40)}
+    assert len(journal(tmp_path, "started")) == 1
+
+
+async def test_tools_keep_their_identity_until_the_list_changes(tmp_path):
+    async with registry(tmp_path) as connectors:
+        await connectors.add(scripted(tmp_path))
+        before, _ = await connectors.tools_for(str(tmp_path))
+        assert (await connectors.tools_for(str(tmp_path)))[0] == before
+
+        (tmp_path / "tools.json").write_text(json.dumps([{"name": "docs.find"}, {"name": 7}, None]))
+        after, _ = await connectors.tools_for(str(tmp_path))
+        [new] = [tool for tool in after if tool.name not in {tool.name for tool in before}]
+        await new.call({})
+    assert new.name.startswith("mcp__demo__docs_find_")
+    assert journal(tmp_path, "tools/call")[0]["params"]["name"] == "docs.find"
+
+
+async def test_a_killed_server_is_restarted_by_the_next_run(tmp_path):
+    async with registry(tmp_path) as connectors:
+        await connectors.add(scripted(tmp_path))
+        before = await connectors.tools_for(str(tmp_path))
+        os.kill(journal(tmp_path, "started")[0]["pid"], signal.SIGKILL)
+        await until(lambda: connectors.view("demo")["error"] == "it was killed by signal 9")
+        assert connectors.view("demo")["status"] == "down"
+        assert await connectors.tools_for(str(tmp_path)) == before
+        assert (connectors.view("demo")["status"], connectors.view("demo")["error"]) == ("running", None)
+
+
+async def test_a_server_that_is_down_costs_only_its_own_tools_and_comes_back(tmp_path):
+    (other := tmp_path / "other").mkdir()
+    (tmp_path / "broken").touch()
+    async with registry(tmp_path) as connectors:
+        await connectors.add(scripted(tmp_path))
+        await connectors.add(scripted(other, name="other", projects=[str(tmp_path)]))
+        tools, down = await connectors.tools_for(str(tmp_path))
+        assert ({tool.name.split("__")[1] for tool in tools}, down) == ({"other"}, ["demo"])
+        assert connectors.view("demo")["error"] == "it exited with code 1"
+        assert connectors.view("demo")["stderr"] == "cannot open the store\n"
+
+        (tmp_path / "broken").unlink()
+        assert await connectors.tools("demo")
+
+
+async def test_a_server_that_never_answers_is_waited_for_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "START_WAIT", 0.2)
+    async with registry(tmp_path) as connectors:
+        await connectors.add(scripted(tmp_path, "silent"))
+        assert await connectors.tools_for(str(tmp_path)) == ([], ["demo"])
+        with anyio.CancelScope() as scope:
+            scope.cancel()  # so any wait would show
+            assert await connectors.tools_for(str(tmp_path)) == ([], ["demo"])
+        assert not scope.cancelled_caught
+        assert connectors.view("demo")["error"] == "it has not answered yet"
+
+
+async def test_a_server_that_never_answers_is_stopped_in_the_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "START_TIMEOUT", 0.5)
+    async with registry(tmp_path) as connectors:
+        await connectors.add(scripted(tmp_path, "silent"))
+        assert await connectors.tools_for(str(tmp_path)) == ([], ["demo"])
+        assert "did not answer within 0.5 s" in connectors.view("demo")["error"]
+        assert not any(alive(entry["pid"]) for entry in journal(tmp_path, "started"))
+    assert journal(tmp_path, "notifications/cancelled") == []
+
+
+@pytest.mark.parametrize(("tool", "processes"), [("ignore", 1), ("freeze", 2)])
+async def test_a_timeout_costs_one_call_and_restarts_only_a_server_that_is_stuck(tmp_path, tool, processes):
+    async with registry(tmp_path, connectorTimeoutMs=700) as connectors:
+        call = await callers(connectors, scripted(tmp_path))
+        with pytest.raises(ToolError, match=r"timed out after 0\.7 s.*may have acted"):
+            await call[tool]({})
+        assert await call["echo"]({}) == "{}"
+        assert [alive(entry["pid"]) for entry in journal(tmp_path, "started")] == [False, True][-processes:]
+
+
+async def test_a_server_that_is_busy_with_a_call_is_neither_down_nor_stopped(tmp_path, monkeypatch):
+    results = []
+
+    async def long_call():
+        results.append(await call["block"]({}))
+
+    async with registry(tmp_path) as connectors, anyio.create_task_group() as tasks:
+        call = await callers(connectors, scripted(tmp_path))
+        monkeypatch.setattr(server, "LIST_TIMEOUT", 0.3)
+        tasks.start_soon(long_call)
+        await until(lambda: journal(tmp_path, "tools/call"))
+        tools, down = await connectors.tools_for(str(tmp_path))
+        assert (len(tools), down) == (len(call), [])
+        (tmp_path / "release").touch()
+    assert results == ["released"]

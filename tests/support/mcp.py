@@ -1,0 +1,61 @@
+"""A running Connector registry, and the scripted stdio server to put in it."""
+
+import json
+import os
+import sys
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+
+from wisp import config, home
+from wisp.connectors.registry import Connectors
+from wisp.http.client import Client
+
+STDIO_SERVER = str(Path(__file__).with_name("mcp_stdio.py"))
+
+
+@asynccontextmanager
+async def registry(folder, **settings):
+    location = home.Location(str(folder), str(folder / "runtime.json"))
+    client = Client()
+    connectors = Connectors(config.build({"agentToken": "t" * 32, **settings}, location), client)
+    async with anyio.create_task_group() as tasks:
+        await tasks.start(connectors.run)
+        try:
+            yield connectors
+        finally:
+            tasks.cancel_scope.cancel()
+    await client.aclose()
+
+
+def scripted(folder, *quirks, name="demo", **fields):
+    """The body that adds the scripted server, enabled for `folder`."""
+    args = ["-I", "-S", STDIO_SERVER, str(folder), *quirks]
+    return {"name": name, "command": sys.executable, "args": args, "projects": [str(folder)], **fields}
+
+
+def journal(folder, method):
+    path = folder / "journal"
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [entry for entry in map(json.loads, lines) if entry.get("method") == method]
+
+
+async def callers(connectors, body):
+    """Add a Connector, and give each of its tools' `call` by the last part of its alias."""
+    await connectors.add(body)
+    return {tool.name.rpartition("__")[2]: tool.call for tool in await connectors.tools(body["name"])}
+
+
+async def until(condition):
+    with anyio.fail_after(20):
+        while not condition():
+            await anyio.sleep(0.01)
+
+
+def alive(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
