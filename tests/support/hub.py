@@ -83,12 +83,15 @@ def miniature(template=CHAT_TEMPLATE):
 
 
 def children(pid, module):
-    """The /proc folders of the children of `pid` that run this module of Wisp's."""
+    """The /proc folders of the processes that `pid` started, each through a keeper, to run `module`."""
+
+    def parent(of):
+        return int(Path(f"/proc/{of}/stat").read_bytes().rpartition(b")")[2].split()[1])
+
     found = []
     for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(FileNotFoundError, ProcessLookupError):
-            parent = int((folder / "stat").read_bytes().rpartition(b")")[2].split()[1])
-            if parent == pid and module.encode() in (folder / "cmdline").read_bytes():
+        with suppress(OSError):
+            if parent(parent(folder.name)) == pid and module.encode() in (folder / "cmdline").read_bytes():
                 found.append(folder)
     return found
 
