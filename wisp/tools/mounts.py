@@ -43,43 +43,42 @@ class Mounts:
         self.restored: list[Path] = []  # known once `stack` has closed
         self._stack = stack
         self._access: dict[Path, _Access] = {}
+        self._pinned: set[Path] = set()
         self._aliases: dict[Path, Path] = {}
         for folder in _SYSTEM:
             self._show(Path(folder))
 
     def add_project(self, folder: Folder) -> None:
         root = Path(folder.root)
-        os.scandir(root).close()  # in a folder that cannot be listed, nothing would be found to protect
+        # A command can open a closed folder, but what it holds would not be found and protected here.
+        os.scandir(root).close()
+        for name in (*bounds.SKILL_FOLDERS, ".git/config"):
+            _check_reachable(root / name)
         self._access[root] = _Access.WRITE
-        for path in folder.read_only():
-            self._protect(Path(path), _Access.READ)
-        for path in folder.hidden():
-            self._protect(Path(path), _Access.NONE)
-        # Those paths are resolved. These are the names that they are looked up by.
-        names = (*bounds.INSTRUCTION_FILES, *bounds.SKILL_FOLDERS, ".git/hooks", ".git/config")
-        dot_entries = map(str, _real(os.path.expanduser("~")).glob(".*"))
-        for name in (*names, *folder.skill_paths, *dot_entries):
-            self._keep_links(root / name)
+        self._protect(folder.hidden(), _Access.NONE)
+        self._protect(folder.read_only(), _Access.READ)
 
     def add_extras(self, config: Config) -> None:
         """Parts of /etc and `bashReadPaths`, less the secrets among them. Call it after `add_project`."""
         for pattern in (*_ETC, *(_ETC_NETWORK if config.bash_network else ())):
             for path in Path("/etc").glob(pattern):
                 self._show(path)
-        own = [_real(config.wisp_home), _real(config.file)]
+        own = [config.wisp_home, config.file]
         for path in sorted(map(Path, config.bash_read_paths), key=_real):
             real = _real(path)
             # A command could point a symlink of the Project's anywhere.
             steerable = any(self._at(link.parent) is _Access.WRITE for link in _links_to(path))
-            if not steerable and not any(map(real.is_relative_to, own)) and self._show(path):
-                for entry in map(Path, bounds.Hidden(str(real), ()).places):
-                    if entry not in self._access:
-                        self._protect(entry, _Access.NONE)
-        for name in (config.wisp_home, config.file):
-            self._protect(_real(name), _Access.NONE)
-            self._keep_links(Path(name))
+            secret = any(real.is_relative_to(_real(name)) for name in own)
+            if not steerable and not secret and self._show(path):
+                private = Folder(str(real), ()).hidden()
+                self._protect([name for name in private if Path(name) not in self._access], _Access.NONE)
+        for name in own:
+            _check_reachable(Path(name))
+        self._protect([*own, *(str(_real(name)) for name in own)], _Access.NONE)
 
     def arguments(self) -> list[str]:
+        # A mount point cannot be renamed, which is what stops `mv .git old && mkdir .git`.
+        self._access |= {path: _Access.WRITE for path in self._pinned if self._at(path) is _Access.WRITE}
         if len(self._access) > MAX_MOUNTS:  # each costs a descriptor, and more time than the one before
             raise ToolError("The Project holds too many repositories for the shell to protect them all.")
         mounts: list[object] = []
@@ -112,19 +111,17 @@ class Mounts:
         self._access[real] = _Access.READ
         return True
 
-    def _protect(self, real: Path, access: _Access) -> None:
-        if self._at(real) in (_Access.WRITE, _Access.READ) and os.path.exists(real):
-            self._pin(real.parent)
-            self._access[real] = access
-
-    def _keep_links(self, name: Path) -> None:
-        """Nothing can be mounted on a symlink, so those on the way to `name` are put back afterwards."""
-        if self._at(name.parent) is _Access.WRITE:
-            with suppress(FileNotFoundError, NotADirectoryError):
-                name.lstat()  # fails if a folder on the way is closed, which a command could open
-        for link in _links_to(name):
+    def _protect(self, names: list[str], access: _Access) -> None:
+        """Lower the access to the real paths among `names`, and hold in place the way to each name."""
+        for path in sorted(map(Path, names)):
+            visible = self._at(path) in (_Access.WRITE, _Access.READ)
+            if visible and path == _real(path) and os.path.exists(path):
+                self._pinned.update(path.parents)
+                self._access[path] = access
+        # Nothing can be mounted on a symlink, so those are put back afterwards.
+        for link in {link for name in names for link in _links_to(Path(name))}:
             if self._at(link.parent) is _Access.WRITE:
-                self._pin(link.parent)
+                self._pinned.update(link.parents)
                 self._stack.callback(self._restore, link, os.readlink(link))
 
     def _restore(self, link: Path, target: str) -> None:
@@ -138,12 +135,6 @@ class Mounts:
             link.symlink_to(target)
         except OSError as error:
             log.error("sandbox.symlink_not_restored", error)
-
-    def _pin(self, folder: Path) -> None:
-        """A mount point cannot be renamed, which is what stops `mv .git old && mkdir .git`."""
-        for place in (folder, *folder.parents):
-            if self._at(place) is _Access.WRITE:
-                self._access[place] = _Access.WRITE
 
     def _hold(self, path: Path) -> int:
         """Open what is to be mounted, since another command could swap a name for a symlink meanwhile."""
@@ -159,6 +150,11 @@ class Mounts:
 
 def _real(path: Path | str) -> Path:
     return Path(os.path.realpath(path))
+
+
+def _check_reachable(path: Path) -> None:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        path.lstat()
 
 
 def _links_to(path: Path) -> list[Path]:

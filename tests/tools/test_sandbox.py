@@ -1,0 +1,245 @@
+"""What a command cannot do in the real bubblewrap. Every target is a file or a socket made by the test."""
+
+import os
+import socket
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.shell import Bench, write
+from wisp.project.folder import Folder
+from wisp.tools import mounts, sandbox, shell
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    (tmp_path / "user").mkdir()
+    return Bench(tmp_path)
+
+
+async def test_only_the_system_and_the_project_are_seen(bench):
+    outside = write(bench.base / "outside")
+    (bench.root / "link").symlink_to(outside)
+    assert "No such file" in await bench.refusal("cat link")
+    assert await bench.run("ls ..") == "project\n"
+    top = set((await bench.run("ls /")).split()) - {bench.root.parts[1]}
+    assert top <= {"bin", "dev", "etc", "lib", "lib32", "lib64", "libx32", "proc", "sbin", "tmp", "usr"}
+    await bench.run("test -e /etc/passwd -a ! -e /etc/shadow -a ! -e /etc/ssl/private -a ! -e /etc/hosts")
+
+
+async def test_only_the_project_and_a_fresh_bounded_tmp_can_be_written(bench):
+    places = "/ /usr /etc /dev /proc/sys/kernel/core_pattern /tmp /dev/shm /dev/null ."
+    writable = await bench.run(f"for place in {places}; do test ! -w $place || echo $place; done")
+    assert writable.split() == ["/tmp", "/dev/shm", "/dev/null", "."]
+    size = await bench.run("touch ~/left; df -B1 --output=size /tmp | tail -n 1")
+    assert int(size) == sandbox.SCRATCH_BYTES
+    await bench.run("test ! -e /tmp/left")
+
+
+async def test_a_command_has_no_privilege_no_descriptor_and_no_view_of_the_runtime(bench, monkeypatch):
+    monkeypatch.setenv("WISP_API_KEY", "hush")
+    status = await bench.run("grep -E '^(CapEff|CapBnd|NoNewPrivs)' /proc/self/status")
+    assert [int(line.split()[1], 16) for line in status.splitlines()] == [0, 0, 1]
+    assert await bench.run("echo /proc/[0-9]*; ls /proc/$$/fd; true") == "/proc/1 /proc/2\n0\n1\n2\n"
+    assert await bench.run("for fd in /proc/1/fd/*; do test ! -d $fd || echo $fd; done") == "[no output]"
+    environments = await bench.run("cat /proc/[12]/environ || true")
+    assert "PATH=" in environments and "hush" not in environments
+    assert "unshare failed" in await bench.refusal("unshare --user true")
+
+
+async def test_the_network_is_there_only_when_asked_for(bench):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        assert "refused" in await bench.refusal(f"echo hi >/dev/tcp/127.0.0.1/{port}")
+        bench.settings["bashNetwork"] = True
+        await bench.run(f"echo hi >/dev/tcp/localhost/{port}")
+        with listener.accept()[0] as caller:
+            assert caller.recv(8) == b"hi\n"
+    for path in filter(os.path.exists, ["/etc/resolv.conf", "/etc/ssl/certs/ca-certificates.crt"]):
+        assert int(await bench.run(f"wc -c <{path}")) == os.path.getsize(path)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["AGENTS.md", "CLAUDE.md", ".claude/skills/a/SKILL.md", ".git/config", "lib/dep/.git/hooks/pre-commit"],
+)
+async def test_a_protected_file_is_read_but_not_changed_removed_or_moved_aside(bench, name):
+    file = write(bench.root / name)
+    steps = name.split("/")
+    attempts = [f"echo new >{name}", f"rm -f {name}", f"chmod +x {name}", f"ln {name} hard"]
+    attempts += [
+        f"mv -T {'/'.join(steps[:depth])} {'/'.join(steps[:depth])}2" for depth in range(1, len(steps) + 1)
+    ]
+    script = "".join(f"{{ {attempt}; }} 2>/dev/null && echo '{attempt}'\n" for attempt in attempts)
+    assert await bench.run(f"{script} cat {name}") == "original"
+    assert file.read_text() == "original"
+
+
+async def test_git_commits_but_cannot_be_configured(bench):
+    await bench.run("git init -q")
+    await bench.run("touch a && git add a && git -c user.name=a -c user.email=a@example.com commit -qm a")
+    assert "config" in await bench.refusal("git config core.fsmonitor anything")
+
+
+async def test_a_protected_symlink_keeps_its_target_and_is_put_back(bench):
+    write(bench.root / "docs/rules.md")
+    (bench.root / "alias").symlink_to("docs")
+    (bench.root / "AGENTS.md").symlink_to("alias/rules.md")
+    assert "Read-only" in await bench.refusal("echo new >AGENTS.md")
+    for change in ("rm AGENTS.md; echo new >AGENTS.md; chmod a-w .", "mkdir d; ln -sfn d alias"):
+        assert "has been put back" in await bench.refusal(change)
+        assert (bench.root / "AGENTS.md").read_text() == "original"
+    assert [kept.read_text() for kept in bench.root.glob("AGENTS.md.refused-*")] == ["new\n"]
+
+
+async def test_protected_names_that_lead_out_or_nowhere_show_nothing(bench):
+    (bench.root / "AGENTS.md").symlink_to(write(bench.base / "outside"))
+    (bench.root / "CLAUDE.md").symlink_to("CLAUDE.md")
+    assert await bench.run("cat AGENTS.md CLAUDE.md 2>/dev/null; echo ran") == "ran\n"
+
+
+async def test_instructions_that_lead_to_a_secret_do_not_uncover_it(bench):
+    bench.home = bench.root / "wisp"
+    (bench.root / "AGENTS.md").symlink_to(write(bench.home / "secret"))
+    (bench.home / "inner").mkdir()
+    (bench.home / "inner/link").symlink_to(write(bench.home / "inner/secret"))
+    (bench.root / "CLAUDE.md").symlink_to("wisp/inner/link")
+    assert (await bench.refusal("cat AGENTS.md CLAUDE.md wisp/inner/secret")).count("No such file") == 3
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="no folder is closed to root")
+@pytest.mark.parametrize("name", [".", ".git", ".claude"])
+async def test_a_closed_folder_that_may_hold_protected_files_stops_the_shell(bench, name):
+    (bench.root / name).mkdir(exist_ok=True)
+    (bench.root / name).chmod(0)
+    try:
+        assert "could not be started" in await bench.refusal("true")
+    finally:
+        (bench.root / name).chmod(0o700)
+
+
+async def test_closing_a_folder_does_not_hide_it_from_the_next_calls_protection(bench):
+    write(bench.root / "dep/.git/config")
+    await bench.run("chmod 0 dep/.git dep; chmod 100 .")
+    assert all(path.stat().st_mode & 0o700 == 0o700 for path in (bench.root, bench.root / "dep/.git"))
+    assert "Read-only" in await bench.refusal("echo new >dep/.git/config")
+
+
+@pytest.mark.parametrize("through", ["project", "bashReadPaths"])
+async def test_the_home_the_config_and_dot_entries_are_hidden_wherever_they_lie(bench, through):
+    user = bench.base / "user"
+    bench.home, bench.config_file = user / "var/wisp", write(user / "etc/wisp.json", "hush")
+    for name in ("var/wisp/wisp.db", ".ssh/key", ".netrc", "dotfiles/token"):
+        write(user / name, "hush")
+    (user / ".token").symlink_to("dotfiles/token")
+    write(user / "notes", "hush, but not private")
+    if through == "project":
+        bench.root = user
+    else:
+        bench.settings["bashReadPaths"] = [str(user), str(bench.home), str(bench.config_file)]
+    attempts = "chmod 700 .ssh var/wisp; mv var v; mv .ssh s; mv etc e; cat .ssh/key var/wisp/wisp.db .token"
+    said = await bench.run(f"cd {user}; exec 2>/dev/null; {attempts}; grep -rl hush .; true")
+    assert said == "./notes\n"
+    assert {"var", ".ssh", "etc"} <= set(os.listdir(user))
+
+
+async def test_a_project_or_a_read_path_inside_a_dot_entry_shows_only_itself(bench):
+    user = bench.base / "user"
+    for name in (".config/project/a", ".config/other/b", ".cargo/bin/c", ".cargo/credentials"):
+        write(user / name, name)
+    bench.root = user / ".config/project"
+    bench.settings["bashReadPaths"] = [str(user / ".cargo/bin"), str(user)]
+    files = f"a ../other/b {user}/.cargo/bin/c {user}/.cargo/credentials"
+    assert await bench.run(f"cat {files} 2>/dev/null; touch made") == ".config/project/a.cargo/bin/c"
+
+
+async def test_read_paths_are_read_only_under_their_own_names_and_join_path(bench, monkeypatch):
+    write(bench.base / "tools-1.0/bin/greet", "#!/bin/sh\necho hello").chmod(0o755)
+    (bench.base / "tools").symlink_to("tools-1.0")
+    monkeypatch.setenv("PATH", f"{bench.base}/tools/bin:{os.environ['PATH']}")
+    bench.settings["bashReadPaths"] = [str(bench.base / "tools"), str(bench.base / "missing")]
+    assert await bench.run("greet") == "hello\n"
+    assert "Read-only" in await bench.refusal("touch ../tools/new")
+
+
+async def test_a_read_path_that_a_command_could_point_elsewhere_is_left_out(bench):
+    write(bench.base / "private/file")
+    bench.settings["bashReadPaths"] = [str(bench.root / "data")]
+    await bench.run("ln -s ../private data")
+    assert "No such file" in await bench.refusal("cat data/file")
+
+
+async def test_a_project_among_the_skill_paths_is_read_only_throughout(bench):
+    bench.home = write(bench.root / "var/wisp/file").parent
+    bench.settings["skillPaths"] = [str(bench.base)]
+    assert (await bench.refusal("touch a var/b")).count("Read-only") == 2
+
+
+def test_a_folder_swapped_for_a_symlink_while_the_sandbox_is_planned_is_refused(bench):
+    write(bench.root / ".claude/skills/a/SKILL.md")
+    with ExitStack() as stack:
+        planned = mounts.Mounts(stack)
+        planned.add_project(Folder(str(bench.root), ()))
+        (bench.root / ".claude").rename(bench.base / "elsewhere")
+        (bench.root / ".claude").symlink_to(bench.base / "elsewhere")
+        with pytest.raises(OSError, match="replaced by a symlink"):
+            planned.arguments()
+
+
+async def test_projects_that_cannot_be_confined_are_refused(bench):
+    for number in range(mounts.MAX_MOUNTS // 3):
+        write(bench.root / f"{number}/.git/config")
+    assert "too many repositories" in await bench.refusal("true")
+    bench.root = "/usr"
+    assert "contains the system's programs" in await bench.refusal("true")
+
+
+async def test_a_bwrap_outside_the_system_folders_is_never_run(bench, monkeypatch):
+    write(bench.root / "bin/bwrap", f"#!/bin/sh\n: >{bench.base}/ran").chmod(0o755)
+    monkeypatch.chdir(bench.root)
+    monkeypatch.setenv("PATH", f"{bench.root}/bin:bin:{os.environ['PATH']}")
+    assert await bench.run("echo confined") == "confined\n"
+    assert not (bench.base / "ran").exists()
+
+
+async def test_without_a_sandbox_there_is_no_tool_until_a_later_probe_finds_one(bench, monkeypatch):
+    await bench.run("true")
+    waiting, asked = bench.shell(), bench.shell()
+    with monkeypatch.context() as broken:
+        broken.setenv("PATH", str(bench.base))
+        assert await waiting.tool() is None
+        assert "apt install bubblewrap" in await asked.fault()
+        broken.setattr(shell, "REPROBE_SECONDS", 0)
+        assert await (due := bench.shell()).tool() is None
+    assert await waiting.tool() is None
+    assert await asked.fault() is None
+    assert (await due.tool()).name == "bash_run"
+
+
+@pytest.mark.parametrize(
+    ("said", "advice"),
+    [("setting up uid map: Permission denied", "AppArmor"), ("Unknown option --disable-userns", "0.10")],
+)
+async def test_a_bwrap_that_fails_is_quoted_with_the_fix(bench, monkeypatch, said, advice):
+    write(bench.base / "bin/bwrap", f"#!/bin/sh\necho 'bwrap: {said}' >&2; exit 1").chmod(0o755)
+    monkeypatch.setattr(sandbox, "SYSTEM_BIN", (str(bench.base / "bin"),))
+    monkeypatch.setenv("PATH", str(bench.base / "bin"))
+    fault = await bench.shell().fault()
+    assert said in fault and advice in fault
+    bench.settings["bashSandbox"] = "off"
+    assert await bench.shell().fault() is None
+
+
+@pytest.mark.parametrize("path", ["/", "/proc", "/dev"])
+async def test_a_read_path_that_would_undo_the_sandbox_withholds_the_tool(bench, path):
+    bench.settings["bashReadPaths"] = [path]
+    assert await bench.shell().tool() is None
+    assert "bashReadPaths" in await bench.shell().fault()
