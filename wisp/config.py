@@ -78,11 +78,11 @@ def load(home_flag: str | None = None, config_flag: str | None = None, flags: Js
         raise ConfigError(
             f"wispHome is set in {location.config_file}, which was itself found through WISP_HOME"
         )
-    values = _anchor(_present(values), os.path.dirname(location.config_file))
+    values = anchor(_present(values), os.path.dirname(location.config_file))
     for layer in (_from_environment(), _present(flags or {})):
         if layer.keys() & {"proxyUrl", "localModel"}:  # two ways to make one choice
             values = {key: value for key, value in values.items() if key not in ("proxyUrl", "localModel")}
-        values |= _anchor(layer, "")
+        values |= anchor(layer, "")
     return build(values, location)
 
 
@@ -147,7 +147,7 @@ def _from_environment() -> Json:
     return values
 
 
-def _anchor(values: Json, base: str) -> Json:
+def anchor(values: Json, base: str) -> Json:
     """Expand `~` in paths, and start relative ones at `base`."""
 
     def path(value: Any) -> Any:

@@ -83,14 +83,18 @@ def private_opener(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def write_private(path: str, text: str) -> None:
-    """Replace a file whole and durably, with mode 0600."""
-    draft = f"{path}.new"
-    with open(draft, "w", encoding="utf-8", opener=private_opener) as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(draft, path)
+def write_private(path: str, text: str, replace: bool = True) -> None:
+    """Write a file whole and durably, with mode 0600."""
+    draft = f"{path}.new" if replace else f"{path}.{os.getpid()}"
+    try:
+        with open(draft, "w", encoding="utf-8", opener=private_opener) as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        (os.replace if replace else os.link)(draft, path)
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
     sync_folder(os.path.dirname(path))
 
 

@@ -28,6 +28,11 @@ def mend(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def mend_all(value: Any) -> Any:
+    """`mend` every string in a JSON value."""
+    return _decode(mend(dumps(value))) if value else value
+
+
 def loads(data: bytes | str, *, keep_surrogates: bool = False) -> Any:
     """Parse UTF-8 JSON. A ValueError names the fault and quotes nothing from the input.
 
@@ -43,7 +48,7 @@ def loads(data: bytes | str, *, keep_surrogates: bool = False) -> Any:
     if text.count("[") + text.count("{") > MAX_DEPTH:
         _check_depth(value)
     if not keep_surrogates and _SURROGATE_ESCAPE.search(text):
-        return _decode(mend(dumps(value)))
+        return mend_all(value)
     return value
 
 

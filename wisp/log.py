@@ -6,6 +6,9 @@ import os
 import time
 import traceback
 from contextvars import ContextVar
+from io import TextIOWrapper
+
+from wisp.home import private_opener
 
 Field = str | int | float | bool | None
 
@@ -21,7 +24,11 @@ def setup(level: str, form: str, file: str | None = None) -> None:
     if file:
         from logging.handlers import RotatingFileHandler
 
-        handler = RotatingFileHandler(file, maxBytes=MAX_FILE_BYTES, backupCount=1, encoding="utf-8")
+        class PrivateFile(RotatingFileHandler):
+            def _open(self) -> TextIOWrapper:
+                return open(self.baseFilename, "a", encoding="utf-8", opener=private_opener)
+
+        handler = PrivateFile(file, maxBytes=MAX_FILE_BYTES, backupCount=1)
     handler.setFormatter(_Formatter(form == "json"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)

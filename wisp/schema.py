@@ -4,11 +4,12 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
-from jsonschema import Draft202012Validator, ValidationError
+from jsonschema import Draft202012Validator, ValidationError, validators
+from jsonschema.protocols import Validator
 
 from wisp import PACKAGE_DIR
 from wisp.jsontext import Json
@@ -44,6 +45,17 @@ def load(name: str) -> Json:
     return document
 
 
+def _pattern(_: Validator, pattern: str, value: object, __: Json) -> Iterator[ValidationError]:
+    # Python's `$` also matches before a final newline, and JSON Schema's does not.
+    if isinstance(value, str) and not re.search(
+        pattern[:-1] + r"\Z" if pattern[-1] == "$" else pattern, value
+    ):
+        yield ValidationError("does not match")
+
+
+_Validator = validators.extend(Draft202012Validator, {"pattern": _pattern})  # type: ignore[no-untyped-call]
+
+
 class Checker:
     """A schema whose validator is built once, on first use."""
 
@@ -52,8 +64,9 @@ class Checker:
         self._whole = whole
 
     @cached_property
-    def _validator(self) -> Draft202012Validator:
-        return Draft202012Validator(self.schema)
+    def _validator(self) -> Validator:
+        built: Validator = _Validator(self.schema)
+        return built
 
     def fault(self, value: Any) -> str | None:
         """A sentence that names the first field at fault, never its value; None if there is none."""

@@ -21,17 +21,11 @@ class Operation:
     _document: Json
 
     @property
-    def public(self) -> bool:
-        return self._spec.get("security") == []
-
-    @property
     def takes_body(self) -> bool:
         return "requestBody" in self._spec
 
     def parse_query(self, query: str) -> Json:
         """The query's parameters, typed and checked, with their defaults."""
-        if "parameters" not in self._spec and not query:
-            return {}
         schemas: dict[str, Json] = self._query.schema["properties"]
         values = {name: schema["default"] for name, schema in schemas.items() if "default" in schema}
         for name, text in parse_qsl(query, keep_blank_values=True):
@@ -79,7 +73,10 @@ class Router:
     def __init__(self, document: Json) -> None:
         self._routes: dict[int, list[tuple[list[str], dict[str, Operation]]]] = {}
         self.operations: list[Operation] = []
+        self.public_paths: set[str] = set()
         for template, item in document["paths"].items():
+            if all(spec.get("security") == [] for spec in item.values()):
+                self.public_paths.add(template)
             methods = {m.upper(): Operation(spec["operationId"], spec, document) for m, spec in item.items()}
             self.operations += methods.values()
             if "GET" in methods:

@@ -114,6 +114,12 @@ class Database:
         self._owing += 1
         await self._submit(_Write(changes, owed=True))
 
+    def owe_later(self, *changes: Change) -> None:
+        """As `owe`, without waiting."""
+        self._owing += 1
+        self._queue.append(_Write(changes, owed=True))
+        self._wake.set()
+
     async def catch_up(self) -> None:
         """Make reads see all that is owed, or raise StorageError."""
         if self._owing:

@@ -61,7 +61,8 @@ def add(run: Run, message: Message) -> Change:
     }
     if message.calls:
         rest["calls"] = [call._asdict() for call in message.calls]
-    sql = """INSERT OR REPLACE INTO messages (session_id, id, run_id, position, turn_id, role, text, created_at, rest)
+    sql = """INSERT OR REPLACE INTO messages
+        (session_id, id, run_id, position, turn_id, role, text, created_at, rest)
         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"""
     return sql, (
         run.session_id,

@@ -1,0 +1,54 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.proxy import Proxy  # noqa: E402
+from tests.support.runtime import Runtime  # noqa: E402
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def proxy():
+    """The scripted proxy. Any request that a real provider would refuse fails the test."""
+    server = Proxy()
+    yield server
+    server.close()
+    assert not server.refusals
+
+
+@pytest.fixture
+def project(tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    return folder
+
+
+@pytest.fixture
+def prepare(tmp_path, project, proxy):
+    """Makes a Runtime with these settings, pointed at `proxy`, without starting it."""
+    made = []
+
+    def prepare(**config):
+        made.append(Runtime(tmp_path / f"runtime{len(made)}", project, **{"proxyUrl": proxy.url, **config}))
+        return made[-1]
+
+    yield prepare
+    for runtime in made:
+        runtime.kill()
+    for runtime in made:
+        assert "Traceback" not in runtime.log and "exception=" not in runtime.log, runtime.log
+
+
+@pytest.fixture
+def start(prepare):
+    """Starts a Runtime with these settings, and waits for `state`."""
+    return lambda state="ready", **config: prepare(**config).start(state)
+
+
+@pytest.fixture
+def wisp(start):
+    """A Runtime with default settings."""
+    return start()

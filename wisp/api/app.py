@@ -1,0 +1,55 @@
+"""What every request passes: the Host, the token, its route, and the handler of its `operationId`."""
+
+import hmac
+import re
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
+
+from wisp.api import attestation, audit, auth, connectors, doctor, permissions, runs, sessions, system
+from wisp.api.call import Call, Parts
+from wisp.config import is_loopback
+from wisp.failures import Refusal, StorageError
+from wisp.http.router import Router, parse_body
+from wisp.http.server import Request, Response
+
+_MODULES = (attestation, audit, auth, connectors, doctor, permissions, runs, sessions, system)
+_HOST = re.compile(r"(?:\[(.+)\]|([^:]+))(?::[0-9]*)?")
+
+
+class App:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._token = parts.config.agent_token.encode()
+        self._router = Router(parts.document)
+        functions = {name: value for module in _MODULES for name, value in vars(module).items()}
+        self._handlers: dict[str, Callable[[Parts, Call], Awaitable[Response]]] = {
+            operation.id: functions[operation.id] for operation in self._router.operations
+        }
+
+    async def __call__(self, request: Request) -> Response:
+        # A web page can reach loopback by pointing its own name at it, but cannot forge the Host.
+        if not _is_local(request.headers.get("host", "localhost")[:64]):
+            raise Refusal(403, "forbidden_host", "The Host must be a loopback address.")
+        if request.path not in self._router.public_paths and not self._authorised(request):
+            advice = "The bearer token is missing or wrong; runtime.lock has it."
+            raise Refusal(401, "unauthorized", advice, ("WWW-Authenticate", "Bearer"))
+        operation, path = self._router.match(request.method, request.path)
+        query = operation.parse_query(request.query)
+        body = parse_body(await request.body()) if operation.takes_body else None
+        try:
+            return await self._handlers[operation.id](
+                self._parts, Call(operation, path, query, request.headers, body)
+            )
+        except StorageError as error:
+            raise Refusal(507, "storage_failed", f"Nothing was changed, because {error}") from None
+
+    def _authorised(self, request: Request) -> bool:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        return (
+            hmac.compare_digest(token.strip().encode("latin-1"), self._token) and scheme.lower() == "bearer"
+        )
+
+
+@lru_cache(maxsize=16)
+def _is_local(host: str) -> bool:
+    return bool((name := _HOST.fullmatch(host)) and is_loopback(name[1] or name[2]))

@@ -1,0 +1,25 @@
+"""The attestation gate's verdict."""
+
+from wisp.api.call import Call, Parts
+from wisp.http.server import Response, json_response
+from wisp.jsontext import Json
+
+
+def view(wisp: Parts) -> Json:
+    nothing = dict.fromkeys(("scope", "reason", "checkedAt", "measurements"))
+    return {
+        "mode": "off",
+        "verdict": "off",
+        "transportFailures": 0,
+        "warnings": [],
+        "customRoot": False,
+        **nothing,
+    }
+
+
+async def get_attestation(wisp: Parts, _: Call) -> Response:
+    return json_response(view(wisp))
+
+
+async def refresh_attestation(wisp: Parts, _: Call) -> Response:
+    return json_response(view(wisp))

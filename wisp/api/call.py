@@ -1,0 +1,64 @@
+"""What a handler is given, and the shape of a listing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from wisp.config import Config
+from wisp.connectors.registry import Connectors
+from wisp.http.router import Operation
+from wisp.http.server import Response, json_response
+from wisp.jsontext import Json
+from wisp.proxy.channel import Channel
+from wisp.proxy.login import Login
+from wisp.runs.executor import Executor
+from wisp.runs.projects import Projects
+from wisp.store import Store
+from wisp.store.database import Page
+from wisp.tools.supply import Supply
+from wisp.update import Updates
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The parts of the Runtime that handlers work with."""
+
+    config: Config
+    kind: str
+    document: Json
+    store: Store
+    executor: Executor
+    channel: Channel
+    login: Login
+    connectors: Connectors
+    projects: Projects
+    supply: Supply
+    updates: Updates
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    operation: Operation
+    path: dict[str, str]
+    query: Json
+    headers: dict[str, str]
+    unchecked_body: Any
+
+    def body(self) -> Json:
+        return self.operation.check_body(self.unchecked_body)
+
+    def page(self, descending: bool = True) -> Page:
+        return Page(
+            self.query["limit"], int(self.query["cursor"]) if "cursor" in self.query else None, descending
+        )
+
+
+def listing(plural: str, rows: Sequence[object], cursor: object, **more: object) -> Response:
+    return json_response({plural: rows, "nextCursor": None if cursor is None else str(cursor), **more})
+
+
+def listing_by(key: str, call: Call, plural: str, rows: Sequence[Json], **more: object) -> Response:
+    """A page of rows that are held in memory. The cursor is the last row's `key`."""
+    rest = sorted((row for row in rows if row[key] > call.query.get("cursor", "")), key=lambda row: row[key])
+    page = rest[: call.query["limit"]]
+    return listing(plural, page, page[-1][key] if len(rest) > len(page) else None, **more)

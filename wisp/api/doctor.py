@@ -1,0 +1,46 @@
+"""The checks that only the Runtime can make: its sandbox, and a request through its channel."""
+
+from contextlib import suppress
+
+import anyio
+
+from wisp import jsontext
+from wisp.api.call import Call, Parts
+from wisp.failures import RunFailure
+from wisp.http.server import Response, json_response
+from wisp.jsontext import Json
+from wisp.proxy.errors import ProxyError
+
+_PATIENCE = 120
+_MAX_ERROR_CHARS = 4000
+_MESSAGES = [{"role": "user", "content": "Call the ping tool. If you have no tools, answer with one word."}]
+_PING = {
+    "name": "ping",
+    "description": "Checks that tools work.",
+    "parameters": {"type": "object", "properties": {}},
+}
+
+
+async def run_doctor(wisp: Parts, _: Call) -> Response:
+    return json_response({"sandboxFault": await wisp.supply.shell.fault(), **await _try_model(wisp)})
+
+
+async def _try_model(wisp: Parts) -> Json:
+    found: Json = {"model": None, "calledTool": False, "modelFault": None, "proxyError": None}
+    try:
+        with anyio.fail_after(_PATIENCE):
+            model = await wisp.channel.choose(None)
+            found["model"] = model.id
+            tools = jsontext.dumps([{"type": "function", "function": _PING}]) if model.supports_tools else ""
+            found["calledTool"] = bool((await wisp.channel.complete(model, _MESSAGES, tools)).calls)
+    except TimeoutError:
+        found["modelFault"] = f"The model did not answer within {_PATIENCE} s."
+    except RunFailure as failure:
+        found["modelFault"] = str(failure)
+        if isinstance(failure, ProxyError) and failure.text:
+            with suppress(RunFailure):  # some proxies quote the key that they refuse
+                token = await wisp.login.token()
+                found["proxyError"] = (failure.text.replace(token, "***") if token else failure.text)[
+                    :_MAX_ERROR_CHARS
+                ]
+    return found

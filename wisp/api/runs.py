@@ -1,0 +1,100 @@
+"""Starting, cancelling and watching Runs."""
+
+import json
+import re
+
+import anyio
+
+from wisp.api.call import Call, Parts, listing
+from wisp.failures import Refusal, invalid, not_found
+from wisp.http.server import Response, json_response
+from wisp.jsontext import Json
+from wisp.project.folder import FolderError
+from wisp.records import Run, rfc3339
+from wisp.runs.executor import Ticket
+
+_NUMBER = re.compile(r"[0-9]{1,18}")
+
+
+async def create_run(wisp: Parts, call: Call) -> Response:
+    body = call.body()
+    if ("input" in body) == ("skill" in body):
+        raise invalid("Send exactly one of input and skill.")
+    if "arguments" in body and "skill" not in body:
+        raise invalid("arguments goes with skill, not with input.")
+    return await _answer(await wisp.executor.submit(call.path["id"], body), body)
+
+
+async def retry_run(wisp: Parts, call: Call) -> Response:
+    body = call.body()
+    return await _answer(await wisp.executor.retry(call.path["id"]), body)
+
+
+async def _answer(ticket: Ticket, body: Json) -> Response:
+    headers = (("Idempotent-Replayed", "true"),) if ticket.replayed else ()
+    if not body.get("wait", True):
+        run = await ticket.accepted()
+        return json_response(
+            {"runId": run.id, "sessionId": run.session_id, "status": run.status}, 202, headers
+        )
+    run = await ticket.ended()
+    assert run.outcome
+    return Response(200, run.outcome.encode(), headers=headers)
+
+
+async def cancel_runs(wisp: Parts, call: Call) -> Response:
+    session = wisp.executor.session(call.path["id"])
+    stopped = await wisp.executor.cancel(session.id)
+    return json_response({"runIds": stopped}, 202) if stopped else Response(204)
+
+
+async def list_runs(wisp: Parts, call: Call) -> Response:
+    found, cursor = wisp.store.runs.page(call.page(), call.query.get("sessionId"), call.query.get("status"))
+    return listing("runs", [_view(run) for run in found], cursor)
+
+
+async def get_run(wisp: Parts, call: Call) -> Response:
+    return json_response(_view(_find(wisp, call)))
+
+
+async def get_artifact(wisp: Parts, call: Call) -> Response:
+    run, index = _find(wisp, call), call.path["index"]
+    artifacts = json.loads(run.outcome or "")["artifacts"]
+    if not _NUMBER.fullmatch(index) or int(index) >= len(artifacts):
+        raise not_found("artifact")
+    folder = wisp.projects.folder(wisp.executor.session(run.session_id).project_root)
+    try:
+        data = await anyio.to_thread.run_sync(folder.read_bytes, artifacts[int(index)])
+    except FolderError as error:
+        if error.missing:
+            raise Refusal(404, "not_found", "The artifact's file no longer exists.") from None
+        raise Refusal(
+            403, "artifact_refused", "The file tools may not read the artifact's path now."
+        ) from None
+    return Response(200, data, "application/octet-stream", (("X-Content-Type-Options", "nosniff"),))
+
+
+async def stream_events(wisp: Parts, call: Call) -> Response:
+    after = call.headers.get("last-event-id") or "0"
+    if not _NUMBER.fullmatch(after):
+        raise invalid("Last-Event-ID must be the id of an event.")
+    events = wisp.executor.events(_find(wisp, call))
+    return Response(200, events.follow(int(after)), "text/event-stream", (("Cache-Control", "no-store"),))
+
+
+def _find(wisp: Parts, call: Call) -> Run:
+    if not (run := wisp.store.runs.get(call.path["id"])):
+        raise not_found("Run")
+    return run
+
+
+def _view(run: Run) -> Json:
+    if run.ended_at and run.outcome:
+        return dict(json.loads(run.outcome))
+    view = {
+        "runId": run.id,
+        "sessionId": run.session_id,
+        "status": run.status,
+        "createdAt": rfc3339(run.created_at),
+    }
+    return view | {"retryOf": run.retry_of} if run.retry_of else view

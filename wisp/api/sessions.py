@@ -1,0 +1,72 @@
+"""Sessions and their history."""
+
+from wisp.api.call import Call, Parts, listing
+from wisp.failures import Refusal
+from wisp.http.server import Response, json_response
+from wisp.jsontext import Json
+from wisp.records import Session, new_id, now, rfc3339
+from wisp.runs.projects import resolve_root
+from wisp.store import sessions
+
+
+async def create_session(wisp: Parts, call: Call) -> Response:
+    key = call.unchecked_body.get("externalKey") if isinstance(call.unchecked_body, dict) else None
+    if isinstance(key, str) and (known := _named(wisp, key)):
+        return json_response(_view(known))
+    body, at = call.body(), now()
+    root = resolve_root(body["projectRoot"])
+    session = Session(new_id("ses"), root, body.get("origin", "desktop"), key, body.get("title"), at, at)
+    await wisp.store.db.write(sessions.add(session))
+    winner = (_named(wisp, key) if key else None) or session
+    return json_response(_view(winner), 201 if winner.id == session.id else 200)
+
+
+def _named(wisp: Parts, key: str) -> Session | None:
+    session = wisp.store.sessions.with_key(key)
+    if session is None and wisp.store.sessions.is_retired(key):
+        raise Refusal(410, "session_deleted", "This externalKey's Session was deleted: use a new key.")
+    return session
+
+
+async def list_sessions(wisp: Parts, call: Call) -> Response:
+    root = resolve_root(call.query["projectRoot"], must_exist=False) if "projectRoot" in call.query else None
+    found, cursor = wisp.store.sessions.page(call.page(), call.query.get("origin"), root)
+    return listing("sessions", [_view(session) for session in found], cursor)
+
+
+async def get_session(wisp: Parts, call: Call) -> Response:
+    return json_response(_view(wisp.executor.session(call.path["id"])))
+
+
+async def update_session(wisp: Parts, call: Call) -> Response:
+    session = wisp.executor.session(call.path["id"])
+    if "title" in (body := call.body()):
+        await wisp.store.db.write(sessions.rename(session.id, body["title"], now()))
+    return await get_session(wisp, call)
+
+
+async def delete_session(wisp: Parts, call: Call) -> Response:
+    await wisp.executor.delete(call.path["id"])
+    return Response(204)
+
+
+async def get_history(wisp: Parts, call: Call) -> Response:
+    session = wisp.executor.session(call.path["id"])
+    entries, cursor = wisp.store.history.page(call.page(call.query["order"] == "desc"), session.id)
+    messages = [
+        {"id": e.id, "runId": e.run_id, "role": e.role, "text": e.text, "createdAt": rfc3339(e.created_at)}
+        for e in entries
+    ]
+    return listing("messages", messages, cursor)
+
+
+def _view(session: Session) -> Json:
+    return {
+        "id": session.id,
+        "projectRoot": session.project_root,
+        "origin": session.origin,
+        "externalKey": session.external_key,
+        "title": session.title,
+        "createdAt": rfc3339(session.created_at),
+        "updatedAt": rfc3339(session.updated_at),
+    }

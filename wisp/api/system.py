@@ -1,0 +1,68 @@
+"""The Runtime itself: its state, its document, its models and its metrics."""
+
+from itertools import chain
+
+from wisp import __version__, metrics
+from wisp.api import attestation
+from wisp.api.call import Call, Parts, listing_by
+from wisp.http.server import Response, json_response
+from wisp.jsontext import Json
+from wisp.records import State
+
+_VERDICTS = ("off", "pending", "verified", "graced", "unreachable", "rejected")
+
+
+async def get_health(wisp: Parts, _: Call) -> Response:
+    health: Json = {"status": wisp.channel.state, "version": __version__, "kind": wisp.kind}
+    if wisp.updates.newer:
+        health["update"] = {"version": wisp.updates.newer}
+    return json_response(health)
+
+
+async def get_ready(wisp: Parts, _: Call) -> Response:
+    state = wisp.channel.state
+    flags = {
+        "ready": state is State.READY,
+        "proxyResolved": wisp.channel.catalog is not None,
+        "proxyFailed": state is State.PROXY_FAILED,
+        "attestationFailed": state is State.ATTESTATION_FAILED,
+    }
+    return json_response(flags, 200 if flags["ready"] else 503)
+
+
+async def get_openapi(wisp: Parts, _: Call) -> Response:
+    return json_response(wisp.document | {"info": wisp.document["info"] | {"version": __version__}})
+
+
+async def list_models(wisp: Parts, call: Call) -> Response:
+    if wisp.channel.state is State.READY:  # in any other state it is being probed already
+        await wisp.channel.probe()
+    catalog, fault = wisp.channel.catalog, wisp.channel.fault
+    models = [
+        {
+            "id": model.id,
+            "contextWindowTokens": model.window,
+            "contextWindowGuessed": model.window_guessed,
+            "supportsTools": model.supports_tools,
+        }
+        for model in (catalog.models if catalog else ())
+    ]
+    default = catalog.default if catalog else wisp.config.model
+    return listing_by("id", call, "models", models, defaultModel=default, fault=str(fault) if fault else None)
+
+
+async def get_metrics(wisp: Parts, _: Call) -> Response:
+    states: dict[str, bool] = {state: state is wisp.channel.state for state in State}
+    verdict = attestation.view(wisp)["verdict"]
+    lines = chain(
+        metrics.one_of("wisp_state", "The Runtime's state.", "state", states),
+        metrics.one_of(
+            "wisp_attestation_verdict", "The gate's verdict.", "verdict", {v: v == verdict for v in _VERDICTS}
+        ),
+        metrics.gauge("wisp_runs_running", "Runs that are working.", wisp.executor.running),
+        metrics.gauge("wisp_queue_depth", "Runs that wait for their turn.", wisp.executor.queued),
+        *(metric.lines() for metric in metrics.RECORDED),
+    )
+    return Response(
+        200, "".join(f"{line}\n" for line in lines).encode(), "text/plain; version=0.0.4; charset=utf-8"
+    )

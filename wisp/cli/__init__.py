@@ -1,0 +1,103 @@
+"""The `wisp` command. It speaks HTTP to the Runtime, like any adapter.
+
+Cron starts it often, so a command's module is imported only when it is named, and the client commands
+import nothing beyond the standard library.
+"""
+
+import argparse
+import io
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+from wisp import __version__
+from wisp.cli.output import EX_CONFIG, FAILED, USAGE, Exit, note
+from wisp.failures import ConfigError, WispError
+
+# Each command's module has `define_<command>(parser)`, which sets `act` to a function of the arguments.
+COMMANDS = {
+    "up": ("lifecycle", "start a Runtime in the background, writing a config first if there is none"),
+    "run": ("run", "send a message and print the answer"),
+    "status": ("status", "say which state the Runtime is in"),
+    "stop": ("lifecycle", "drain the Runtime and wait until it has stopped"),
+    "serve": ("serve", "run the Runtime in the foreground"),
+    "init": ("init", "write runtime.json with a new token"),
+    "sessions": ("sessions", "create, list, show or delete Sessions"),
+    "cancel": ("sessions", "cancel a Session's live and queued Runs"),
+    "runs": ("runs", "list Runs, or show one or its events"),
+    "models": ("status", "list the proxy's models"),
+    "skills": ("permissions", "list a Project's skills"),
+    "permissions": ("permissions", "show or change the Rules that say which tools may run"),
+    "connectors": ("connectors", "add and manage MCP servers"),
+    "audit": ("audit", "list tool calls, or verify their record"),
+    "login": ("login", "log in to the proxy"),
+    "logout": ("login", "forget the login"),
+    "attestation": ("attestation", "show what the proxy has proved about itself"),
+    "install": ("service", "write the cron shim and the systemd user unit"),
+    "uninstall": ("service", "remove the shim and the unit, and keep the data"),
+    "doctor": ("doctor", "check the whole setup, and say how to fix each fault"),
+}
+_EPILOG = """\
+first steps:
+  wisp up --local tiny
+  wisp run "What is the capital of France?"
+
+exit codes: 0 done, 1 failed or refused, 2 bad command line, 4 no Runtime, 5 token refused, 78 bad config"""
+
+
+class _Parser(argparse.ArgumentParser):
+    """Takes the common options at every level, so that they may stand anywhere on the line."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+        common = self.add_argument_group("common options", argument_default=argparse.SUPPRESS)
+        common.add_argument("--home", metavar="DIR", help="the data directory (WISP_HOME; default ~/.wisp)")
+        common.add_argument("--config", metavar="FILE", help="the config (default: runtime.json in the home)")
+        common.add_argument("--url", help="the Runtime's address, in place of runtime.lock's (WISP_URL)")
+        common.add_argument("--token", help="its token (WISP_TOKEN, which `ps` does not show)")
+        common.add_argument("--json", action="store_true", help="print one JSON document")
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="wisp", description="A headless agent runtime.", epilog=_EPILOG)
+    parser.add_argument("--version", action="version", version=f"wisp {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:
+        module, summary = COMMANDS[name]
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if name in argv:
+            getattr(import_module(f"wisp.cli.{module}"), f"define_{name}")(command)
+    defaults = argparse.Namespace(home=None, config=None, url=None, token=None, json=False)
+    args, stray = parser.parse_known_args(argv, defaults)
+    if "words" in args and not any(word.startswith("--") for word in stray):
+        args.words += stray  # argparse loses the positionals that follow an option
+    elif stray:
+        parser.error(f"unrecognized arguments: {' '.join(stray)}")
+    if "act" not in args:
+        parser.print_help(sys.stderr)
+        parser.exit(USAGE)
+    return args
+
+
+def main() -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        args = _parse(sys.argv[1:])
+        code: int | None = args.act(args)
+        sys.stdout.flush()
+    except WispError as error:
+        note(f"wisp: {error}")
+        return (
+            error.code if isinstance(error, Exit) else EX_CONFIG if isinstance(error, ConfigError) else FAILED
+        )
+    except KeyboardInterrupt:
+        return FAILED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains when it flushes at exit
+        return FAILED
+    except OSError as error:
+        note(f"wisp: {error.filename}: {error.strerror}" if error.filename else f"wisp: {error.strerror}")
+        return FAILED
+    return code or 0

@@ -1,0 +1,39 @@
+"""`wisp audit`."""
+
+from argparse import ArgumentParser, Namespace
+
+from wisp.cli.client import Client, positive
+from wisp.cli.output import FAILED, answer, table, to_the_second
+
+
+def define_audit(parser: ArgumentParser) -> None:
+    parser.add_argument("session", nargs="?", metavar="SESSION", help="only this Session's calls")
+    parser.add_argument("--limit", type=positive, default=50, metavar="N", help="how many (default 50)")
+    parser.add_argument(
+        "--verify", action="store_true", help="check every row, and exit 1 if one was altered"
+    )
+    parser.set_defaults(act=lambda args: _verify(args) if args.verify else _list(args))
+
+
+def _list(args: Namespace) -> None:
+    page = Client(args).collect("/v1/audit", "entries", args.limit, sessionId=args.session)
+    rows = (
+        (
+            to_the_second(e["at"]),
+            e["tool"],
+            f"{'ok' if e['ok'] else 'error':5} {e['durationMs']:4}ms",
+            e["decision"],
+        )
+        for e in page["entries"]
+    )
+    answer(args, page, table(rows))
+
+
+def _verify(args: Namespace) -> int:
+    result = Client(args).call("GET", "/v1/audit/verify", timeout=None)
+    if bad := result["firstBad"]:
+        verdict = f"row {bad['seq']} in audit/{bad['file']} was {bad['problem']}"
+    else:
+        verdict = f"ok: {result['rows']} rows"
+    answer(args, result, f"{verdict}\nnewest hash: {result['newestHash'] or 'none'}")
+    return FAILED if bad else 0

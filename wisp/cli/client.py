@@ -1,0 +1,117 @@
+"""The CLI's way to the Runtime."""
+
+import json
+import os
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection, HTTPException, HTTPResponse
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+from wisp import home
+from wisp.cli.output import BAD_TOKEN, FAILED, NO_RUNTIME, USAGE, Exit
+
+_CONNECT_SECONDS = 10
+_MAX_PAGE = 500
+
+
+class Refused(Exit):
+    """The Runtime answered with a no."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(BAD_TOKEN if status == 401 else FAILED, message)
+        self.status = status
+
+
+class Client:
+    """Finds the Runtime through the flags, the environment or the lock file."""
+
+    def __init__(self, args: Namespace) -> None:
+        self.url = (args.url or os.environ.get("WISP_URL", "")).rstrip("/")
+        self.token = (args.token or os.environ.get("WISP_TOKEN", "")).strip()
+        if not (self.url and self.token):
+            folder = home.locate(args.home, args.config).home
+            address = home.address(folder)
+            if not (self.url or address):
+                raise Exit(NO_RUNTIME, f"no Runtime is serving {folder}: start one with `wisp up`")
+            if address and self.url in ("", address["url"]):  # its token goes to no other address
+                self.url, self.token = address["url"], self.token or address["token"]
+        if not (self.token.isascii() and self.token.isprintable()):
+            raise Exit(USAGE, "the token must be printable ASCII")
+
+    def call(
+        self, method: str, path: str, body: object = None, *, timeout: float | None = 150, **query: object
+    ) -> Any:
+        """The answer's JSON, or None if it has none. Query values that are None are left out."""
+        with self.open(method, path, body, timeout, query) as response:
+            data = response.read()
+            return json.loads(data) if data else None
+
+    def collect(self, path: str, plural: str, limit: int | None = None, **query: object) -> dict[str, Any]:
+        """A listing's pages as one, up to `limit` rows."""
+        rows: list[Any] = []
+        cursor = None
+        while True:
+            wanted = min(limit - len(rows), _MAX_PAGE) if limit else _MAX_PAGE
+            page: dict[str, Any] = self.call(
+                "GET", path, None, timeout=150, limit=wanted, cursor=cursor, **query
+            )
+            rows += page[plural]
+            if not (cursor := page["nextCursor"]) or len(rows) == limit:
+                return page | {plural: rows}
+
+    @contextmanager
+    def open(
+        self, method: str, path: str, body: object, timeout: float | None, query: dict[str, object]
+    ) -> Iterator[HTTPResponse]:
+        if given := {name: value for name, value in query.items() if value is not None}:
+            path += "?" + urlencode(given, errors="replace")
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
+        try:
+            with closing(self._connection()) as connection:
+                connection.connect()
+                connection.sock.settimeout(timeout)
+                connection.request(method, path, data, headers)
+                response = connection.getresponse()
+                if response.status >= 400:
+                    raise Refused(response.status, json.load(response)["error"])
+                yield response
+        except (OSError, HTTPException) as error:
+            raise Exit(NO_RUNTIME, f"no Runtime answered at {self.url}: {_cause(error)}") from None
+        except (ValueError, LookupError, TypeError):
+            raise Exit(NO_RUNTIME, f"what answered at {self.url} is not a Wisp Runtime") from None
+
+    def _connection(self) -> HTTPConnection:
+        try:
+            url = urlsplit(self.url)
+            if url.scheme == "http" and url.hostname and not url.path:
+                return HTTPConnection(url.hostname, url.port or 80, timeout=_CONNECT_SECONDS)
+        except (ValueError, HTTPException):
+            pass
+        raise Exit(USAGE, "the Runtime's URL must look like http://127.0.0.1:3008")
+
+
+def _cause(error: Exception) -> str:
+    return (isinstance(error, OSError) and error.strerror) or "the connection ended without an answer"
+
+
+def segment(text: str) -> str:
+    """`text` as one step of a path."""
+    return quote(text, safe="", errors="replace")
+
+
+def project(path: str) -> str:
+    """An argparse type: a Project's root, as the Runtime stores it."""
+    try:
+        return os.path.realpath(os.path.expanduser(path))
+    except FileNotFoundError:
+        raise Exit(USAGE, "the current folder no longer exists") from None
+
+
+def positive(text: str) -> int:
+    """An argparse type."""
+    if not (text.isascii() and text.isdigit() and int(text)):
+        raise ArgumentTypeError("must be a whole number above 0")
+    return int(text)

@@ -1,0 +1,92 @@
+"""`wisp init`."""
+
+import json
+import os
+import secrets
+import sys
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from wisp import home
+from wisp.cli.output import FAILED, USAGE, Exit, answer, note
+from wisp.cli.serve import add_local_option
+from wisp.failures import ConfigError
+
+_QUESTION = """\
+Does this proxy prove what it runs, with a TDX attestation? NEAR AI does; OpenAI and OpenRouter do not.
+Answer enforce or off: """
+
+
+def define_init(parser: ArgumentParser) -> None:
+    add_options(parser)
+    parser.set_defaults(act=_init)
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--proxy", metavar="URL", help="an OpenAI-compatible endpoint, such as http://127.0.0.1:8080/v1"
+    )
+    parser.add_argument("--model", help="the model to ask it for")
+    add_local_option(parser)
+    parser.add_argument(
+        "--attestation", choices=("enforce", "off"), help="whether the proxy must prove what it runs"
+    )
+    parser.add_argument("--port", type=int, help="0 takes a free one (default 3008)")
+
+
+def chosen(args: Namespace) -> dict[str, Any]:
+    """The settings that the flags name."""
+    from wisp import config
+
+    values = {
+        "proxyUrl": args.proxy and args.proxy.rstrip("/"),
+        "localModel": args.local,
+        "model": args.model,
+        "attestationMode": args.attestation,
+        "port": args.port,
+    }
+    return config.anchor({key: value for key, value in values.items() if value is not None}, "")
+
+
+def _init(args: Namespace) -> None:
+    location = home.locate(args.home, args.config)
+    create(args, location)
+    answer(args, {"config": location.config_file}, location.config_file)
+
+
+def create(args: Namespace, location: home.Location) -> None:
+    from wisp import config
+
+    if os.path.lexists(location.config_file):
+        raise Exit(FAILED, f"{location.config_file} exists already: edit it, or remove it first")
+    values = {"agentToken": secrets.token_urlsafe(32), **chosen(args)}
+    try:
+        settings = config.build(values, location)
+    except ConfigError as error:
+        raise Exit(USAGE, str(error)) from None
+    if settings.local_model:  # a name that cannot work must not be written down
+        from wisp.proxy.local import LocalModel
+
+        LocalModel(settings)
+    if settings.attestation_mode == "enforce" and not args.attestation:
+        values["attestationMode"] = _ask_about_attestation()
+    home.make_private_folder(location.home)
+    os.makedirs(os.path.dirname(location.config_file), exist_ok=True)
+    home.write_private(location.config_file, json.dumps(values, indent=2) + "\n", replace=False)
+    if args.proxy:
+        note(
+            "If the proxy's catalog states no context window, Wisp will guess one: `wisp models` shows which."
+            " Then set contextWindowTokens, since some servers, such as Ollama, cut long input silently."
+        )
+    elif not args.local:
+        note(f"There is no model yet: set proxyUrl or localModel in {location.config_file}.")
+
+
+def _ask_about_attestation() -> str:
+    while sys.stdin.isatty():
+        print(_QUESTION, end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            break
+        if (mode := line.strip().lower()) in ("enforce", "off"):
+            return mode
+    raise Exit(USAGE, "for a remote proxy, say --attestation enforce, or --attestation off if it offers none")

@@ -1,0 +1,118 @@
+"""`wisp up` and `wisp stop`."""
+
+import os
+import signal
+import subprocess
+import time
+from argparse import ArgumentParser, Namespace
+from contextlib import suppress
+
+from wisp import home
+from wisp.cli import init, status
+from wisp.cli.client import Client
+from wisp.cli.output import EX_CONFIG, FAILED, NO_RUNTIME, USAGE, Exit, answer, note
+from wisp.cli.watch import Spinner
+
+BOOT_SECONDS = 300
+_POLL_SECONDS = 0.02
+
+
+def define_up(parser: ArgumentParser) -> None:
+    parser.epilog = "The options are those of `wisp init`, and apply when there is no config yet."
+    init.add_options(parser)
+    parser.set_defaults(act=_up)
+
+
+def define_stop(parser: ArgumentParser) -> None:
+    parser.set_defaults(act=_stop)
+
+
+def _up(args: Namespace) -> int:
+    location = _local_only(args)
+    if not os.path.lexists(location.config_file) and not home.owner(location.home):
+        init.create(args, location)
+        note(f"Wrote {location.config_file}.")
+    _refuse_other_choices(args, location)
+    child = None if home.owner(location.home) else _start(args)
+    with Spinner("starting"):
+        _await_address(location.home, child)
+        client, deadline = Client(args), time.monotonic() + BOOT_SECONDS
+        while client.call("GET", "/v1/health")["status"] == "booting" and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+    return status.report(args)
+
+
+def _local_only(args: Namespace) -> home.Location:
+    if args.url or args.token:
+        raise Exit(USAGE, "this command acts on a home: name it with --home, not --url or --token")
+    for variable in ("WISP_URL", "WISP_TOKEN"):
+        os.environ.pop(variable, None)
+    return home.locate(args.home, args.config)
+
+
+def _refuse_other_choices(args: Namespace, location: home.Location) -> None:
+    # Going on would send conversations somewhere other than where the user has just said.
+    from wisp import config
+
+    stored = config.anchor(home.read_config(location.config_file), os.path.dirname(location.config_file))
+    for key, value in init.chosen(args).items():
+        if str(stored.get(key)).rstrip("/") != str(value):
+            raise Exit(
+                USAGE, f"{location.config_file} exists and has another {key}: edit it, or drop the flag"
+            )
+
+
+def _start(args: Namespace) -> subprocess.Popen[bytes]:
+    from wisp import config, process
+
+    settings = config.load(args.home, args.config)
+    if settings.local_model:
+        from wisp.proxy import local
+
+        local.fetch(settings.local_model)
+        if settings.local_model == "tiny":
+            note("tiny is for trying Wisp out: it is too small for real work, and it has no tools.")
+    home.make_private_folder(settings.wisp_home)
+    log_file = os.path.join(settings.wisp_home, home.LOG_FILE)
+    flags = ["--home", settings.wisp_home, "--config", settings.file, "--log-file", log_file]
+    return subprocess.Popen(
+        [*process.python("wisp"), "serve", *flags],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,  # written to only by a Runtime that cannot start
+        cwd="/",
+        start_new_session=True,
+    )
+
+
+def _await_address(folder: str, child: subprocess.Popen[bytes] | None) -> None:
+    deadline = time.monotonic() + BOOT_SECONDS
+    while not home.address(folder):
+        # A child that lost the race for the home is no fault: the winner will do.
+        if (child is None or child.poll() is not None) and not home.owner(folder):
+            said = (
+                child.communicate()[1].decode(errors="replace").strip().removeprefix("wisp: ")
+                if child
+                else ""
+            )
+            code = EX_CONFIG if child and child.returncode == EX_CONFIG else FAILED
+            raise Exit(code, said or f"the Runtime stopped: see {os.path.join(folder, home.LOG_FILE)}")
+        if time.monotonic() > deadline:
+            raise Exit(NO_RUNTIME, f"the Runtime is not listening after {BOOT_SECONDS} s")
+        time.sleep(_POLL_SECONDS)
+
+
+def _stop(args: Namespace) -> None:
+    folder = _local_only(args).home
+    if not (owner := home.owner(folder)):
+        raise Exit(NO_RUNTIME, f"no Runtime is serving {folder}")
+    if owner["kind"] != "serve":
+        raise Exit(
+            FAILED, f"{folder} is served by a Runtime of kind {owner['kind']}: quit the app that started it"
+        )
+    with suppress(ProcessLookupError):
+        os.kill(owner["pid"], signal.SIGTERM)
+    with Spinner("draining"):
+        while home.owner(folder) == owner:
+            time.sleep(_POLL_SECONDS)
+    answer(args, {"stopped": True, "pid": owner["pid"]}, "stopped")

@@ -1,0 +1,186 @@
+"""`wisp run`: one message, one answer."""
+
+import base64
+import hashlib
+import os
+import shlex
+import signal
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
+
+from wisp.cli.client import Client, Refused, project, segment
+from wisp.cli.output import FAILED, USAGE, Exit, answer, note
+from wisp.cli.watch import Spinner, show_live
+
+MAX_INPUT_BYTES = 23 * 2**20  # base64 makes this just under the Runtime's limit on a body
+_WARNINGS = {
+    "connector_unavailable": "The Connector {} is down, so the Run lacked its tools: see `wisp doctor`.",
+    "instructions_unreadable": "{} could not be read, so the Run had no instructions: is it a UTF-8 file?",
+}
+
+
+def define_run(parser: ArgumentParser) -> None:
+    parser.usage = "wisp run [options] [SESSION] PROMPT"
+    parser.epilog = (
+        "With no SESSION, a new one is made on the current folder. A PROMPT of - is read from stdin."
+    )
+    parser.add_argument(
+        "words", nargs="*", metavar="[SESSION] PROMPT", help="a Session's id, and the message"
+    )
+    parser.add_argument("--skill", metavar="NAME", help="run a skill; the prompt is its arguments")
+    parser.add_argument("--model", help="prefer this model")
+    parser.add_argument("--key", help="an idempotency key: the same line again meets the same Run")
+    parser.add_argument(
+        "--file", action="append", default=[], metavar="PATH", help="attach a file; repeatable"
+    )
+    parser.add_argument(
+        "--continue", action="store_true", dest="resume", help="use this folder's own Session"
+    )
+    parser.add_argument("--detach", action="store_true", help="print the Run's id and do not wait")
+    parser.add_argument(
+        "--timeout", type=_seconds, default=0, metavar="SECONDS", help="cancel after this long"
+    )
+    parser.add_argument("--strict", action="store_true", help="exit 1 after a refused tool or a warning")
+    parser.set_defaults(act=_run)
+
+
+def _run(args: Namespace) -> int:
+    named, prompt = _split(args)
+    request = {"modelPreference": args.model, "idempotencyKey": args.key, **_message(args, prompt)}
+    client = Client(args)
+    session = client.call("GET", f"/v1/sessions/{segment(named)}") if named else _own_session(client, args)
+    path = f"/v1/sessions/{session['id']}"
+    if args.detach:
+        accepted = client.call("POST", f"{path}/runs", request | {"wait": False})
+        answer(args, accepted, accepted["runId"])
+        return 0
+    live = sys.stdout.isatty() and not args.json
+    try:
+        outcome = _wait(client, f"{path}/runs", request, live, args.timeout)
+    except KeyboardInterrupt as interruption:
+        cause = "timed out" if isinstance(interruption, _TimedOut) else "interrupted"
+        if named:  # others may have Runs there, and a cancel takes them all
+            raise Exit(FAILED, f"{cause}; the Run goes on, and `wisp cancel {named}` would stop it") from None
+        client.call("POST", f"{path}/cancel")
+        raise Exit(FAILED, f"{cause}; the Run was cancelled") from None
+    answer(args, outcome, "" if live or outcome["status"] != "completed" else outcome["output"]["text"])
+    return _judge(outcome, session["projectRoot"], args.strict)
+
+
+def _split(args: Namespace) -> tuple[str | None, str]:
+    words = list(args.words)
+    named = words.pop(0) if words and words[0].startswith("ses_") and " " not in words[0] else None
+    if len(words) > 1:
+        raise Exit(
+            USAGE, 'put the prompt in quotes: wisp run [SESSION] "PROMPT"; a Session\'s id starts with ses_'
+        )
+    if named and args.resume:
+        raise Exit(USAGE, "name a Session or use --continue, not both")
+    if words == ["-"]:
+        return named, _bounded(sys.stdin.buffer, MAX_INPUT_BYTES).decode("utf-8-sig", "replace")
+    return named, words[0] if words else ""
+
+
+def _message(args: Namespace, prompt: str) -> dict[str, Any]:
+    if args.skill and args.file:
+        raise Exit(USAGE, "--file cannot go with --skill")
+    if args.skill:
+        return {"skill": args.skill, "arguments": prompt or None}
+    if not (prompt.strip() or args.file):
+        raise Exit(USAGE, 'there is no prompt: wisp run "PROMPT"')
+    blocks: list[Any] = [{"type": "text", "text": prompt}]
+    room = MAX_INPUT_BYTES - len(prompt)
+    for path in args.file:
+        try:
+            with open(os.path.expanduser(path), "rb") as file:
+                data = _bounded(file, room)
+        except OSError as error:
+            raise Exit(USAGE, f"{path}: {error.strerror}") from None
+        room -= len(data)
+        attachment = {"filename": os.path.basename(path), "file_data": base64.b64encode(data).decode()}
+        blocks.append({"type": "file", "file": attachment})
+    return {"input": blocks if args.file else prompt}
+
+
+def _bounded(file: Any, room: int) -> bytes:
+    data: bytes = file.read(max(room, 0) + 1)
+    if len(data) > room:
+        raise Exit(USAGE, f"the prompt and its files are over {MAX_INPUT_BYTES // 2**20} MiB")
+    return data
+
+
+def _own_session(client: Client, args: Namespace) -> Any:
+    """The Session on the current folder: the folder's own, the key's own, or a new one."""
+    root, key = project("."), None
+    if args.resume:
+        key = f"wisp-cli:{_digest(root)}"
+    elif args.key:
+        key = f"wisp-run:{_digest(root + chr(0) + args.key)}"
+    body, number = {"projectRoot": root, "origin": "cli", "externalKey": key}, 1
+    while True:
+        try:
+            return client.call("POST", "/v1/sessions", body)
+        except Refused as refusal:
+            if not (refusal.status == 410 and args.resume):  # a deleted --key stays spent
+                raise
+        number += 1
+        body["externalKey"] = f"{key}:{number}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()
+
+
+class _TimedOut(KeyboardInterrupt):
+    pass
+
+
+def _wait(client: Client, path: str, request: dict[str, Any], live: bool, seconds: float) -> Any:
+    def time_out(*_: object) -> None:
+        raise _TimedOut
+
+    signal.signal(signal.SIGALRM, time_out)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        with Spinner("working") as spinner:
+            if live:
+                return show_live(
+                    client, client.call("POST", path, request | {"wait": False})["runId"], spinner
+                )
+            return client.call("POST", path, request, timeout=None)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _judge(outcome: Any, root: str, strict: bool) -> int:
+    """Say what the answer does not, and choose the exit code."""
+    refused = {call["name"]: call["decision"] for call in outcome["toolCalls"] if call["decision"] != "allow"}
+    doubts = [_refusal(name, decision, shlex.quote(root)) for name, decision in refused.items()]
+    doubts += [_WARNINGS.get(w["code"], f"{w['code']}: {{}}").format(w["name"]) for w in outcome["warnings"]]
+    for doubt in doubts:
+        note(doubt)
+    if outcome["output"]["truncated"]:
+        note("The answer was cut short by the model's length limit.")
+    if outcome["status"] == "failed":
+        raise Exit(FAILED, "the Run failed: {reason}. {message}".format(**outcome["failure"]))
+    if outcome["status"] == "cancelled":
+        raise Exit(FAILED, "the Run was cancelled")
+    return FAILED if strict and doubts else 0
+
+
+def _refusal(tool: str, decision: str, root: str) -> str:
+    if tool == "unknown":
+        return "The model called a tool that does not exist."
+    if decision == "deny":
+        return f"{tool} was refused by a deny Rule. To see it: wisp permissions get --project {root}"
+    return f"{tool} was refused. To allow it: wisp permissions set {tool} allow --project {root}"
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < (seconds := float(text)) < 1e8:
+            return seconds
+    except ValueError:
+        pass
+    raise ArgumentTypeError("must be a number of seconds above 0")

@@ -1,0 +1,83 @@
+"""One attempt at one request to the proxy. Only the channel calls this."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import anyio
+
+from wisp.failures import Reason
+from wisp.http.client import Client, PeerCheck, Response, TransportError
+from wisp.proxy import catalog, errors
+from wisp.proxy.errors import ProxyError
+from wisp.proxy.stream import Assembler, Reply
+
+CATALOG_SECONDS = 15
+MAX_CATALOG_BYTES = 16 * 2**20
+_ERROR_SECONDS = 5
+_MAX_ERROR_BYTES = 2**16
+_USAGE_SECONDS = 5  # how long a finished answer waits for the chunk that counts its tokens
+_END_SECONDS = 0.1  # and after [DONE], for the end of the body, without which the connection is lost
+
+
+class Route(NamedTuple):
+    """Where a request goes, and on what terms."""
+
+    url: str
+    headers: dict[str, str]
+    check_peer: PeerCheck | None = None
+
+
+async def fetch_catalog(client: Client, route: Route) -> dict[str, int | None]:
+    try:
+        with anyio.fail_after(CATALOG_SECONDS):
+            async with client.request("GET", f"{route.url}/models", route.headers) as response:
+                await _raise_for_status(response, b"")
+                return catalog.parse(await response.read(MAX_CATALOG_BYTES))
+    except TimeoutError:
+        raise ProxyError(Reason.NETWORK, f"no catalog came within {CATALOG_SECONDS} s") from None
+    except TransportError as error:
+        raise ProxyError(Reason.NETWORK, str(error)) from None
+
+
+async def complete(
+    client: Client, route: Route, body: bytes, stall: float, say: Callable[[str], None]
+) -> Reply:
+    """Stream a completion, passing its text to `say` as it comes."""
+    url, answer = f"{route.url}/chat/completions", Assembler(body)
+    headers = {"content-type": "application/json", **route.headers}
+    try:
+        with anyio.move_on_after(stall) as patience:
+            async with client.request("POST", url, headers, body, check_peer=route.check_peer) as response:
+                await _raise_for_status(response, body)
+                while not answer.done:
+                    before = answer.produced, answer.finish_reason
+                    if text := answer.feed(await response.receive()):
+                        say(text)
+                    if not response.complete and before != (answer.produced, answer.finish_reason):
+                        patience.deadline = anyio.current_time() + (
+                            _USAGE_SECONDS if answer.finish_reason else stall
+                        )
+                while not response.complete:
+                    patience.deadline = min(patience.deadline, anyio.current_time() + _END_SECONDS)
+                    await response.receive()
+    except TransportError as error:
+        if not answer.finish_reason:
+            raise ProxyError(Reason.NETWORK, str(error)) from None
+    if patience.cancelled_caught and not (answer.finish_reason or answer.done):
+        raise ProxyError(Reason.STREAM_STALLED, "")
+    if not answer.done and (text := answer.feed(b"")):
+        say(text)
+    return answer.reply()
+
+
+async def _raise_for_status(response: Response, request: bytes) -> None:
+    if response.status == 200:
+        return
+    body = b""
+    try:
+        with anyio.move_on_after(_ERROR_SECONDS):
+            while len(body) < _MAX_ERROR_BYTES and (chunk := await response.receive()):
+                body += chunk
+    except TransportError:
+        pass  # the status says enough
+    raise errors.from_response(response.status, response.headers, body, request)

@@ -1,0 +1,184 @@
+"""A chat completion's bytes in, the model's reply out. No I/O."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from wisp import jsontext
+from wisp.failures import Reason
+from wisp.http import sse
+from wisp.jsontext import Json
+from wisp.proxy import errors
+from wisp.proxy.calls import Calls
+from wisp.proxy.errors import ProxyError
+from wisp.records import ToolCall
+
+MAX_ANSWER_CHARS = 32 * 2**20
+_ABORTED = ("error", "abort", "insufficient_system_resource")
+_THINK, _END_THINK = "<think>", "</think>"
+
+
+class Reply(NamedTuple):
+    text: str
+    calls: Sequence[ToolCall]
+    reasoning: Json
+    truncated: bool
+    model: str | None
+    input_tokens: int
+    output_tokens: int
+
+
+class Assembler:
+    """Takes a stream of events, or one whole JSON completion. Raises ProxyError."""
+
+    def __init__(self, request: bytes = b"") -> None:
+        self.produced = 0  # grows with the model's output, and not with keep-alives or empty chunks
+        self.finish_reason: str | None = None
+        self.done = False
+        self._request = request
+        self._events: sse.Parser | None = None
+        self._whole = bytearray()
+        self._speech = _Speech()
+        self._calls = Calls()
+        self._reasoning: dict[str, list[str]] = {}
+        self._details: list[list[Json]] = []
+        self._usage: Json = {}
+        self._model: object = None
+
+    def feed(self, data: bytes) -> str:
+        """Take the next bytes, or b"" for the end. Returns what they add to the text."""
+        try:
+            self._parse(data)
+        except (ValueError, TypeError, AttributeError, LookupError):
+            raise ProxyError(Reason.SERVER_ERROR, "its answer cannot be read") from None
+        if self.produced + len(self._whole) > MAX_ANSWER_CHARS:
+            raise ProxyError(Reason.SERVER_ERROR, "its answer is too large")
+        return self._speech.take(self.done)
+
+    def reply(self) -> Reply:
+        if self.finish_reason is None:
+            raise ProxyError(Reason.NETWORK, "the stream ended early")
+        truncated = self.finish_reason in ("length", "model_length")
+        reasoning: Json = {field: "".join(pieces) for field, pieces in self._reasoning.items()}
+        if self._details:  # OpenRouter's `reasoning` says the same again
+            reasoning.pop("reasoning", None)
+            reasoning["reasoning_details"] = [_join_details(fragments) for fragments in self._details]
+        return Reply(
+            "".join(self._speech.said),
+            self._calls.finish(truncated),
+            jsontext.mend_all(reasoning),
+            truncated,
+            jsontext.mend(self._model) if isinstance(self._model, str) else None,
+            _count(self._usage.get("prompt_tokens")),
+            _count(self._usage.get("completion_tokens")),
+        )
+
+    def _parse(self, data: bytes) -> None:
+        ended = not data
+        if self._events is None:
+            # The first byte tells a stream from a document; Content-Type is not always true.
+            self._whole += data if self._whole else data.lstrip()
+            if self._whole and self._whole[0] not in b"{[<":
+                self._events, data, self._whole = sse.Parser(), bytes(self._whole), bytearray()
+            elif ended and self._whole:
+                self._take(jsontext.loads(bytes(self._whole)), "message")
+                self._whole.clear()
+        if self._events:
+            for event in self._events.feed(data):
+                self.done = self.done or event.data.strip() == "[DONE]"
+                if not self.done and event.data.strip() and event.name != "ping":
+                    chunk = jsontext.loads(event.data, keep_surrogates=True)
+                    self._take(
+                        {"error": chunk.get("error") or chunk} if event.name == "error" else chunk, "delta"
+                    )
+        self.done = self.done or ended
+
+    def _take(self, chunk: Json, part: str) -> None:
+        if chunk.get("error") or chunk.get("object") == "error":
+            raise errors.from_stream(chunk, self._request)
+        self._model = chunk.get("model") or self._model
+        if isinstance(chunk.get("usage"), dict):
+            self._usage = chunk["usage"] or self._usage
+        for choice in chunk.get("choices") or ():
+            if choice.get("error") or choice.get("finish_reason") in _ABORTED:
+                raise errors.from_stream({"error": choice.get("error")}, self._request)
+            if not choice.get("index"):
+                self._take_delta(choice.get(part) or {})
+                self.finish_reason = choice.get("finish_reason") or self.finish_reason
+        if part == "message" and chunk["choices"][0]["message"] is not None:
+            self.finish_reason = self.finish_reason or "stop"
+
+    def _take_delta(self, delta: Json) -> None:
+        content = delta.get("content") or delta.get("refusal") or ""
+        if isinstance(content, list):  # Mistral, whose other parts are reasoning
+            self.produced += len(content)
+            content = "".join(part["text"] for part in content if part.get("type") == "text")
+        self._speech.add(content)
+        self.produced += len(content)
+        for field in ("reasoning_content", "reasoning"):
+            if isinstance(thought := delta.get(field), str) and thought:
+                self._reasoning.setdefault(field, []).append(thought)
+                self.produced += len(thought)
+        for detail in delta.get("reasoning_details") or ():
+            self.produced += len(str(detail))
+            if self._details and _continues(self._details[-1][0], detail):
+                self._details[-1].append(detail)
+            else:
+                self._details.append([{**detail}])
+        for fragment in delta.get("tool_calls") or ():
+            self.produced += len(str(fragment.get("function")))
+            self._calls.feed(fragment)
+
+
+class _Speech:
+    """What the model says, without the blanks and the `<think>` block that some open with."""
+
+    def __init__(self) -> None:
+        self.said: list[str] = []
+        self._new: list[str] = []
+        self._thinking = False
+
+    def add(self, piece: str) -> None:
+        if not isinstance(piece, str):
+            raise TypeError
+        self._new.append(piece)
+
+    def take(self, last: bool) -> str:
+        text, self._new = "".join(self._new), []
+        if not self.said:
+            text = self._skip_preamble(text, last)
+        if not last and "\ud800" <= text[-1:] <= "\udbff":  # its other half is in the next delta
+            text, self._new = text[:-1], [text[-1]]
+        if text := jsontext.mend(text):
+            self.said.append(text)
+        return text
+
+    def _skip_preamble(self, text: str, last: bool) -> str:
+        if self._thinking or text.lstrip().startswith(_THINK):
+            _, found, rest = text.partition(_END_THINK)
+            self._thinking = not found
+            if not found:
+                self._new = [text[-len(_END_THINK) :]]
+            text = rest
+        text = text.lstrip()
+        if text and not last and _THINK.startswith(text):
+            text, self._new = "", [text]
+        return text
+
+
+def _continues(first: Json, detail: Json) -> bool:
+    same = all(first.get(key) == detail.get(key) for key in ("type", "index"))
+    return same and detail.get("type") in ("reasoning.text", "reasoning.summary")
+
+
+def _join_details(fragments: list[Json]) -> Json:
+    """A signature covers a block's whole text, so the block must go back in one piece."""
+    whole = dict(fragments[0])
+    for fragment in fragments[1:]:
+        whole |= {key: value for key, value in fragment.items() if value}
+    for key in {"text", "summary"} & whole.keys():
+        whole[key] = "".join(str(fragment.get(key) or "") for fragment in fragments)
+    return whole
+
+
+def _count(value: Any) -> int:
+    return int(value) if isinstance(value, int | float) and 0 < value < 2**40 else 0

@@ -1,0 +1,133 @@
+"""What the model sees of a Session: the one place where stored messages become a provider's. No I/O.
+
+History is kept as it happened, with failed turns and calls that never got a result. A request is made
+well-formed here, each time, so no way of ending a Run can leave a Session that providers refuse.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from wisp.jsontext import Json
+from wisp.records import Memory, Message, Role, ToolCall
+from wisp.sanitize import clip, frame
+
+OLD_RESULT_CHARS = 400
+BYTES_PER_TOKEN = 3  # English prose has about four; code, digits and other scripts have fewer
+_ATTACHMENT_TOKENS = 1000
+_OPENERS = (Role.USER, Role.NOTE)
+_ABANDONED = "(This turn was abandoned before I finished it. The tool calls above did take place.)"
+_NEVER_RAN = "Error: this call did not run, because the Run was interrupted first."
+_SILENCE = "(no reply)"  # providers refuse an empty message, and some refuse two from the user in a row
+
+
+@dataclass(slots=True)
+class Context:
+    system: str
+    model: str
+    memory: Memory
+    messages: list[Message]
+    result_chars: int | None = None  # set when the latest step's results would not fit whole
+    earlier_attachments: bool = True
+
+    @property
+    def opening(self) -> int:
+        """The index of the message that opened the live turn."""
+        return next(i for i in reversed(range(len(self.messages))) if self.messages[i].role in _OPENERS)
+
+    @property
+    def carries_earlier_attachments(self) -> bool:
+        return self.earlier_attachments and any(message.parts for message in self.messages[: self.opening])
+
+    def render(self) -> list[Json]:
+        """The request's messages: the system prompt, then one for each of `messages`."""
+        attachments_from = 0 if self.earlier_attachments else self.opening
+        wire: list[Json] = [{"role": "system", "content": self.system}]
+        for index, message in enumerate(self.messages):
+            if message.role == Role.ASSISTANT:
+                wire.append(self._assistant(message))
+            elif message.role == Role.TOOL:
+                wire.append(self._result(message))
+            else:
+                summary = self.memory.summary if index == 0 else ""
+                wire.append(_user(message, summary, index >= attachments_from))
+        return wire
+
+    def _assistant(self, message: Message) -> Json:
+        own = message.model == self.model
+        wire: Json = {"role": "assistant", "content": message.text or (None if message.calls else _SILENCE)}
+        if message.calls:
+            wire["tool_calls"] = [_call(call, own) for call in message.calls]
+        return wire | message.reasoning if own and message.reasoning else wire
+
+    def _result(self, message: Message) -> Json:
+        limit = OLD_RESULT_CHARS if message.position < self.memory.clipped else self.result_chars
+        content = frame("result", clip(message.text, limit) if limit else message.text)
+        return {"role": "tool", "tool_call_id": message.call_id, "content": content}
+
+
+def _user(message: Message, summary: str, with_attachments: bool) -> Json:
+    lead = _stamp(message.created_at // 60_000)
+    if summary:
+        lead = f"{frame('summary', summary, of='the conversation before this message')}\n{lead}"
+    if message.parts and with_attachments:
+        return {"role": "user", "content": [{"type": "text", "text": lead}, *message.parts]}
+    return {"role": "user", "content": f"{lead}\n{message.text}"}
+
+
+@lru_cache(maxsize=1024)
+def _stamp(minute: int) -> str:
+    return time.strftime('<wisp:sent at="%a %Y-%m-%dT%H:%MZ"/>', time.gmtime(60 * minute))
+
+
+def _call(call: ToolCall, with_extra: bool) -> Json:
+    wire = {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments or "{}"},
+    }
+    return wire | {"extra_content": call.extra} if with_extra and call.extra else wire
+
+
+def visible(stored: Sequence[Message]) -> list[Message]:
+    """The messages to send, given those stored. The last stretch is the live turn's."""
+    seen: list[Message] = []
+    starts = [index for index, message in enumerate(stored) if message.role in _OPENERS]
+    for start, end in zip(starts, [*starts[1:], len(stored)], strict=True):
+        stretch, last = stored[start:end], stored[end - 1]
+        finished = last.role == Role.ASSISTANT and not last.calls
+        if finished and len(stretch) == 2:
+            seen += stretch
+        elif finished or end == len(stored):
+            seen += _with_every_result(stretch)
+        elif any(message.role == Role.TOOL for message in stretch):
+            seen += _with_every_result(stretch)
+            seen.append(Message(last.position, last.turn_id, Role.ASSISTANT, _ABANDONED, last.created_at))
+    return seen
+
+
+def _with_every_result(stretch: Sequence[Message]) -> Iterator[Message]:
+    # Results are stored in the order of their calls, so the missing ones are always a step's last.
+    unanswered: list[ToolCall] = []
+    for message, following in zip(stretch, [*stretch[1:], None], strict=True):
+        yield message
+        unanswered = unanswered[1:] if message.role == Role.TOOL else list(message.calls)
+        if following is None or following.role != Role.TOOL:
+            for call in unanswered:
+                yield Message(message.position, message.turn_id, Role.TOOL, _NEVER_RAN, 0, call_id=call.id)
+
+
+def tokens(value: object) -> int:
+    """A generous guess at the tokens in a text, or in a provider's messages."""
+    return _size(value) // BYTES_PER_TOKEN
+
+
+def _size(value: object) -> int:
+    if isinstance(value, str):
+        return len(value) if value.isascii() else len(value.encode())
+    if isinstance(value, dict):
+        if "image_url" in value or "file" in value:
+            return _ATTACHMENT_TOKENS * BYTES_PER_TOKEN
+        return sum(map(_size, value.values())) + 8 * len(value)
+    return sum(map(_size, value)) if isinstance(value, list) else 0

@@ -1,0 +1,99 @@
+"""A Run's events: one bounded log. Readers are cursors into it, so a slow one holds nothing back."""
+
+from collections import deque
+from collections.abc import AsyncIterator
+
+import anyio
+
+from wisp import jsontext
+from wisp.http import sse
+from wisp.records import Run
+
+MAX_LOG_BYTES = 4 * 2**20
+KEEP_ALIVE_SECONDS = 15
+# The final event's id when a crash has lost the count: above any that was given out.
+ID_AFTER_CRASH = 2_000_000_000
+_BATCH_BYTES = 2**16
+
+
+class EventLog:
+    def __init__(self, first_id: int = 1) -> None:
+        self.size = 0
+        self.next_id = first_id
+        self._held: deque[bytes] = deque()
+        self._closed = False
+        self._news: anyio.Event | None = None
+
+    @classmethod
+    def of_ended(cls, run: Run) -> "EventLog":
+        """All that is stored of a Run's events: the final one."""
+        log = cls(run.last_event_id or ID_AFTER_CRASH)
+        log.close(run)
+        return log
+
+    def emit(self, name: str, data: object) -> None:
+        while self.size > MAX_LOG_BYTES:
+            self.size -= len(self._held.popleft())
+        self._append(name, jsontext.dumps(data))
+
+    def close(self, run: Run) -> None:
+        assert run.outcome
+        self._closed = True
+        self._append(f"run.{run.status}", run.outcome)
+
+    def _append(self, name: str, data: str) -> None:
+        self._held.append(event := sse.encode(name, data, self.next_id))
+        self.size += len(event)
+        self.next_id += 1
+        if self._news:
+            self._news.set()
+            self._news = None
+
+    async def follow(self, after: int) -> AsyncIterator[bytes]:
+        """The stream from the event after id `after` to the final one."""
+        while after + 1 < self.next_id or not self._closed:
+            if after + 1 < self.next_id:
+                batch, after = self._read(after)
+                yield batch
+                continue
+            self._news = self._news or anyio.Event()
+            with anyio.move_on_after(KEEP_ALIVE_SECONDS) as silence:
+                await self._news.wait()
+            if silence.cancelled_caught:
+                yield sse.KEEP_ALIVE
+
+    def _read(self, after: int) -> tuple[bytes, int]:
+        first, batch = self.next_id - len(self._held), bytearray()
+        if after + 1 < first:
+            batch += sse.encode("gap", jsontext.dumps({"nextId": first}))
+            after = first - 1
+        while after + 1 < self.next_id and len(batch) < _BATCH_BYTES:
+            after += 1
+            batch += self._held[after - first]
+        return bytes(batch), after
+
+
+class RecentLogs:
+    """The logs of the Runs that ended last, for a reader who comes a little late."""
+
+    MAX_RUNS = 256
+
+    def __init__(self) -> None:
+        self._logs: dict[str, tuple[str, EventLog]] = {}
+        self._size = 0
+
+    def get(self, run: Run) -> EventLog:
+        return self._logs[run.id][1] if run.id in self._logs else EventLog.of_ended(run)
+
+    def add(self, run: Run, log: EventLog) -> None:
+        self._logs[run.id] = run.session_id, log
+        self._size += log.size
+        while len(self._logs) > self.MAX_RUNS or self._size > 2 * MAX_LOG_BYTES:
+            self._drop(next(iter(self._logs)))
+
+    def erase(self, session_id: str) -> None:
+        for run_id in [run_id for run_id, (owner, _) in self._logs.items() if owner == session_id]:
+            self._drop(run_id)
+
+    def _drop(self, run_id: str) -> None:
+        self._size -= self._logs.pop(run_id)[1].size

@@ -1,0 +1,53 @@
+"""The agent loop: ask the model, run the tools it calls, and go on until it calls none."""
+
+from dataclasses import dataclass
+
+from wisp.config import Config
+from wisp.failures import Reason, RunFailure
+from wisp.proxy.channel import Channel
+from wisp.runs.context import Context, visible
+from wisp.runs.journal import Journal
+from wisp.runs.projects import Projects
+from wisp.runs.prompt import system_prompt
+from wisp.runs.window import Window
+from wisp.store import Store
+from wisp.tools.supply import Supply
+from wisp.tools.toolbox import Toolbox
+
+
+@dataclass(frozen=True)
+class Agent:
+    config: Config
+    store: Store
+    channel: Channel
+    projects: Projects
+    supply: Supply
+
+    async def take_turn(self, journal: Journal, project_root: str) -> None:
+        """Returns when the model has answered. Raises RunFailure or StorageError."""
+        config = self.config
+        memory, stored = await journal.start()
+        model = await self.channel.choose(journal.run.model_preference)
+        project = await self.projects.read(project_root)
+        tools, down = await self.supply.tools_for(project_root) if model.supports_tools else ([], [])
+        journal.tally.warnings += [
+            *project.warnings,
+            *({"code": "connector_unavailable", "name": n} for n in down),
+        ]
+
+        toolbox = Toolbox(journal.run, project, tools, self.store, config.max_tool_result_chars)
+        system = system_prompt(project, bool(toolbox.offered))
+        context = Context(system, model.id, memory, visible(stored))
+        window = Window(config, self.channel, model, toolbox.offered, journal)
+
+        calls_left = config.tool_call_limit
+        for _ in range(config.graph_recursion_limit):
+            reply = await window.ask(context)
+            await journal.replied(reply, model.id)
+            if not reply.calls:
+                return
+            await toolbox.call(reply.calls[:calls_left], journal)
+            if (calls_left := calls_left - len(reply.calls)) < 0:
+                raise RunFailure(Reason.STEP_CEILING, f"toolCallLimit is {config.tool_call_limit}")
+            context.messages += journal.take_messages()
+        raise RunFailure(Reason.STEP_CEILING, f"graphRecursionLimit is {config.graph_recursion_limit}")

@@ -1,0 +1,149 @@
+"""Builds every part of the Runtime, serves, and drains: the only place that wires things together."""
+
+import json
+import os
+import resource
+import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+
+import anyio
+from anyio.abc import SocketAttribute, SocketListener, TaskGroup
+
+from wisp import __version__, home, log, schema
+from wisp.api.app import App
+from wisp.api.call import Parts
+from wisp.config import Config
+from wisp.connectors.registry import Connectors
+from wisp.failures import ConfigError, StorageError
+from wisp.http.client import Client, Origin
+from wisp.http.server import Server, listen
+from wisp.proxy.channel import Channel
+from wisp.proxy.login import Login
+from wisp.runs.executor import Executor
+from wisp.runs.projects import Projects
+from wisp.runs.recovery import recover
+from wisp.runs.retention import keep_tidy
+from wisp.runs.turn import Agent
+from wisp.store import Store
+from wisp.tools.supply import Supply
+from wisp.update import Updates
+
+FAREWELL_SECONDS = 2  # for the last outcomes to reach their callers
+
+
+async def serve(config: Config, kind: str) -> None:
+    """Serve until told to stop. The caller holds the home."""
+    _allow_descriptors()
+    client, store = Client(), Store(config.wisp_home)
+    with closing(store.db), anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        login = Login(config, client, Origin.of(config.proxy_url) if config.proxy_url else None)
+        channel, connectors = Channel(config, client, login), Connectors(config, client)
+        projects, supply, updates = (
+            Projects(config),
+            Supply(config, connectors),
+            Updates(config.update_url, client),
+        )
+
+        # Each group outlives the ones inside it: Runs need the services, and everything needs the database.
+        async with _background() as storage:
+            storage.start_soon(store.db.run)
+            await recover(store)
+            async with _background() as services, anyio.create_task_group() as runs:
+                listener = await _listen(config)
+                executor = Executor(Agent(config, store, channel, projects, supply), runs)
+                await services.start(login.run)
+                await services.start(connectors.run)
+                services.start_soon(channel.run)
+                services.start_soon(updates.run)
+                services.start_soon(keep_tidy, config, store, executor)
+
+                stop, window = anyio.Event(), anyio.CancelScope()
+                services.start_soon(_watch_signals, signals, stop, window)
+                if kind == "desktop":
+                    services.start_soon(_watch_stdin, stop)
+
+                document = schema.load("openapi.json")
+                parts = Parts(
+                    config,
+                    kind,
+                    document,
+                    store,
+                    executor,
+                    channel,
+                    login,
+                    connectors,
+                    projects,
+                    supply,
+                    updates,
+                )
+                server = Server(App(parts))
+                async with anyio.create_task_group() as connections:
+                    connections.start_soon(server.serve, listener)
+                    _announce(config, kind, listener)
+                    await stop.wait()
+                    log.info("runtime.draining", running=executor.running, queued=executor.queued)
+                    server.close()
+                    window.deadline = anyio.current_time() + config.shutdown_drain_timeout_ms / 1000
+                    await executor.drain(window)
+                    connections.cancel_scope.deadline = anyio.current_time() + FAREWELL_SECONDS
+            with suppress(StorageError):
+                await store.db.write()
+        await client.aclose()
+    log.info("runtime.stopped")
+
+
+@asynccontextmanager
+async def _background() -> AsyncIterator[TaskGroup]:
+    """A group for tasks that run until the block ends."""
+    async with anyio.create_task_group() as tasks:
+        yield tasks
+        tasks.cancel_scope.cancel()
+
+
+async def _listen(config: Config) -> SocketListener:
+    try:
+        return await listen(config.host, config.port)
+    except OSError as error:
+        cause = os.strerror(error.errno or 0).lower()
+        raise ConfigError(
+            f"cannot listen on {config.host} port {config.port}: {cause}; set another `port`"
+        ) from None
+
+
+def _announce(config: Config, kind: str, listener: SocketListener) -> None:
+    host, port = listener.extra(SocketAttribute.raw_socket).getsockname()[:2]
+    address = {"url": str(Origin("http", host, port)), "pid": os.getpid(), "version": __version__}
+    try:
+        home.announce(config.wisp_home, address | {"token": config.agent_token, "kind": kind})
+    except OSError as error:
+        raise StorageError(f"the home cannot be written: {error.strerror}") from None
+    log.info("runtime.listening", url=str(address["url"]), version=__version__, kind=kind)
+    if kind == "desktop":
+        with suppress(BrokenPipeError):
+            os.write(1, json.dumps(address).encode() + b"\n")
+
+
+async def _watch_signals(
+    signals: AsyncIterator[signal.Signals], stop: anyio.Event, window: anyio.CancelScope
+) -> None:
+    async for _ in signals:
+        if stop.is_set():
+            window.cancel()
+        stop.set()
+
+
+async def _watch_stdin(stop: anyio.Event) -> None:
+    with suppress(OSError):  # a file, or no stdin at all, has no parent behind it to wait for
+        while True:
+            await anyio.wait_readable(0)
+            if not os.read(0, 4096):
+                break
+    stop.set()
+
+
+def _allow_descriptors() -> None:
+    # Every held Run is a connection, and a shell's usual limit is 256 or 1024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10240 if hard < 0 else min(hard, 65536)), hard))

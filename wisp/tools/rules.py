@@ -1,0 +1,23 @@
+"""Which Decision the Rules give a tool. No I/O."""
+
+from collections.abc import Iterable
+
+from wisp.records import Decision, Rule
+
+
+def decide(rules: Iterable[Rule], tool: str, project_root: str | None) -> Decision:
+    """Any `deny` wins; then a Project's Rule, then an exact name, then the longer prefix."""
+    matching = [
+        rule for rule in rules if rule.project_root in (None, project_root) and _covers(rule.tool, tool)
+    ]
+    if not matching:
+        return Decision.ASK
+    return max(matching, key=_rank).decision
+
+
+def _covers(pattern: str, tool: str) -> bool:
+    return pattern == tool or (pattern[-1] == "*" and tool.startswith(pattern[:-1]))
+
+
+def _rank(rule: Rule) -> tuple[bool, bool, bool, int]:
+    return rule.decision is Decision.DENY, rule.project_root is not None, rule.tool[-1] != "*", len(rule.tool)
