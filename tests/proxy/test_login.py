@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 import anyio
 import pytest
 
-from tests.support.issuer import Issuer
+from tests.support.issuer import Issuer, free_redirect_uri
 from wisp import config, home
 from wisp.failures import ConfigError, Reason, Refusal, RunFailure, StorageError
 from wisp.http.client import Client, Origin, TransportError
@@ -22,11 +22,6 @@ PROXY = "https://proxy.invalid/v1"  # only ever compared, never contacted
 
 
 @pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
 def issuer():
     with Issuer() as issuer:
         yield issuer
@@ -36,8 +31,7 @@ def issuer():
 def start(tmp_path, issuer, monkeypatch):
     """Each `start()` is one life of a Runtime on the same home."""
     monkeypatch.delenv("WISP_API_KEY", raising=False)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        redirect = f"http://127.0.0.1:{free.getsockname()[1]}/callback"
+    redirect = free_redirect_uri()
 
     @asynccontextmanager
     async def start(**values):

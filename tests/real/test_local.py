@@ -13,8 +13,8 @@ from pathlib import Path
 
 import anyio
 import pytest
-from tests.support.counterparts import need
 
+from tests.support.counterparts import need
 from tests.support.hub import TOOLS_TEMPLATE, Hub, children, miniature
 from wisp import PACKAGE_DIR, config, home
 from wisp.failures import WispError
@@ -25,11 +25,6 @@ from wisp.proxy.local_source import TINY_REPO
 pytestmark = pytest.mark.anyio
 
 NAME = "someone/Mini-GGUF:Q8_0"
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
 
 
 @pytest.fixture(scope="module")

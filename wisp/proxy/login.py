@@ -132,7 +132,7 @@ class Login:
             "loggedIn": held is not None,
             "method": held.method if held else None,
             "issuer": self._config.login_issuer,
-            "pending": self._uses_issuer and self._sign_in.pending,
+            **(self._sign_in.status() if self._uses_issuer else {"pending": False}),
         }
 
     async def use_key(self, api_key: str) -> None:

@@ -13,6 +13,7 @@ from wisp.config import Config
 from wisp.failures import Refusal, WispError, invalid
 from wisp.http.client import Client, Origin
 from wisp.http.server import Request, Response, Server, listen
+from wisp.jsontext import Json
 from wisp.proxy import oauth
 from wisp.proxy.credential import Credential
 
@@ -27,6 +28,7 @@ class _Pending:
     redeeming: anyio.Lock = field(default_factory=anyio.Lock)
     over: anyio.Event = field(default_factory=anyio.Event)
     port_free: anyio.Event = field(default_factory=anyio.Event)
+    failure: str | None = None
 
 
 class SignIn:
@@ -42,12 +44,15 @@ class SignIn:
         self._beginning = anyio.Lock()
         self._latest: _Pending | None = None
 
-    @property
-    def pending(self) -> bool:
-        return self._latest is not None and not self._latest.over.is_set()
+    def status(self) -> Json:
+        """An older login may still stand, so `loggedIn` alone cannot tell how this one ended."""
+        latest = self._latest
+        failure = {"failure": latest.failure} if latest and latest.failure else {}
+        return {"pending": latest is not None and not latest.over.is_set(), **failure}
 
     def abandon(self) -> None:
         if self._latest:
+            self._latest.failure = None
             self._latest.over.set()
 
     async def begin(self, tasks: TaskGroup, manual: bool) -> str:
@@ -78,8 +83,9 @@ class SignIn:
                 raise Refusal(502, "issuer_unreachable", f"The login is not finished: {error}.") from None
             except oauth.Refused as error:
                 log.warning("login.refused", cause=str(error))
+                pending.failure = f"The login failed, since {error}."
                 pending.over.set()
-                raise Refusal(400, "login_refused", f"The login failed, since {error}.") from None
+                raise Refusal(400, "login_refused", pending.failure) from None
             if pending.over.is_set():  # a logout or another login came meanwhile
                 raise _none_pending()
             await self._adopt(credential)
@@ -103,7 +109,9 @@ class SignIn:
                 tasks.start_soon(server.serve, listener)
             with anyio.move_on_after(PENDING_SECONDS):
                 await pending.over.wait()
-            pending.over.set()
+            if not pending.over.is_set():
+                pending.failure = f"The login was not finished within {PENDING_SECONDS // 60} minutes."
+                pending.over.set()
             server.close()
         pending.port_free.set()
 
