@@ -26,11 +26,6 @@ with home.hold(sys.argv[1], "serve"):
 """
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 def sh(script, **options):
     return process.spawn(["sh", "-c", script], env=ENV, **options)
 

@@ -16,20 +16,23 @@ from telethon import functions, types
 from tests.support.telegram import API_HASH, API_ID, CODE, HANG_UP, Telegram
 
 # A blank session would dial Telegram itself, so here it starts out with the stand-in's address and key.
-SIGN_IN = """
+REDIRECT = """
 import json, os, sys
 from telethon import sessions
-from wisp.cli.telegram import sign_in
-from wisp.failures import WispError
 
 real = sessions.StringSession
 sessions.StringSession = lambda saved: real(os.environ["TELEGRAM_SESSION"])
+"""
+SIGN_IN = f"""{REDIRECT}
+from wisp.cli.telegram import sign_in
+from wisp.failures import WispError
+
 if "NO_EXTRA" in os.environ:
     sys.modules["telethon"] = None
 try:
     print(json.dumps(sign_in()))
 except WispError as error:
-    sys.exit(f"refused: {error}")
+    sys.exit(f"refused: {{error}}")
 except KeyboardInterrupt:
     sys.exit(130)
 """
@@ -61,6 +64,17 @@ def test_signing_in_gives_a_connector_that_works(telegram, tmp_path):
     command = [connector["command"], *connector["args"]]
     answer = subprocess.check_output(command, env=connector["env"], input=call, text=True, cwd=tmp_path)
     assert len(json.loads(answer)["result"]["structuredContent"]["chats"]) == 3
+
+
+def test_the_documented_commands_add_it_and_allow_only_reading(wisp, telegram):
+    add = [sys.executable, "-c", f"{REDIRECT}from wisp.cli import main; sys.exit(main())"]
+    add += ["connectors", "add", "telegram", "--project", "."]
+    typed = "\n".join([*ACCOUNT, CODE])
+    subprocess.run(add, env=wisp.env | telegram.env, cwd=wisp.project, input=typed, text=True, check=True)
+    assert wisp.cli("permissions", "allow-connector", "telegram", "--project", ".").returncode == 0
+    rules = wisp.get("/v1/permissions", projectRoot=wisp.project)["rules"]
+    allowed = {rule["tool"].removeprefix("mcp__telegram__") for rule in rules if "mcp__" in rule["tool"]}
+    assert allowed == {"list_chats", "read_messages", "search_messages"}
 
 
 def test_mistyped_answers_are_asked_again_and_a_password_is_taken_exactly(telegram):
