@@ -15,6 +15,8 @@ from wisp.jsontext import Json
 
 _CHECKER = schema.Checker(schema.load("config.schema.json"), "the config")
 KEYS: dict[str, Json] = {key: rule for key, rule in _CHECKER.schema["properties"].items() if key != "$schema"}
+_ONE_KEY = schema.Checker(_CHECKER.schema | {"required": []}, "the config")
+_MODEL_SOURCES = {"proxyUrl", "localModel"}  # two ways to make one choice
 _URLS = ("proxyUrl", "loginIssuer", "loginRedirectUri", "attestationCollateralUrl", "updateUrl")
 
 
@@ -74,25 +76,38 @@ def load(home_flag: str | None = None, config_flag: str | None = None, flags: Js
     if config_flag and not os.path.exists(location.config_file):
         raise ConfigError(f"{location.config_file} does not exist")
     values = home.read_config(location.config_file)
-    if values.get("wispHome") and os.environ.get("WISP_HOME") and not (home_flag or config_flag):
+    if values.get("wispHome") is not None and os.environ.get("WISP_HOME") and not (home_flag or config_flag):
         raise ConfigError(
             f"wispHome is set in {location.config_file}, which was itself found through WISP_HOME"
         )
-    values = anchor(_present(values), os.path.dirname(location.config_file))
-    for layer in (_from_environment(), _present(flags or {})):
-        if layer.keys() & {"proxyUrl", "localModel"}:  # two ways to make one choice
-            values = {key: value for key, value in values.items() if key not in ("proxyUrl", "localModel")}
-        values |= anchor(layer, "")
+    flags = _present(flags or {})
+    overridden = overrides(flags)
+    values = _layer(anchor(_present(values), os.path.dirname(location.config_file)), overridden)
+    for key, value in values.items():
+        if key not in flags and (fault := _ONE_KEY.fault({key: value})):
+            raise ConfigError(f"{variable(key) if key in overridden else location.config_file}: {fault}")
     return build(values, location)
+
+
+def overrides(flags: Json) -> Json:
+    """What the environment and `flags` put in place of the file's values."""
+    return anchor(_layer(_from_environment(), _present(flags)), "")
+
+
+def _layer(under: Json, over: Json) -> Json:
+    if over.keys() & _MODEL_SOURCES:
+        under = {key: value for key, value in under.items() if key not in _MODEL_SOURCES}
+    return under | over
 
 
 def build(values: Json, location: home.Location) -> Config:
     """Check `values`, and fill in the defaults."""
+    if "agentToken" not in values:
+        fix = "add it there" if os.path.exists(location.config_file) else "run `wisp init`"
+        raise ConfigError(
+            f"agentToken is missing from {location.config_file}: {fix}, or set WISP_AGENT_TOKEN"
+        )
     if fault := _CHECKER.fault(values):
-        if fault == "agentToken is required":
-            fault = (
-                f"agentToken is missing from {location.config_file}: run `wisp init`, or set WISP_AGENT_TOKEN"
-            )
         raise ConfigError(fault)
     values = {key: values.get(key, rule.get("default")) for key, rule in KEYS.items()}
     _check_sense(values)
@@ -142,8 +157,6 @@ def _from_environment() -> Json:
                 values[key] = jsontext.loads(text.lower() if rule["type"] == "boolean" else text)
         if rule["type"] == "boolean":
             values[key] = {"1": True, "0": False}.get(text, values[key])
-        if fault := schema.Checker({"properties": {key: rule}}, key).fault({key: values[key]}):
-            raise ConfigError(f"{fault} (set by {variable(key)})")
     return values
 
 
@@ -184,5 +197,5 @@ def _check_sense(values: Json) -> None:
             raise ConfigError(f"{key} has no usable host and port")
         if "@" in url.netloc:
             raise ConfigError(f"{key} cannot hold a user name or password")
-        if key == "proxyUrl" and (url.query or url.path.rstrip("/").endswith("/chat/completions")):
+        if key == "proxyUrl" and re.search(r"[?#]|/chat/completions/*$", values[key]):
             raise ConfigError("proxyUrl must be a base URL, without /chat/completions or a query")

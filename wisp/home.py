@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,10 +11,12 @@ from typing import Any, NamedTuple
 
 from wisp.failures import ConfigError
 
+DEFAULT = "~/.wisp"
 CONFIG_FILE = "runtime.json"
 OWNER_LOCK = "owner.lock"
 RUNTIME_LOCK = "runtime.lock"
 LOG_FILE = "wisp.log"
+_NAME_BYTES = 64  # owner.lock is overwritten in place, which works on a full disk too
 
 
 class Location(NamedTuple):
@@ -23,7 +26,7 @@ class Location(NamedTuple):
 
 def locate(home_flag: str | None, config_flag: str | None) -> Location:
     named = home_flag or os.environ.get("WISP_HOME")
-    home = absolute(named or "~/.wisp")
+    home = absolute(named or DEFAULT)
     config_file = absolute(config_flag or os.path.join(home, CONFIG_FILE))
     if not named and isinstance(moved := read_config(config_file).get("wispHome"), str) and moved:
         home = absolute(moved, os.path.dirname(config_file))
@@ -31,7 +34,11 @@ def locate(home_flag: str | None, config_flag: str | None) -> Location:
 
 
 def absolute(path: str, base: str = "") -> str:
-    return os.path.abspath(os.path.join(base, os.path.expanduser(path)))
+    expanded = os.path.expanduser(path)
+    # Taken as it stands, such a path would quietly make a folder named `$HOME`.
+    if expanded.startswith(("~", "$")) or any(c == "\0" or "\ud800" <= c < "\udc80" for c in expanded):
+        raise ConfigError(f"the path {path!r} holds a variable, an unknown ~user or a bad character")
+    return os.path.abspath(os.path.join(base, expanded))
 
 
 def read_config(path: str) -> dict[str, Any]:
@@ -41,13 +48,14 @@ def read_config(path: str) -> dict[str, Any]:
             if os.fstat(file.fileno()).st_uid != os.geteuid():
                 raise ConfigError(f"{path} is owned by another user")
             values = json.load(file, object_pairs_hook=_unique)
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}") from None
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
-        raise ConfigError(f"{path} is not valid JSON at {place}: {error.msg.removesuffix(' at')}") from None
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise ConfigError(f"{path} is not valid JSON at {place}: {cause}") from None
     except (ValueError, RecursionError):
         raise ConfigError(f"{path} is not valid JSON in UTF-8") from None
     if not isinstance(values, dict):
@@ -66,6 +74,8 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def make_private_folder(path: str) -> None:
     os.makedirs(path, 0o700, exist_ok=True)
+    if os.stat(path).st_mode & stat.S_ISVTX:  # root could lock everyone else out of /tmp
+        raise ConfigError(f"{path} is shared with other users: name a folder inside it")
     os.chmod(path, 0o700)
 
 
@@ -83,11 +93,12 @@ def private_opener(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def write_private(path: str, text: str, replace: bool = True) -> None:
-    """Write a file whole and durably, with mode 0600."""
+def write_private(path: str, text: str, replace: bool = True, mode: int = 0o600) -> None:
+    """Write a file whole and durably. Without `replace`, one that exists raises FileExistsError."""
     draft = f"{path}.new" if replace else f"{path}.{os.getpid()}"
     try:
-        with open(draft, "w", encoding="utf-8", opener=private_opener) as file:
+        with open(draft, "w", encoding="utf-8", errors="surrogateescape", opener=private_opener) as file:
+            os.fchmod(file.fileno(), mode)
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
@@ -104,18 +115,25 @@ def hold(home: str, kind: str) -> Iterator[None]:
     try:
         make_private_folder(home)
         lock = os.open(os.path.join(home, OWNER_LOCK), os.O_RDWR | os.O_CREAT, 0o600)
+    except FileExistsError:
+        raise ConfigError(f"the home {home} is not a folder") from None
     except OSError as error:
         raise ConfigError(f"the home {home} cannot be used: {error.strerror}") from None
     try:
-        while not _try_lock(lock, fcntl.LOCK_EX):
-            # `owner` takes the lock shared for an instant, which is no rival.
-            if rival := owner(home):
+        while True:
+            # What the last owner left goes first, so that it is never read as the next one's word.
+            if _try_lock(lock, fcntl.LOCK_SH):
+                os.pwrite(lock, b" " * _NAME_BYTES, 0)
+                _withdraw(home)
+                fcntl.flock(lock, fcntl.LOCK_UN)
+            if _try_lock(lock, fcntl.LOCK_EX):
+                break
+            if rival := owner(home):  # who has the lock shared, for an instant, is no rival
                 raise ConfigError(
                     f"{home} is already served by another Runtime (kind {rival['kind']}, pid {rival['pid']}):"
                     " stop it, or give this one its own WISP_HOME"
                 )
-        _withdraw(home)
-        os.pwrite(lock, json.dumps({"kind": kind, "pid": os.getpid()}).ljust(64).encode(), 0)
+        os.pwrite(lock, json.dumps({"kind": kind, "pid": os.getpid()}).ljust(_NAME_BYTES).encode(), 0)
         try:
             yield
         finally:
@@ -147,13 +165,11 @@ def owner(home: str) -> dict[str, Any] | None:
         suppress(FileNotFoundError, NotADirectoryError),
         open(os.path.join(home, OWNER_LOCK), "rb", 0) as lock,
     ):
-        # A winner names itself a moment after it wins; until then the file names the one before.
-        for _ in range(100):
+        for _ in range(300):  # a winner names itself a moment after it wins
             if _try_lock(lock.fileno(), fcntl.LOCK_SH):
                 return None
-            with suppress(ValueError, ProcessLookupError):
-                holder: dict[str, Any] = json.loads(os.pread(lock.fileno(), 256, 0))
-                os.kill(holder["pid"], 0)
+            with suppress(ValueError):
+                holder: dict[str, Any] = json.loads(os.pread(lock.fileno(), _NAME_BYTES, 0))
                 return holder
             time.sleep(0.01)
         return {"kind": "unknown", "pid": None}
@@ -162,9 +178,9 @@ def owner(home: str) -> dict[str, Any] | None:
 
 def address(home: str) -> dict[str, Any] | None:
     """What `runtime.lock` says, trusted only while its writer holds the home."""
-    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
         with open(os.path.join(home, RUNTIME_LOCK), "rb") as file:
             found: dict[str, Any] = json.load(file)
-        if (holder := owner(home)) and holder["pid"] in (found.get("pid"), None):
+        if (holder := owner(home)) and holder["pid"] == found["pid"]:
             return found
     return None

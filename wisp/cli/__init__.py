@@ -70,10 +70,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             getattr(import_module(f"wisp.cli.{module}"), f"define_{name}")(command)
     defaults = argparse.Namespace(home=None, config=None, url=None, token=None, json=False)
     args, stray = parser.parse_known_args(argv, defaults)
-    if "words" in args and not any(word.startswith("--") for word in stray):
-        args.words += stray  # argparse loses the positionals that follow an option
-    elif stray:
-        parser.error(f"unrecognized arguments: {' '.join(stray)}")
+    if "words" in args:  # argparse loses the positionals that follow an option
+        end = stray.index("--") if "--" in stray else len(stray)
+        args.words += stray[:end] + stray[end + 1 :]
+        stray = [word for word in stray[:end] if word.startswith("-") and word != "-" and " " not in word]
+    if stray:
+        parser.error(f"unrecognized argument: {stray[0].partition('=')[0]}")  # its value may be a secret
     if "act" not in args:
         parser.print_help(sys.stderr)
         parser.exit(USAGE)
@@ -81,6 +83,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def main() -> int:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # it is closed, and the next file opened would take its number
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
@@ -93,6 +98,7 @@ def main() -> int:
             error.code if isinstance(error, Exit) else EX_CONFIG if isinstance(error, ConfigError) else FAILED
         )
     except KeyboardInterrupt:
+        note("wisp: interrupted")
         return FAILED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains when it flushes at exit

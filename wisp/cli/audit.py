@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from wisp.cli.client import Client, positive
-from wisp.cli.output import FAILED, answer, table, to_the_second
+from wisp.cli.output import FAILED, answer, listing, to_the_second
 
 
 def define_audit(parser: ArgumentParser) -> None:
@@ -17,16 +17,13 @@ def define_audit(parser: ArgumentParser) -> None:
 
 def _list(args: Namespace) -> None:
     page = Client(args).collect("/v1/audit", "entries", args.limit, sessionId=args.session)
-    rows = (
-        (
-            to_the_second(e["at"]),
-            e["tool"],
-            f"{'ok' if e['ok'] else 'error':5} {e['durationMs']:4}ms",
-            e["decision"],
-        )
+    width = max((len(entry["tool"]) for entry in page["entries"]), default=0)
+    lines = (
+        f"{to_the_second(e['at'])}  {e['tool']:{width}} {'ok' if e['ok'] else 'error':5}"
+        f" {e['durationMs']:4}ms  {e['decision']}"
         for e in page["entries"]
     )
-    answer(args, page, table(rows))
+    listing(args, page, "\n".join(lines))
 
 
 def _verify(args: Namespace) -> int:

@@ -11,7 +11,9 @@ from urllib.parse import quote, urlencode, urlsplit
 
 from wisp import home
 from wisp.cli.output import BAD_TOKEN, FAILED, NO_RUNTIME, USAGE, Exit
+from wisp.failures import ConfigError
 
+MAX_BODY_BYTES = 32 * 2**20
 _CONNECT_SECONDS = 10
 _MAX_PAGE = 500
 
@@ -31,7 +33,7 @@ class Client:
         self.url = (args.url or os.environ.get("WISP_URL", "")).rstrip("/")
         self.token = (args.token or os.environ.get("WISP_TOKEN", "")).strip()
         if not (self.url and self.token):
-            folder = home.locate(args.home, args.config).home
+            folder = find_home(args)
             address = home.address(folder)
             if not (self.url or address):
                 raise Exit(NO_RUNTIME, f"no Runtime is serving {folder}: start one with `wisp up`")
@@ -68,6 +70,8 @@ class Client:
         if given := {name: value for name, value in query.items() if value is not None}:
             path += "?" + urlencode(given, errors="replace")
         data = None if body is None else json.dumps(body).encode()
+        if data and len(data) > MAX_BODY_BYTES:  # the Runtime would hang up before it had all been sent
+            raise Exit(USAGE, f"the request is over {MAX_BODY_BYTES // 2**20} MiB")
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
         try:
             with closing(self._connection()) as connection:
@@ -93,7 +97,21 @@ class Client:
         raise Exit(USAGE, "the Runtime's URL must look like http://127.0.0.1:3008")
 
 
+def find_home(args: Namespace) -> str:
+    """The home to look for a Runtime in. One that is serving stays in reach while its config is mistyped."""
+    try:
+        return home.locate(args.home, args.config).home
+    except ConfigError as error:
+        if args.home or args.config or os.environ.get("WISP_HOME"):
+            raise Exit(USAGE, str(error)) from None
+        if not home.owner(usual := home.absolute(home.DEFAULT)):
+            raise Exit(NO_RUNTIME, f"no Runtime was found, and {error}") from None
+        return usual
+
+
 def _cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "timed out"
     return (isinstance(error, OSError) and error.strerror) or "the connection ended without an answer"
 
 
@@ -105,9 +123,16 @@ def segment(text: str) -> str:
 def project(path: str) -> str:
     """An argparse type: a Project's root, as the Runtime stores it."""
     try:
-        return os.path.realpath(os.path.expanduser(path))
+        return os.path.realpath(os.path.expanduser(nonempty(path)))
     except FileNotFoundError:
         raise Exit(USAGE, "the current folder no longer exists") from None
+
+
+def nonempty(text: str) -> str:
+    """An argparse type. An empty value is usually a shell variable that was not set."""
+    if not text:
+        raise ArgumentTypeError("must not be empty")
+    return text
 
 
 def positive(text: str) -> int:

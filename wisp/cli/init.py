@@ -9,7 +9,7 @@ from typing import Any
 
 from wisp import home
 from wisp.cli.output import FAILED, USAGE, Exit, answer, note
-from wisp.cli.serve import add_local_option
+from wisp.cli.serve import add_local_option, refuse_address
 from wisp.failures import ConfigError
 
 _QUESTION = """\
@@ -49,16 +49,26 @@ def chosen(args: Namespace) -> dict[str, Any]:
 
 
 def _init(args: Namespace) -> None:
+    refuse_address(args)
     location = home.locate(args.home, args.config)
-    create(args, location)
+    if not create(args, location):
+        raise Exit(FAILED, f"{location.config_file} exists already: edit it, or remove it first")
     answer(args, {"config": location.config_file}, location.config_file)
+    if args.proxy:
+        note(
+            "If the proxy's catalog states no context window, Wisp will guess one: `wisp models` shows which."
+            " Then set contextWindowTokens, since some servers, such as Ollama, cut long input silently."
+        )
+    elif not args.local:
+        note(f"There is no model yet: set proxyUrl or localModel in {location.config_file}.")
 
 
-def create(args: Namespace, location: home.Location) -> None:
+def create(args: Namespace, location: home.Location) -> bool:
+    """Write the config. False if there is one."""
     from wisp import config
 
     if os.path.lexists(location.config_file):
-        raise Exit(FAILED, f"{location.config_file} exists already: edit it, or remove it first")
+        return False
     values = {"agentToken": secrets.token_urlsafe(32), **chosen(args)}
     try:
         settings = config.build(values, location)
@@ -70,16 +80,14 @@ def create(args: Namespace, location: home.Location) -> None:
         LocalModel(settings)
     if settings.attestation_mode == "enforce" and not args.attestation:
         values["attestationMode"] = _ask_about_attestation()
-    home.make_private_folder(location.home)
-    os.makedirs(os.path.dirname(location.config_file), exist_ok=True)
-    home.write_private(location.config_file, json.dumps(values, indent=2) + "\n", replace=False)
-    if args.proxy:
-        note(
-            "If the proxy's catalog states no context window, Wisp will guess one: `wisp models` shows which."
-            " Then set contextWindowTokens, since some servers, such as Ollama, cut long input silently."
-        )
-    elif not args.local:
-        note(f"There is no model yet: set proxyUrl or localModel in {location.config_file}.")
+    if (folder := os.path.dirname(location.config_file)) == location.home:
+        home.make_private_folder(folder)
+    os.makedirs(folder, exist_ok=True)
+    try:
+        home.write_private(location.config_file, json.dumps(values, indent=2) + "\n", replace=False)
+    except FileExistsError:
+        return False
+    return True
 
 
 def _ask_about_attestation() -> str:

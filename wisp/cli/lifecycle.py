@@ -1,5 +1,6 @@
 """`wisp up` and `wisp stop`."""
 
+import json
 import os
 import signal
 import subprocess
@@ -9,8 +10,9 @@ from contextlib import suppress
 
 from wisp import home
 from wisp.cli import init, status
-from wisp.cli.client import Client
+from wisp.cli.client import Client, find_home
 from wisp.cli.output import EX_CONFIG, FAILED, NO_RUNTIME, USAGE, Exit, answer, note
+from wisp.cli.serve import refuse_address
 from wisp.cli.watch import Spinner
 
 BOOT_SECONDS = 300
@@ -28,9 +30,11 @@ def define_stop(parser: ArgumentParser) -> None:
 
 
 def _up(args: Namespace) -> int:
-    location = _local_only(args)
-    if not os.path.lexists(location.config_file) and not home.owner(location.home):
-        init.create(args, location)
+    refuse_address(args)
+    for variable in ("WISP_URL", "WISP_TOKEN"):
+        os.environ.pop(variable, None)
+    location = home.locate(args.home, args.config)
+    if not home.owner(location.home) and init.create(args, location):
         note(f"Wrote {location.config_file}.")
     _refuse_other_choices(args, location)
     child = None if home.owner(location.home) else _start(args)
@@ -39,15 +43,10 @@ def _up(args: Namespace) -> int:
         client, deadline = Client(args), time.monotonic() + BOOT_SECONDS
         while client.call("GET", "/v1/health")["status"] == "booting" and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-    return status.report(args)
-
-
-def _local_only(args: Namespace) -> home.Location:
-    if args.url or args.token:
-        raise Exit(USAGE, "this command acts on a home: name it with --home, not --url or --token")
-    for variable in ("WISP_URL", "WISP_TOKEN"):
-        os.environ.pop(variable, None)
-    return home.locate(args.home, args.config)
+    if not (code := status.report(args)):
+        for doubt in status.doubts(client.collect("/v1/models", "models")):
+            note(" ".join(doubt))
+    return code
 
 
 def _refuse_other_choices(args: Namespace, location: home.Location) -> None:
@@ -56,23 +55,26 @@ def _refuse_other_choices(args: Namespace, location: home.Location) -> None:
 
     stored = config.anchor(home.read_config(location.config_file), os.path.dirname(location.config_file))
     for key, value in init.chosen(args).items():
-        if str(stored.get(key)).rstrip("/") != str(value):
-            raise Exit(
-                USAGE, f"{location.config_file} exists and has another {key}: edit it, or drop the flag"
-            )
+        if stored.get(key, config.KEYS[key].get("default")) not in (value, f"{value}/"):
+            fix = f'set "{key}": {json.dumps(value)} in {location.config_file}, or drop the flag'
+            raise Exit(USAGE, f"this home is set up with another {key}: {fix}")
 
 
 def _start(args: Namespace) -> subprocess.Popen[bytes]:
     from wisp import config, process
 
-    settings = config.load(args.home, args.config)
+    settings = config.load(args.home, args.config, init.chosen(args))
     if settings.local_model:
         from wisp.proxy import local
 
         local.fetch(settings.local_model)
         if settings.local_model == "tiny":
             note("tiny is for trying Wisp out: it is too small for real work, and it has no tools.")
-    home.make_private_folder(settings.wisp_home)
+    # The Runtime starts in /, so it is given its variables with their paths made absolute.
+    variables = {*map(config.variable, config.KEYS)}
+    env = {name: value for name, value in os.environ.items() if name not in variables}
+    for key, value in config.overrides(init.chosen(args)).items():
+        env[config.variable(key)] = value if isinstance(value, str) else json.dumps(value)
     log_file = os.path.join(settings.wisp_home, home.LOG_FILE)
     flags = ["--home", settings.wisp_home, "--config", settings.file, "--log-file", log_file]
     return subprocess.Popen(
@@ -81,6 +83,7 @@ def _start(args: Namespace) -> subprocess.Popen[bytes]:
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,  # written to only by a Runtime that cannot start
         cwd="/",
+        env=env,
         start_new_session=True,
     )
 
@@ -90,20 +93,19 @@ def _await_address(folder: str, child: subprocess.Popen[bytes] | None) -> None:
     while not home.address(folder):
         # A child that lost the race for the home is no fault: the winner will do.
         if (child is None or child.poll() is not None) and not home.owner(folder):
-            said = (
-                child.communicate()[1].decode(errors="replace").strip().removeprefix("wisp: ")
-                if child
-                else ""
+            said = child.communicate()[1].decode(errors="replace").strip() if child else ""
+            raise Exit(
+                EX_CONFIG if child and child.returncode == EX_CONFIG else FAILED,
+                said.removeprefix("wisp: ") or f"the Runtime stopped: see {folder}/{home.LOG_FILE}",
             )
-            code = EX_CONFIG if child and child.returncode == EX_CONFIG else FAILED
-            raise Exit(code, said or f"the Runtime stopped: see {os.path.join(folder, home.LOG_FILE)}")
         if time.monotonic() > deadline:
             raise Exit(NO_RUNTIME, f"the Runtime is not listening after {BOOT_SECONDS} s")
         time.sleep(_POLL_SECONDS)
 
 
 def _stop(args: Namespace) -> None:
-    folder = _local_only(args).home
+    refuse_address(args)
+    folder = find_home(args)
     if not (owner := home.owner(folder)):
         raise Exit(NO_RUNTIME, f"no Runtime is serving {folder}")
     if owner["kind"] != "serve":

@@ -5,6 +5,7 @@ import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from wisp.failures import WispError
 
@@ -34,17 +35,27 @@ def note(text: str) -> None:
 def answer(args: Namespace, document: object, text: str) -> None:
     """Print `document` under --json, and else `text`, if there is any."""
     if args.json:
-        encoded = json.dumps(document, ensure_ascii=False, indent=2)
-        print(re.sub(_CONTROL, lambda found: f"\\u{ord(found[0]):04x}", encoded))
+        print(json.dumps(document, indent=2), flush=True)
     elif text:
         say(text)
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
     """Aligned columns, with each row on one line."""
-    cells = [[re.sub(r"[\n\t]", " ", "-" if cell is None else str(cell)) for cell in row] for row in rows]
+    cells = [[_one_line("-" if cell is None else str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _one_line(text: str) -> str:
+    return harmless(text).replace("\n", " ").replace("\t", " ")
+
+
+def listing(args: Namespace, page: dict[str, Any], text: str) -> None:
+    """`answer`, for a page that `--limit` may have cut."""
+    answer(args, page, text)
+    if page["nextCursor"] and not args.json:
+        note(f"These are the newest {args.limit}. --limit shows more.")
 
 
 def to_the_second(time: str) -> str:

@@ -4,12 +4,12 @@ import base64
 import hashlib
 import os
 import shlex
-import signal
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
-from wisp.cli.client import Client, Refused, project, segment
+from wisp.cli.client import Client, Refused, nonempty, project, segment
+from wisp.cli.interruption import Interruption
 from wisp.cli.output import FAILED, USAGE, Exit, answer, note
 from wisp.cli.watch import Spinner, show_live
 
@@ -17,6 +17,7 @@ MAX_INPUT_BYTES = 23 * 2**20  # base64 makes this just under the Runtime's limit
 _WARNINGS = {
     "connector_unavailable": "The Connector {} is down, so the Run lacked its tools: see `wisp doctor`.",
     "instructions_unreadable": "{} could not be read, so the Run had no instructions: is it a UTF-8 file?",
+    "project_missing": "The Project's folder {} is gone, so the Run could not use its files.",
 }
 
 
@@ -28,9 +29,13 @@ def define_run(parser: ArgumentParser) -> None:
     parser.add_argument(
         "words", nargs="*", metavar="[SESSION] PROMPT", help="a Session's id, and the message"
     )
-    parser.add_argument("--skill", metavar="NAME", help="run a skill; the prompt is its arguments")
-    parser.add_argument("--model", help="prefer this model")
-    parser.add_argument("--key", help="an idempotency key: the same line again meets the same Run")
+    parser.add_argument(
+        "--skill", type=nonempty, metavar="NAME", help="run a skill; the prompt is its arguments"
+    )
+    parser.add_argument("--model", type=nonempty, help="prefer this model")
+    parser.add_argument(
+        "--key", type=nonempty, help="an idempotency key: the same line again meets the same Run"
+    )
     parser.add_argument(
         "--file", action="append", default=[], metavar="PATH", help="attach a file; repeatable"
     )
@@ -46,26 +51,31 @@ def define_run(parser: ArgumentParser) -> None:
 
 
 def _run(args: Namespace) -> int:
-    named, prompt = _split(args)
-    request = {"modelPreference": args.model, "idempotencyKey": args.key, **_message(args, prompt)}
-    client = Client(args)
-    session = client.call("GET", f"/v1/sessions/{segment(named)}") if named else _own_session(client, args)
-    path = f"/v1/sessions/{session['id']}"
-    if args.detach:
-        accepted = client.call("POST", f"{path}/runs", request | {"wait": False})
-        answer(args, accepted, accepted["runId"])
-        return 0
+    if args.detach and (args.timeout or args.strict):
+        raise Exit(USAGE, "--detach does not wait, so it cannot go with --timeout or --strict")
     live = sys.stdout.isatty() and not args.json
-    try:
-        outcome = _wait(client, f"{path}/runs", request, live, args.timeout)
-    except KeyboardInterrupt as interruption:
-        cause = "timed out" if isinstance(interruption, _TimedOut) else "interrupted"
-        if named:  # others may have Runs there, and a cancel takes them all
-            raise Exit(FAILED, f"{cause}; the Run goes on, and `wisp cancel {named}` would stop it") from None
-        client.call("POST", f"{path}/cancel")
-        raise Exit(FAILED, f"{cause}; the Run was cancelled") from None
+    with Interruption(args.timeout) as interruption:
+        named, prompt = _split(args)
+        request = {"modelPreference": args.model, "idempotencyKey": args.key, **_message(args, prompt)}
+        client = Client(args)
+        session = (
+            client.call("GET", f"/v1/sessions/{segment(named)}") if named else _own_session(client, args)
+        )
+        path = f"/v1/sessions/{session['id']}"
+        # Others may have Runs in a Session that they know by id, and a cancel takes them all.
+        interruption.guard(session["id"], None if named else client)
+        try:
+            if args.detach:
+                accepted = client.call("POST", f"{path}/runs", request | {"wait": False})
+                answer(args, accepted, accepted["runId"])
+                return 0
+            outcome = _wait(client, f"{path}/runs", request, live)
+        except Refused as refusal:
+            if refusal.status == 400 and not (named or session["externalKey"]):
+                client.call("DELETE", path)  # it was made for this message alone
+            raise
     answer(args, outcome, "" if live or outcome["status"] != "completed" else outcome["output"]["text"])
-    return _judge(outcome, session["projectRoot"], args.strict)
+    return _judge(outcome, session["projectRoot"], args.strict, interruption.cause)
 
 
 def _split(args: Namespace) -> tuple[str | None, str]:
@@ -78,7 +88,9 @@ def _split(args: Namespace) -> tuple[str | None, str]:
     if named and args.resume:
         raise Exit(USAGE, "name a Session or use --continue, not both")
     if words == ["-"]:
-        return named, _bounded(sys.stdin.buffer, MAX_INPUT_BYTES).decode("utf-8-sig", "replace")
+        words = [_bounded(sys.stdin.buffer, MAX_INPUT_BYTES).decode("utf-8-sig", "replace")]
+        if "\ufffd" in words[0]:
+            note("Some of stdin is not UTF-8, and was replaced.")
     return named, words[0] if words else ""
 
 
@@ -132,28 +144,14 @@ def _digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()
 
 
-class _TimedOut(KeyboardInterrupt):
-    pass
+def _wait(client: Client, path: str, request: dict[str, Any], live: bool) -> Any:
+    with Spinner("working") as spinner:
+        if live:
+            return show_live(client, client.call("POST", path, request | {"wait": False})["runId"], spinner)
+        return client.call("POST", path, request, timeout=None)
 
 
-def _wait(client: Client, path: str, request: dict[str, Any], live: bool, seconds: float) -> Any:
-    def time_out(*_: object) -> None:
-        raise _TimedOut
-
-    signal.signal(signal.SIGALRM, time_out)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        with Spinner("working") as spinner:
-            if live:
-                return show_live(
-                    client, client.call("POST", path, request | {"wait": False})["runId"], spinner
-                )
-            return client.call("POST", path, request, timeout=None)
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-
-
-def _judge(outcome: Any, root: str, strict: bool) -> int:
+def _judge(outcome: Any, root: str, strict: bool, interrupted: str | None) -> int:
     """Say what the answer does not, and choose the exit code."""
     refused = {call["name"]: call["decision"] for call in outcome["toolCalls"] if call["decision"] != "allow"}
     doubts = [_refusal(name, decision, shlex.quote(root)) for name, decision in refused.items()]
@@ -165,7 +163,9 @@ def _judge(outcome: Any, root: str, strict: bool) -> int:
     if outcome["status"] == "failed":
         raise Exit(FAILED, "the Run failed: {reason}. {message}".format(**outcome["failure"]))
     if outcome["status"] == "cancelled":
-        raise Exit(FAILED, "the Run was cancelled")
+        raise Exit(
+            FAILED, f"{interrupted}; the Run was cancelled" if interrupted else "the Run was cancelled"
+        )
     return FAILED if strict and doubts else 0
 
 

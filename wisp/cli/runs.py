@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from wisp.cli.client import Client, positive, segment
-from wisp.cli.output import answer, say, table, to_the_second
+from wisp.cli.output import answer, listing, say, table, to_the_second
 from wisp.cli.watch import events
 
 _STATUSES = ("queued", "running", "completed", "failed", "cancelled")
@@ -13,11 +13,11 @@ _STATUSES = ("queued", "running", "completed", "failed", "cancelled")
 def define_runs(parser: ArgumentParser) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
-    listing = actions.add_parser("list", help="list Runs, newest first")
-    listing.add_argument("session", nargs="?", metavar="SESSION", help="only this Session's")
-    listing.add_argument("--status", choices=_STATUSES, help="only those with this status")
-    listing.add_argument("--limit", type=positive, default=50, metavar="N", help="how many (default 50)")
-    listing.set_defaults(act=_list)
+    newest = actions.add_parser("list", help="list Runs, newest first")
+    newest.add_argument("session", nargs="?", metavar="SESSION", help="only this Session's")
+    newest.add_argument("--status", choices=_STATUSES, help="only those with this status")
+    newest.add_argument("--limit", type=positive, default=50, metavar="N", help="how many (default 50)")
+    newest.set_defaults(act=_list)
 
     for name, act, summary in (
         ("show", _show, "show a Run and, if it has ended, its outcome"),
@@ -40,7 +40,7 @@ def _list(args: Namespace) -> None:
         )
         for r in page["runs"]
     )
-    answer(args, page, table(rows))
+    listing(args, page, table(rows))
 
 
 def _show(args: Namespace) -> None:

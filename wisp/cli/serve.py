@@ -1,8 +1,12 @@
 """`wisp serve`."""
 
+import os
+import signal
+import sys
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 
-from wisp.cli.output import FAILED
+from wisp.cli.output import FAILED, USAGE, Exit
 from wisp.failures import WispError
 
 
@@ -34,7 +38,16 @@ def add_local_option(parser: ArgumentParser) -> None:
     )
 
 
+def refuse_address(args: Namespace) -> None:
+    if args.url or args.token:
+        raise Exit(USAGE, "this command acts on a home: name it with --home, not --url or --token")
+
+
 def _serve(args: Namespace) -> int:
+    for number in (signal.SIGTERM, signal.SIGINT):  # until the Runtime takes them, there is nothing to drain
+        signal.signal(number, lambda *_: sys.exit(0))
+    refuse_address(args)
+
     import anyio
 
     from wisp import config, home, log, runtime
@@ -49,6 +62,9 @@ def _serve(args: Namespace) -> int:
     }
     settings, kind = config.load(args.home, args.config, flags), "desktop" if args.sidecar else "serve"
     with home.hold(settings.wisp_home, kind):
+        if os.path.dirname(os.path.realpath(settings.file)) == os.path.realpath(settings.wisp_home):
+            with suppress(OSError):  # an editor leaves it readable by all
+                os.chmod(settings.file, 0o600)
         log.setup(settings.log_level, settings.log_format, args.log_file)
         try:
             anyio.run(runtime.serve, settings, kind)

@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from wisp.cli.client import Client, positive, project, segment
-from wisp.cli.output import answer, note, table, to_the_second
+from wisp.cli.client import Client, nonempty, positive, project, segment
+from wisp.cli.output import answer, listing, note, table, to_the_second
 
 
 def define_sessions(parser: ArgumentParser) -> None:
@@ -13,15 +13,17 @@ def define_sessions(parser: ArgumentParser) -> None:
     create.add_argument(
         "--project", type=project, default=".", metavar="PATH", help="default: the current folder"
     )
-    create.add_argument("--key", help="your own name for it; the same key always gives the same Session")
+    create.add_argument(
+        "--key", type=nonempty, help="your own name for it; the same key always gives the same Session"
+    )
     create.add_argument("--title", help="a name for people")
     create.set_defaults(act=_create)
 
-    listing = actions.add_parser("list", help="list Sessions, newest first")
-    listing.add_argument("--project", type=project, metavar="PATH", help="only this Project's")
-    listing.add_argument("--origin", choices=("cli", "desktop"), help="only those of this origin")
-    listing.add_argument("--limit", type=positive, default=50, metavar="N", help="how many (default 50)")
-    listing.set_defaults(act=_list)
+    newest = actions.add_parser("list", help="list Sessions, newest first")
+    newest.add_argument("--project", type=project, metavar="PATH", help="only this Project's")
+    newest.add_argument("--origin", choices=("cli", "desktop"), help="only those of this origin")
+    newest.add_argument("--limit", type=positive, default=50, metavar="N", help="how many (default 50)")
+    newest.set_defaults(act=_list)
 
     for name, act, summary in (
         ("show", _show, "show a Session and its history"),
@@ -57,7 +59,7 @@ def _list(args: Namespace) -> None:
         )
         for s in page["sessions"]
     )
-    answer(args, page, table(rows))
+    listing(args, page, table(rows))
 
 
 def _show(args: Namespace) -> None:

@@ -1,6 +1,8 @@
 """`wisp status` and `wisp models`."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import Any
 
 from wisp.cli.client import Client
 from wisp.cli.output import FAILED, NO_RUNTIME, Exit, answer, note, table
@@ -21,23 +23,42 @@ def define_models(parser: ArgumentParser) -> None:
     parser.set_defaults(act=_models)
 
 
+def health(client: Client) -> dict[str, Any]:
+    found = client.call("GET", "/v1/health", timeout=10)
+    if not (isinstance(found, dict) and found.keys() >= {"status", "version", "kind"}):
+        raise Exit(NO_RUNTIME, f"what answered at {client.url} is not a Wisp Runtime")
+    return found
+
+
 def report(args: Namespace) -> int:
     client = Client(args)
-    health = client.call("GET", "/v1/health", timeout=10)
-    if not (isinstance(health, dict) and health.keys() >= {"status", "version", "kind"}):
-        raise Exit(NO_RUNTIME, f"what answered at {client.url} is not a Wisp Runtime")
+    found = health(client)
     unattested = client.token and client.call("GET", "/v1/attestation")["mode"] == "off"
-    answer(args, health, f"{health['status']} (wisp {health['version']}, {health['kind']})")
-    if "update" in health:
-        note(f"Version {health['update']['version']} is available.")
+    answer(args, found, f"{found['status']} (wisp {found['version']}, {found['kind']})")
+    if "update" in found:
+        note(f"Version {found['update']['version']} is available.")
     if unattested:
         note("Attestation is off.")
-    if health["status"] == "ready":
+    if found["status"] == "ready":
         return 0
     if client.token and (fault := client.call("GET", "/v1/models", limit=1)["fault"]):
         note(fault)
-    note(MOVES.get(health["status"], ""))
+    note(MOVES.get(found["status"], ""))
     return FAILED
+
+
+def doubts(catalog: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """What may go wrong with the model of a Run that prefers none, each with its fix."""
+    default = next((model for model in catalog["models"] if model["id"] == catalog["defaultModel"]), None)
+    if not catalog["defaultModel"]:
+        yield "No model is chosen.", "Set model in the config to one from `wisp models`, and restart."
+    elif not default:
+        yield f"The catalog does not list {catalog['defaultModel']}.", "Check the name with `wisp models`."
+    elif default["contextWindowGuessed"]:
+        yield (
+            f"The context window of {default['contextWindowTokens']} tokens is a guess.",
+            "Set contextWindowTokens: some servers, such as Ollama, cut longer input silently.",
+        )
 
 
 def _models(args: Namespace) -> int:

@@ -87,7 +87,7 @@ def show_live(client: Client, run_id: str, spinner: Spinner) -> Any:
         elif name == "tool_call":
             result = "ok" if data["ok"] else "error" if data["decision"] == "allow" else "refused"
             note(f"[{data['name']}: {result}, {data['durationMs']} ms]")
-        elif name in _FINAL and data["output"]["text"] not in ("", shown):  # its deltas are no longer held
-            say(data["output"]["text"])
+        elif name == "run.completed" and data["output"]["text"].strip() not in ("", shown.strip()):
+            say(data["output"]["text"])  # its deltas are no longer held
         spinner.show()
     return data

@@ -1,0 +1,203 @@
+"""`wisp doctor`: every check in the order that one part needs another, with a fix for each fault."""
+
+import os
+import re
+import subprocess
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from wisp import __version__, config, home
+from wisp.cli import service, status
+from wisp.cli.client import Client, Refused, find_home, segment
+from wisp.cli.output import BAD_TOKEN, FAILED, Exit, answer
+from wisp.cli.watch import Spinner
+from wisp.failures import ConfigError
+
+_OTHER_VARIABLES = ("WISP_URL", "WISP_TOKEN", "WISP_API_KEY")
+_RESTART = "Restart the Runtime: `wisp stop && wisp up`, or `systemctl --user restart wisp`."
+_REINSTALL = "Run `wisp install` again."
+
+
+class Check(NamedTuple):
+    name: str
+    status: Literal["ok", "warn", "fail"]
+    detail: str
+    fix: str | None = None
+
+
+def define_doctor(parser: ArgumentParser) -> None:
+    parser.epilog = "It starts each Connector and sends the model one fixed request. A warning is no fault."
+    parser.set_defaults(act=_doctor)
+
+
+def _doctor(args: Namespace) -> int:
+    checks: list[Check] = []
+    settings, code = None, 0
+    local = not (args.url or os.environ.get("WISP_URL"))
+    with Spinner("checking"):
+        if local:
+            try:
+                settings = config.load(args.home, args.config)
+                checks += _config(settings)
+            except ConfigError as error:
+                checks.append(Check("config", "fail", str(error), "Correct that, then run `wisp up`."))
+        try:
+            for check in _runtime(Client(args), settings):
+                checks.append(check)
+        except Exit as error:
+            fix = "Give the token in runtime.lock." if error.code == BAD_TOKEN else "Start it: `wisp up`."
+            checks.append(Check("runtime", "fail", str(error).partition(": start one")[0], fix))
+            code = error.code
+        if settings:
+            checks += _service(find_home(args), settings)
+    sound = all(check.status != "fail" for check in checks)
+    answer(args, {"ok": sound, "checks": [c._asdict() for c in checks]}, "\n".join(map(_lines, checks)))
+    return code or (0 if sound else FAILED)
+
+
+def _lines(check: Check) -> str:
+    text = check.detail + (f"\nfix: {check.fix}" if check.fix else "")
+    return f"{check.status:6}{check.name:13}" + text.replace("\n", "\n" + " " * 19)
+
+
+def _config(settings: config.Config) -> Iterator[Check]:
+    exists = os.path.exists(settings.file)
+    yield Check("config", "ok", settings.file if exists else "from the environment")
+    if (
+        exists
+        and os.path.dirname(settings.file) != settings.wisp_home
+        and os.stat(settings.file).st_mode & 0o044
+    ):
+        yield Check("config", "warn", "Other users may read it.", "Give it mode 600.")
+    known = {*map(config.variable, config.KEYS), *_OTHER_VARIABLES}
+    for name in sorted(name for name in os.environ.keys() - known if name.startswith("WISP_")):
+        yield Check("config", "warn", f"{name} is not a setting, and is ignored.", "Check its spelling.")
+    lock = os.path.join(settings.wisp_home, home.RUNTIME_LOCK)
+    if (
+        exists
+        and home.address(settings.wisp_home)
+        and os.path.getmtime(settings.file) > os.path.getmtime(lock)
+    ):
+        yield Check("config", "warn", "It has changed since the Runtime started.", _RESTART)
+
+
+def _runtime(client: Client, settings: config.Config | None) -> Iterator[Check]:
+    health, login = status.health(client), client.call("GET", "/v1/auth/status")
+    summary = f"{health['status']} (wisp {health['version']}, {health['kind']}) at {client.url}"
+    if health["status"] == "booting":
+        yield Check("runtime", "fail", summary, status.MOVES["booting"])
+        return
+    yield Check("runtime", "ok", summary)
+    if health["version"] != __version__:
+        yield Check("runtime", "warn", f"This command is version {__version__}.", _RESTART)
+
+    catalog = client.collect("/v1/models", "models")
+    state = status.health(client)["status"]  # asking for the catalog has probed the proxy
+    no_proxy = settings is not None and not (settings.proxy_url or settings.local_model)
+    if state == "login_required" and not no_proxy:
+        yield Check("login", "fail", catalog["fault"] or state, status.MOVES[state])
+    else:
+        yield Check(
+            "login", "ok", f"logged in ({login['method']})" if login["loggedIn"] else "none is needed"
+        )
+    if state == "login_required" and no_proxy:
+        yield Check(
+            "proxy", "fail", "none is configured", "Set proxyUrl or localModel in the config, and restart."
+        )
+    elif state == "proxy_failed":
+        yield Check("proxy", "fail", catalog["fault"] or state, status.MOVES[state])
+    elif state == "ready":
+        yield Check("proxy", "ok", f"models in its catalog: {len(catalog['models'])}")
+        yield from (Check("proxy", "warn", *doubt) for doubt in status.doubts(catalog))
+    yield from _attestation(client.call("GET", "/v1/attestation"))
+
+    found = client.call("POST", "/v1/doctor")
+    if state == "ready" or found["proxyError"]:
+        yield _model(found)
+    if settings and settings.bash_sandbox == "off":
+        yield Check(
+            "sandbox",
+            "warn",
+            "off: allowing bash_run grants everything",
+            "Remove bashSandbox from the config.",
+        )
+    elif found["sandboxFault"]:
+        yield Check("sandbox", "warn", "There is none, so bash_run is not offered.", found["sandboxFault"])
+    else:
+        yield Check("sandbox", "ok", "bash_run can be offered")
+    yield from _connectors(client)
+
+
+def _attestation(gate: dict[str, Any]) -> Iterator[Check]:
+    detail = ": ".join(filter(None, (gate["verdict"], gate["reason"])))
+    if gate["verdict"] in ("unreachable", "rejected"):
+        yield Check("attestation", "fail", detail, status.MOVES["attestation_failed"])
+    elif gate["verdict"] in ("graced", "pending"):
+        yield Check("attestation", "warn", detail, "See `wisp attestation --refresh`.")
+    else:
+        yield Check("attestation", "ok", detail)
+    yield from (Check("attestation", "warn", text, "See `wisp attestation`.") for text in gate["warnings"])
+
+
+def _model(found: dict[str, Any]) -> Check:
+    if found["modelFault"]:
+        said = f"\nThe proxy said: {found['proxyError']}" if found["proxyError"] else ""
+        fix = "Check proxyUrl, model and modelParams in the config, and the account at the proxy."
+        return Check("model", "fail", found["modelFault"] + said, fix)
+    if found["calledTool"]:
+        return Check("model", "ok", f"{found['model']} answered, and called a tool")
+    fix = "Choose a model that can call tools, and turn tool calling on in its server."
+    return Check("model", "warn", f"{found['model']} answered, but called no tool", fix)
+
+
+def _connectors(client: Client) -> Iterator[Check]:
+    connectors = client.collect("/v1/connectors", "connectors")["connectors"]
+    if not connectors:
+        yield Check("connectors", "ok", "none")
+    for connector in connectors:
+        name, path = connector["name"], f"/v1/connectors/{segment(connector['name'])}"
+        try:
+            tools = client.collect(f"{path}/tools", "tools")["tools"]
+        except Refused as refusal:
+            said = client.call("GET", path).get("stderr", "").strip().splitlines()[-5:]
+            fix = f"Repair its server, or `wisp connectors remove {name}` and add it again."
+            yield Check("connectors", "fail", "\n".join([f"{name}: {refusal}", *said]), fix)
+            continue
+        if connector["projects"]:
+            yield Check("connectors", "ok", f"{name}: {len(tools)} tools")
+        else:
+            fix = f"Run `wisp connectors enable {name} --project PATH`."
+            yield Check("connectors", "warn", f"{name} works, but no Project has it.", fix)
+
+
+def _service(folder: str, settings: config.Config) -> Iterator[Check]:
+    shim, unit = service.shim_path(folder), service.unit_of(folder)
+    if not (unit or shim.exists()):
+        yield Check("service", "ok", "not installed; `wisp install` sets it up")
+        return
+    try:
+        version = subprocess.run([shim, "--version"], env={}, capture_output=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        version = b""
+    if version.split()[-1:] != [__version__.encode()]:
+        yield Check("service", "fail", f"{shim} does not start this version of Wisp.", _REINSTALL)
+    elif not unit:
+        yield Check("service", "ok", f"{shim} works, and there is no unit for this home")
+    elif _stop_ms(unit) <= settings.shutdown_drain_timeout_ms:
+        yield Check("service", "fail", "systemd would kill the Runtime before its drain ends.", _REINSTALL)
+    elif not service.systemctl("is-enabled", service.UNIT):
+        yield Check(
+            "service", "warn", "written, but not enabled", "Run `systemctl --user enable --now wisp`."
+        )
+    elif not service.systemctl("is-active", service.UNIT):
+        yield Check("service", "warn", "enabled, but not running", "See `journalctl --user -u wisp`.")
+    elif not service.lingers():
+        yield Check("service", "warn", "It stops when you log out.", f"Run `{service.LINGER}`.")
+    else:
+        yield Check("service", "ok", "enabled and running")
+
+
+def _stop_ms(unit: str) -> int:
+    found = re.search(r"^TimeoutStopSec=([0-9]+)$", unit, re.MULTILINE)
+    return 1000 * int(found[1]) if found else 0
