@@ -13,11 +13,6 @@ from wisp.failures import ConfigError, Refusal, StorageError, ToolError
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 URL = "http://127.0.0.1:1/mcp"
 
 

@@ -12,11 +12,6 @@ from wisp.failures import ToolError
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 async def test_runs_that_begin_together_share_one_process_and_get_their_own_results(tmp_path):
     answers = {}
 
@@ -72,6 +67,20 @@ async def test_a_server_that_is_down_costs_only_its_own_tools_and_comes_back(tmp
 
         (tmp_path / "broken").unlink()
         assert await connectors.tools("demo")
+
+
+@pytest.mark.parametrize(("wary_seconds", "down"), [(60, ["demo"]), (0, [])])
+async def test_runs_wait_for_a_new_start_once_the_last_failure_is_old(
+    tmp_path, monkeypatch, wary_seconds, down
+):
+    monkeypatch.setattr(server, "WARY_SECONDS", wary_seconds)
+    monkeypatch.setattr(server, "BRIEF_WAIT", 0)
+    (tmp_path / "broken").touch()
+    async with registry(tmp_path) as connectors:
+        await connectors.add(scripted(tmp_path))
+        assert await connectors.tools_for(str(tmp_path)) == ([], ["demo"])
+        (tmp_path / "broken").unlink()
+        assert (await connectors.tools_for(str(tmp_path)))[1] == down
 
 
 async def test_a_server_that_never_answers_is_waited_for_once(tmp_path, monkeypatch):

@@ -11,11 +11,6 @@ from wisp.failures import Refusal, ToolError
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 @pytest.mark.parametrize("quirk", ["untidy", "paged", "stateless", *mcp.HANDSHAKE_REVISIONS])
 async def test_every_kind_of_server_gives_the_same_tools_and_results(tmp_path, quirk):
     async with registry(tmp_path) as connectors:

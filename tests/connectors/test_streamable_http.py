@@ -12,11 +12,6 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
 def web():
     with HttpServer() as server:
         yield server
@@ -75,6 +70,7 @@ async def test_a_stream_that_ends_early_is_resumed_from_its_last_event(web, act)
     [
         (Exchange.hang_up, "closed early"),
         (lambda exchange: exchange.answer(502, "<html>"), "HTTP 502"),
+        (lambda exchange: exchange.answer(404), "a session that it still knows"),
         (lambda exchange: exchange.answer(202), "not an MCP reply"),
         (lambda exchange: exchange.answer(200, '{"id":999,"result":{}}'), "not an MCP reply"),
         (lambda exchange: exchange.answer(200, exchange.text("x" * 2**24)), "more than 16 MiB"),
@@ -136,6 +132,30 @@ async def test_a_redirect_to_another_origin_is_refused(web, act):
         with pytest.raises(ToolError, match="another origin"):
             await act({})
     assert stranger.seen == []
+
+
+async def test_a_server_that_names_the_revision_it_wants_gets_it(connectors, web):
+    def initialize(exchange):
+        if exchange.message["params"]["protocolVersion"] == "2025-03-26":
+            return exchange.as_usual()
+        return exchange.answer(
+            400, json.dumps({"error": {"code": -32022, "data": {"supported": ["2025-03-26"]}}})
+        )
+
+    web.script["initialize"] = initialize
+    call = await callers(connectors, {"name": "web", "url": web.url})
+    assert await call["act"]({}) == "acted"
+
+
+async def test_a_failed_listing_does_not_end_the_session_of_a_call_in_flight(connectors, web, act, tmp_path):
+    web.script["tools/call"] = lambda exchange: exchange.rfile.read()
+    web.script["tools/list"] = lambda exchange: exchange.answer(429)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(act, {})
+        await until(lambda: web.got("tools/call"))
+        tools, down = await connectors.tools_for(str(tmp_path))
+        assert (len(tools), down, web.got("DELETE")) == (1, [], [])
+        tasks.cancel_scope.cancel()
 
 
 async def test_refused_credentials_are_named_without_the_servers_words(connectors, web):

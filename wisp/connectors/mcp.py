@@ -29,6 +29,10 @@ _ENVELOPE = {
     "io.modelcontextprotocol/clientInfo": _CLIENT,
     "io.modelcontextprotocol/clientCapabilities": {},
 }
+_HINTS: dict[int | None, str] = {
+    **dict.fromkeys((401, 403), "; check the credentials in its headers"),
+    **dict.fromkeys((404, 405), "; check that its url is a Streamable HTTP endpoint"),
+}
 _OUTER_ID = re.compile(r'^\{[^{]*?"id"\s*:\s*(\d{1,15})\b|"id"\s*:\s*(\d{1,15})\b[^{}]*\}$')
 
 
@@ -40,6 +44,10 @@ class Undelivered(McpError):
     """The request certainly did not reach what it was meant for."""
 
 
+class SessionLost(Undelivered):
+    """The server turned the request away as it would for a session that it has forgotten."""
+
+
 class Refused(McpError):
     """The server said no. `error` is its JSON-RPC error object, if it gave one: not for a log."""
 
@@ -49,8 +57,7 @@ class Refused(McpError):
         code = self.error.get("code")
         self.code = code if type(code) is int and abs(code) < 2**32 else None
         what = f"HTTP {status}" if status else f"error {self.code}" if self.code else "an error"
-        hint = "; check the credentials in its headers" if status in (401, 403) else ""
-        super().__init__(f"it answered with {what}{hint}")
+        super().__init__(f"it answered with {what}{_HINTS.get(status, '')}")
 
 
 class Flood(McpError):

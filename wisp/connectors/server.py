@@ -6,7 +6,7 @@ Runs that begin together share an Inquiry and its deadline, so a silent server d
 """
 
 import math
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 import anyio
@@ -14,15 +14,16 @@ import anyio
 from wisp import log
 from wisp.connectors import offers, results, stdio, streamable_http
 from wisp.connectors.connector import Endpoint, Program, RemoteTool
-from wisp.connectors.mcp import Connection, McpError, Refused, Transport, Undelivered
+from wisp.connectors.mcp import Connection, McpError, Refused, SessionLost, Transport, Undelivered
 from wisp.failures import ToolError
 from wisp.http.client import Client
 from wisp.jsontext import Json
 
 # How long a caller waits for an Inquiry, in seconds. The Inquiry goes on without it.
 START_WAIT = 10.0  # a Run, for a server that is starting
-BRIEF_WAIT = 1.0  # a Run, for a server that is up already or whose last start failed
+BRIEF_WAIT = 1.0  # a Run, for a server that is up already, or has just failed to start
 PATIENT_WAIT = 20.0  # an operator
+WARY_SECONDS = 60.0
 
 # How long a server may take before it is stopped.
 START_TIMEOUT = 60.0
@@ -60,7 +61,7 @@ class Server:
         self._tools: list[RemoteTool] = []
         self._inquiry: Inquiry | None = None
         self._asked = anyio.Event()
-        self._start_failed = False
+        self._wary_until = -math.inf
         self._suspect = False
         self._calls = 0
         self._watchdog = anyio.CancelScope()
@@ -80,8 +81,8 @@ class Server:
     def ask(self) -> Inquiry:
         inquiry = self._inquiry
         if inquiry is None:
-            inquiry = Inquiry(self, BRIEF_WAIT if self._connection or self._start_failed else START_WAIT)
-            self._inquiry = inquiry
+            brief = self._connection or anyio.current_time() < self._wary_until
+            inquiry = self._inquiry = Inquiry(self, BRIEF_WAIT if brief else START_WAIT)
             self._asked.set()
         if self._stopped.is_set():
             self._settle()
@@ -104,7 +105,7 @@ class Server:
             self._settle()
 
     async def _live_once(self) -> None:
-        started = False
+        began, started = anyio.current_time(), False
         try:
             async with self._open() as transport:
                 connection = Connection(transport)
@@ -117,8 +118,10 @@ class Server:
                 await self._serve(connection)
         except Exception as error:
             self._note(error)
-        self._start_failed = not started
         if not started:
+            # Runs that come seldom would rather wait than go without, but not for a server that hangs.
+            now = anyio.current_time()
+            self._wary_until = math.inf if now - began > START_WAIT else now + WARY_SECONDS
             self._settle()
 
     def _open(self) -> AbstractAsyncContextManager[Transport]:
@@ -127,7 +130,7 @@ class Server:
         return streamable_http.connect(self.target, self._client)
 
     async def _serve(self, connection: Connection) -> None:
-        self._connection, self.error = connection, None
+        self._connection, self.error, self._wary_until = connection, None, -math.inf
         log.info("connector.up", connector=self._name, revision=connection.revision)
         try:
             while True:
@@ -185,9 +188,9 @@ class Server:
             result = await self._deliver(tool, arguments)
         except Undelivered as error:
             raise ToolError(f"The call was not made. The Connector {self._name} is down: {error}.") from None
+        except Refused as error:
+            raise ToolError(results.refusal(error, _MAY_HAVE_ACTED)) from None
         except McpError as error:
-            if isinstance(error, Refused):
-                raise ToolError(results.refusal(error, _MAY_HAVE_ACTED)) from None
             raise ToolError(
                 f"The Connector {self._name} gave no result: {error}. {_MAY_HAVE_ACTED}"
             ) from None
@@ -195,13 +198,18 @@ class Server:
 
     async def _deliver(self, tool: Json, arguments: Json) -> Json:
         """Make the call. It goes out a second time only if the first certainly did not reach the tool."""
-        if self._connection and not self._suspect:
-            with suppress(Undelivered):
-                return await self._send(self._connection, tool, arguments)
+        disowned = None
+        if (connection := self._connection) and not self._suspect:
+            try:
+                return await self._send(connection, tool, arguments)
+            except Undelivered as error:
+                disowned = connection if isinstance(error, SessionLost) else None
         with anyio.move_on_after(max(self._call_timeout, START_WAIT)):
             await self.ask().done.wait()
         if not self._connection or self._suspect:
             raise Undelivered(self.error or "it is not answering")
+        if self._connection is disowned:  # the session is alive, so the refusal meant something else
+            raise McpError("it turned the call away, in a session that it still knows")
         return await self._send(self._connection, tool, arguments)
 
     async def _send(self, connection: Connection, tool: Json, arguments: Json) -> Json:

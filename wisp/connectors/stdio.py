@@ -120,7 +120,8 @@ class Pipes:
         with suppress(*_BROKEN):  # `watch` or a timeout will say more than a broken pipe can
             async for message in self._queued:
                 if "method" in message and "id" in message:
-                    if self._closed or message["id"] not in self._pending:  # given up while it was queued
+                    given_up = self._closed or message["id"] not in self._pending
+                    if given_up or self._child.returncode is not None:
                         continue
                     self._pending[message["id"]].written = True
                 await self._child.stdin.send(jsontext.dumps(message).encode() + b"\n")
@@ -147,7 +148,6 @@ class Pipes:
     async def watch(self) -> None:
         """A process that the server started may hold its pipes open, so their end is not enough to go by."""
         code = await self._child.wait()
-        self._queue.close()
         await anyio.sleep(0.05)  # for its last reply and its last words on stderr
         raise self.close(f"it exited with code {code}" if code >= 0 else f"it was killed by signal {-code}")
 

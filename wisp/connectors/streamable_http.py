@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 from wisp import jsontext
 from wisp.connectors import mcp, mirror
 from wisp.connectors.connector import Endpoint
-from wisp.connectors.mcp import Flood, McpError, Refused, Undelivered
+from wisp.connectors.mcp import Flood, McpError, Refused, SessionLost, Undelivered
 from wisp.http import sse
 from wisp.http.client import Client, Origin, Response, TooLarge, TransportError
 from wisp.jsontext import Json
@@ -133,7 +133,7 @@ class Session:
         # The specification says 404. Servers built on the TypeScript SDK's examples say 400, with this code.
         unknown = refused.code == -32000 and "session" in str(refused.error.get("message")).lower()
         if self._id and (response.status == 404 or (response.status == 400 and unknown)):
-            return Undelivered("it no longer knows the session")
+            return SessionLost("it no longer knows the session")
         return refused
 
     async def _read(self, response: Response, progress: _Progress) -> Json | None:
