@@ -1,0 +1,51 @@
+"""An alert on stdin, a draft on stdout. It keeps no state: the Runtime finds everything by the two keys."""
+
+import json
+import os
+import sys
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+
+PROJECT = Path(__file__).resolve().with_name("project")
+LOCK = Path(os.environ.get("WISP_HOME") or "~/.wisp").expanduser() / "runtime.lock"
+
+
+def post(path, body):
+    try:
+        runtime = json.loads(LOCK.read_bytes())
+        connection = HTTPConnection(runtime["url"].removeprefix("http://"))
+        connection.request("POST", path, json.dumps(body), {"Authorization": f"Bearer {runtime['token']}"})
+        response = connection.getresponse()
+        answer = json.load(response)
+    except (OSError, HTTPException) as error:
+        sys.exit(f"No Runtime answered ({error}). It is safe to send this alert again.")
+    if response.status >= 400:
+        sys.exit(answer["error"])
+    return answer
+
+
+def handle(incident, event, text):
+    # An incident is a Session: made by its first alert, and found again by every later one.
+    where = {"projectRoot": str(PROJECT), "origin": "cli", "title": f"incident {incident}"}
+    session = post("/v1/sessions", {"externalKey": f"incident:{incident}", **where})
+
+    # An alert is a Run. Delivered twice, it meets the Run that it started the first time.
+    blocks = [
+        {"type": "text", "text": f"Triage this alert for incident {incident}."},
+        {"type": "text", "text": text, "author": "third_party"},
+    ]
+    run = {"input": blocks, "idempotencyKey": f"incident-{incident}:{event}"}
+    outcome = post(f"/v1/sessions/{session['id']}/runs", run)
+    if outcome["status"] != "completed":
+        sys.exit(outcome["failure"]["message"] if outcome["status"] == "failed" else "The Run was cancelled.")
+
+    # The Runtime drafts and the adapter sends. Yours would post this, or ask a person first.
+    print("".join(char for char in outcome["output"]["text"] if char.isprintable() or char in "\n\t"))
+
+
+try:
+    alert = json.load(sys.stdin.buffer)
+    fields = int(alert["incident"]), alert["event"], alert["text"]
+except (ValueError, KeyError, TypeError):
+    sys.exit('The alert must be JSON with "incident" (a number), "event" and "text".')
+handle(*fields)
