@@ -56,6 +56,7 @@ def test_an_error_status_is_an_outage(status):
         {"tcb_info": "<html>"},
         {"tcb_info": "[]"},
         {"qe_identity": "{}"},
+        {"qe_identity": '{"issueDate":"0001-01-01","nextUpdate":"9999-12-31"}'},
         {"pck_crl": b"<html>"},
         {"root_ca_crl": b""},
     ],

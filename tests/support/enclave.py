@@ -19,6 +19,7 @@ from tests.support.mint import Mint, pccs
 
 MODEL = "enclave/model"
 OUTSIDE_MODEL = "outside/model"
+CUT_OFF = b'{"intel_quote": "04'  # an answer that ends before its stated length
 SIGNER = b"\x5a" * 20
 PINS = {
     name: f"{n:02x}" * 48 for n, name in enumerate(["mrTd", "rtmr0", "rtmr1", "rtmr2", "mrConfigId"], 0xA1)
@@ -175,8 +176,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = value if isinstance(value, bytes) else json.dumps(value).encode()
         self.send_response(status)
         self.send_header("Content-Type", kind)
-        self.send_header("Content-Length", str(len(body)))
-        if not self.server.keep_alive:
+        self.send_header("Content-Length", str(len(body) + (body is CUT_OFF)))
+        if body is CUT_OFF or not self.server.keep_alive:
             self.send_header("Connection", "close")
         self.end_headers()
         self.wfile.write(body)

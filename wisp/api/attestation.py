@@ -6,6 +6,8 @@ from wisp.jsontext import Json
 
 
 def view(wisp: Parts) -> Json:
+    if wisp.channel.attestor:
+        return wisp.channel.attestor.status()
     nothing = dict.fromkeys(("scope", "reason", "checkedAt", "measurements"))
     return {
         "mode": "off",
@@ -22,4 +24,5 @@ async def get_attestation(wisp: Parts, _: Call) -> Response:
 
 
 async def refresh_attestation(wisp: Parts, _: Call) -> Response:
+    await wisp.channel.attest()
     return json_response(view(wisp))

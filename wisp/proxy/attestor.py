@@ -1,6 +1,6 @@
 """Keeps the gate current, and sends requests through it.
 
-`request` is the only way to an attested proxy. The gate is asked about the very connection that would
+`guard` is the only way to an attested proxy. The gate is asked about the very connection that would
 carry the request, after its handshake and before its first byte, so no earlier answer can go stale.
 
 Attestations run one at a time, in the task of `run`. Whoever needs one waits for it, so many Runs share
@@ -9,22 +9,26 @@ one, and a cancelled Run spoils it for nobody.
 
 import math
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
 
 import anyio
 
 from wisp import log
 from wisp.config import Config
 from wisp.failures import Reason, RunFailure, StorageError
-from wisp.http.client import Client, Response, TransportError
+from wisp.http.client import Client
 from wisp.jsontext import Json
-from wisp.proxy import report
-from wisp.proxy.examiner import Examiner, key_of
+from wisp.proxy import exchange, report
+from wisp.proxy.errors import ProxyError
+from wisp.proxy.examiner import Examiner, WithLogin, key_of
+from wisp.proxy.exchange import Route
 from wisp.proxy.gate import Finding, Gate, Proof, Rejection, Scope, Verdict
 from wisp.proxy.ledger import Entry, Ledger
-from wisp.proxy.login import Login
+
+T = TypeVar("T")
 
 FIRST_PAUSE, LAST_PAUSE = 0.25, 15.0  # seconds between attestations while the verdict is not `verified`
 OVERDUE = 60  # seconds by which a round can be late only if the machine slept
@@ -34,6 +38,9 @@ MAX_NEW_KEYS = 16  # that one request may meet
 class _Unvouched(Exception):
     """The gate does not admit this connection, so nothing was sent on it."""
 
+    def __init__(self, key: bytes) -> None:
+        self.key = key
+
 
 @dataclass
 class _Attestation:
@@ -41,17 +48,18 @@ class _Attestation:
     done: anyio.Event = field(default_factory=anyio.Event)
     is_round: bool = False
     new_key: bool = False
-    unasked: TransportError | RunFailure | None = None  # why the endpoint could not be asked
+    silence: RunFailure | None = None  # why the endpoint could not be asked
 
 
 class Attestor:
-    def __init__(self, config: Config, proxy_url: str, client: Client, login: Login, ledger: Ledger) -> None:
+    def __init__(self, config: Config, client: Client, ledger: Ledger, with_login: WithLogin) -> None:
         self.gate = Gate.at_boot(config.re_attest_transient_grace, ledger.entry.rejection)
+        # Called after each attestation, with the cause if the endpoint could not be asked.
+        self.on_attested: Callable[[RunFailure | None], None] = lambda _: None
         self._config = config
-        self._proxy_url = proxy_url
         self._client = client
         self._ledger = ledger
-        self._examiner = Examiner(config, proxy_url, client, login)
+        self._examiner = Examiner(config, client, with_login)
         self._interval = config.re_attest_interval_ms / 1000
         self._next = _Attestation()
         self._current: _Attestation | None = None
@@ -59,53 +67,46 @@ class Attestor:
         self._checked_at: float | None = None
         self._unsaved: str | None = None
         self._verifiable: frozenset[str] | None = None
-        self._listing = anyio.Lock()
 
     # The way through the gate.
 
-    @asynccontextmanager
-    async def request(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes = b"", model: str | None = None
-    ) -> AsyncIterator[Response]:
-        """As `Client.request`, but raises RunFailure rather than send to an unproved key or `model`."""
-        async with AsyncExitStack() as stack:
-            for _ in range(MAX_NEW_KEYS):
-                await self._opened()
-                scope = self.gate.scope
-                if model is not None and scope is Scope.GATEWAY:
-                    await self._check_model(model, headers)
-                    # Else the gateway may serve the name with another model.
-                    headers = {**headers, "x-no-aliasing": "true"}
-                shown = b""
+    @property
+    def blackout(self) -> RunFailure | None:
+        return RunFailure(Reason.ATTESTATION_BLOCKED, self.gate.reason or "") if self.gate.failed else None
 
-                def check_peer(certificate: bytes | None, scope: Scope | None = scope) -> None:
-                    nonlocal shown
-                    shown = key_of(certificate)
-                    if not self.gate.admits(shown) or self.gate.scope is not scope:
-                        raise _Unvouched
-
-                try:
-                    sending = self._client.request(method, url, headers, body, check_peer=check_peer)
-                    response = await stack.enter_async_context(sending)
-                    break
-                except _Unvouched:
-                    if self.gate.open and shown not in self.gate.keys:
-                        await self._attested(new_key=True)
-                except TransportError as error:
-                    self._move(self.gate.after_silence(f"the proxy did not answer: {error}"))
+    async def guard(self, attempt: Callable[[Route], Awaitable[T]], model: str | None, route: Route) -> T:
+        """Make `attempt` on a connection that the gate admits, or raise RunFailure with nothing sent."""
+        for _ in range(MAX_NEW_KEYS):
+            await self._opened()
+            scope, headers = self.gate.scope, route.headers
+            if model is not None and scope is Scope.GATEWAY:
+                await self._check_model(model, route)
+                headers = headers | {"x-no-aliasing": "true"}  # or the name could stand for another model
+            try:
+                return await attempt(Route(route.url, headers, partial(self._check_peer, scope)))
+            except _Unvouched as met:
+                if self.gate.open and not self.gate.admits(met.key):
+                    await self._attested(new_key=True)
+            except ProxyError as error:
+                # What answers next may not be what was attested.
+                if error.reason is Reason.NETWORK and self.gate.open:
+                    self._move(self.gate.after_silence(error.detail))
                     self.wake()
-                    raise
-            else:
-                raise RunFailure(Reason.ATTESTATION_BLOCKED, "every connection shows another TLS key")
-            yield response
+                raise
+        raise RunFailure(Reason.ATTESTATION_BLOCKED, "every connection shows another TLS key")
+
+    def _check_peer(self, scope: Scope | None, certificate: bytes | None) -> None:
+        key = key_of(certificate)
+        if not self.gate.admits(key) or self.gate.scope is not scope:
+            raise _Unvouched(key)
 
     async def _opened(self) -> None:
         """Return with the gate open, or raise."""
-        while not self.gate.failed:
+        while not (blackout := self.blackout):
             if self.gate.open and self._since_round() < self._interval + OVERDUE:
                 return
             await self._attested()
-        raise RunFailure(Reason.ATTESTATION_BLOCKED, self.gate.reason or "")
+        raise blackout
 
     async def _attested(self, *, new_key: bool = False) -> None:
         """Join the attestation that is under way, or ask for one."""
@@ -113,28 +114,24 @@ class Attestor:
         attestation.new_key |= new_key
         attestation.wanted.set()
         await attestation.done.wait()
-        if attestation.unasked and not self.gate.failed:
-            raise attestation.unasked.with_traceback(None)
+        if (silence := attestation.silence) and not self.gate.failed:
+            # Without its status, since a 401 has been dealt with.
+            raise ProxyError(silence.reason, silence.detail)
 
-    async def _check_model(self, model: str, headers: Mapping[str, str]) -> None:
+    async def _check_model(self, model: str, route: Route) -> None:
         """A gateway also forwards to providers outside any enclave; its list says for which models."""
-        async with self._listing:
-            verifiable = self._verifiable
-            if verifiable is None:
-                verifiable = self._verifiable = await self._list_models(headers.get("authorization"))
-        if model not in verifiable:
+        if self._verifiable is None:
+            try:
+                body = await self.guard(partial(exchange.fetch, self._client, report.MODEL_LIST), None, route)
+                self._verifiable = report.verifiable_models(body)
+            except (ProxyError, ValueError) as error:
+                if isinstance(error, ProxyError) and (error.reason is Reason.NETWORK or error.status == 401):
+                    raise
+                raise RunFailure(
+                    Reason.ATTESTATION_BLOCKED, "the gateway's model list cannot be read"
+                ) from None
+        if model not in self._verifiable:
             raise RunFailure(Reason.ATTESTATION_BLOCKED, "the gateway does not mark this model verifiable")
-
-    async def _list_models(self, authorization: str | None) -> frozenset[str]:
-        headers = {"authorization": authorization} if authorization else {}
-        async with self.request("GET", report.model_list_url(self._proxy_url), headers) as response:
-            body = await response.read(report.MAX_BYTES)
-        with suppress(ValueError):
-            if response.status == 200:
-                return report.verifiable_models(body)
-        raise RunFailure(
-            Reason.ATTESTATION_BLOCKED, f"the gateway's model list cannot be read, HTTP {response.status}"
-        )
 
     # Attesting.
 
@@ -173,26 +170,29 @@ class Attestor:
             await self._client.aclose()  # each idle connection with a retired key would cost an attestation
         try:
             finding = await self._examiner.examine(self.gate.keys if seeking else frozenset())
-        except TransportError as error:
-            attestation.unasked = error
-            self._move(self.gate.after_silence(f"the proxy did not answer: {error}"))
         except RunFailure as failure:
-            attestation.unasked = failure
-            self._move(self.gate.after_silence(failure.detail))
+            attestation.silence = failure
+        except Exception as error:  # a fault here shuts the gate, and leaves the rest of the Runtime up
+            log.error("attestation.crashed", error)
+            attestation.silence = RunFailure(Reason.INTERNAL, "the attestation could not be carried out")
         else:
             await self._accept(finding, is_round)
+        if attestation.silence:
+            self._move(self.gate.after_silence(attestation.silence.detail))
         if is_round:
             self._last_round = (time.monotonic(), time.time())
+        self.on_attested(attestation.silence)
 
     async def _accept(self, finding: Finding, is_round: bool) -> None:
-        if isinstance(finding, Rejection):  # shut at once, but show the verdict only when it is on disk
+        # Shut at once, but show the verdict only when it is on disk.
+        if isinstance(finding, Rejection) and self.gate.open:
             self.gate = self.gate.after_silence("a verdict is being recorded")
         quoted = self._ledger.entry.quoted or self._examiner.quoted
         try:
             await self._ledger.keep(Entry(quoted, self.gate.after(finding, is_round=is_round).rejection))
             self._unsaved = None
         except StorageError as error:  # the next attestation tries again
-            log.error("attestation.unsaved", cause=None, detail=str(error))
+            log.error("attestation.unsaved", detail=str(error))
             self._unsaved = str(error)
         if isinstance(finding, Proof):
             self._verifiable = None

@@ -1,8 +1,12 @@
-"""The one door to the model: the login, retries, and the Runtime's five states."""
+"""The one door to the model: the login, the attestation gate, retries, and the Runtime's five states.
+
+A request needs a Route, and gets one only from `_send`. So the gate is asked at every attempt.
+"""
 
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
@@ -13,7 +17,7 @@ from wisp.config import Config
 from wisp.failures import Reason, RunFailure, WispError
 from wisp.http.client import Client
 from wisp.jsontext import Json
-from wisp.proxy import exchange
+from wisp.proxy import catalog, exchange, mode
 from wisp.proxy.catalog import Catalog, Model
 from wisp.proxy.errors import ProxyError
 from wisp.proxy.exchange import Route
@@ -57,11 +61,17 @@ class Channel:
         self._probe_soon = anyio.Event()
         self._logged_state = State.BOOTING
         login.on_change = self._login_changed
+        # The request for a quote is the one that cannot wait for the gate. It holds nothing but a nonce.
+        self.attestor = mode.attestor_for(config, client, partial(self._with_login, "quote"))
+        if self.attestor:
+            self.attestor.on_attested = self._attested
 
     @property
     def state(self) -> State:
         if self._login.missing or not (self._config.proxy_url or self._local):
             return State.LOGIN_REQUIRED
+        if self._blackout:
+            return State.ATTESTATION_FAILED
         if self._fault:
             return State.PROXY_FAILED
         return State.READY if self._probed.is_set() else State.BOOTING
@@ -73,7 +83,11 @@ class Channel:
             return RunFailure(Reason.NOT_ENTITLED, "no proxy is configured: set proxyUrl or localModel")
         if self._login.missing:
             return RunFailure(Reason.NOT_ENTITLED, "the proxy needs a login: run `wisp login`")
-        return self._fault
+        return self._blackout or self._fault
+
+    @property
+    def _blackout(self) -> RunFailure | None:
+        return self.attestor.blackout if self.attestor else None
 
     async def choose(self, preference: str | None) -> Model:
         """The model for a Run. Waits through `booting`."""
@@ -109,7 +123,7 @@ class Channel:
                 metrics.MODEL_SECONDS.observe(time.monotonic() - began)
 
         try:
-            reply = await self._with_retries(lambda: self._with_login("chat", attempt))
+            reply = await self._with_retries(lambda: self._send("chat", attempt, model.id))
         except RunFailure as failure:
             if failure.reason in (Reason.NETWORK, Reason.SERVER_ERROR):
                 self._probe_soon.set()
@@ -125,17 +139,25 @@ class Channel:
         if not (self._config.proxy_url or self._served):
             return
         try:
-            if self._served or not self._config.require_login or await self._login.token():
-                await self._fetch_catalog()
+            await self._fetch_catalog()
         except RunFailure as failure:
-            self._settle(failure)
+            self._settle(None if self._blackout else failure)
             self._probe_soon.set()
+
+    async def attest(self) -> None:
+        """Attest now, and let the state catch up with the verdict."""
+        if self.attestor:
+            await self.attestor.refresh()
+            if self.attestor.gate.open and self.state is not State.READY:
+                await self.probe()
 
     async def run(self) -> None:
         """Keep the state true, for as long as the Runtime lives."""
         async with anyio.create_task_group() as tasks:
             if self._local:
                 tasks.start_soon(self._keep_serving, self._local)
+            if self.attestor:
+                tasks.start_soon(self.attestor.run)
             pause = FIRST_PROBE_SECONDS
             while True:
                 await self.probe()
@@ -166,7 +188,7 @@ class Channel:
             await anyio.sleep(pause)
 
     async def _fetch_catalog(self) -> None:
-        windows = await self._with_login("catalog", lambda route: exchange.fetch_catalog(self._client, route))
+        windows = catalog.parse(await self._send("catalog", partial(exchange.fetch, self._client, "/models")))
         self.catalog = Catalog(self._config, windows, not self._served or self._served.supports_tools)
         self._settle(None)
 
@@ -185,6 +207,13 @@ class Channel:
             await anyio.sleep(pause)
         raise AssertionError
 
+    async def _send(
+        self, purpose: str, attempt: Callable[[Route], Awaitable[T]], model: str | None = None
+    ) -> T:
+        if self.attestor:
+            attempt = partial(self.attestor.guard, attempt, model)
+        return await self._with_login(purpose, attempt)
+
     async def _with_login(
         self, purpose: str, attempt: Callable[[Route], Awaitable[T]], refreshed: bool = False
     ) -> T:
@@ -196,6 +225,8 @@ class Channel:
                 Reason.NETWORK, self._fault.detail if self._fault else "the embedded model is loading"
             )
         token = await self._login.token()
+        if token is None and self._config.require_login:
+            self._require_login()
         try:
             result = await attempt(
                 Route(self._config.proxy_url, {"authorization": f"Bearer {token}"} if token else {})
@@ -219,11 +250,27 @@ class Channel:
 
     def _login_changed(self) -> None:
         if not self._login.missing:  # what the proxy said to the last login no longer counts
-            self._fault = None
-            self._probed.set()
-            self._probed = anyio.Event()
-            self._probe_soon.set()
+            self._boot_again()
+            if self.attestor and not self.attestor.gate.open:
+                self.attestor.wake()
         self._log_state()
+
+    def _attested(self, silence: RunFailure | None) -> None:
+        if self._blackout:  # the proxy answers, so its verdict is all that is wrong with it
+            self._settle(None)
+        elif silence:
+            if not self._fault:
+                self._probe_soon.set()
+            self._settle(silence)
+        elif not (self.catalog or self._fault):
+            self._boot_again()
+        self._log_state()
+
+    def _boot_again(self) -> None:
+        self._fault = None
+        self._probed.set()
+        self._probed = anyio.Event()
+        self._probe_soon.set()
 
     def _settle(self, fault: RunFailure | None) -> None:
         self._fault = fault

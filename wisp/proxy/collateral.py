@@ -6,7 +6,7 @@ certificate that is not yet verified, and reports an outage as it reports a forg
 
 import re
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from urllib.parse import unquote
 
 import anyio
@@ -53,10 +53,11 @@ class Collateral:
             }
         except (ValueError, LookupError, TypeError):
             raise Unavailable("the collateral has no readable dates") from None
+        moment = datetime.fromtimestamp(now, UTC)
         for name, (start, end) in periods.items():
-            if now < start.timestamp():
+            if moment < start:
                 raise Unavailable(f"the collateral's {name} is dated in the future: check this clock")
-            if now >= end.timestamp():
+            if moment >= end:
                 raise Unavailable(f"the collateral's {name} has expired")
 
 
@@ -115,4 +116,7 @@ def _signed(body: bytes, name: str) -> tuple[str, bytes]:
 
 def _period(document: str) -> tuple[datetime, datetime]:
     fields = jsontext.loads(document)
-    return datetime.fromisoformat(fields["issueDate"]), datetime.fromisoformat(fields["nextUpdate"])
+    start, end = (datetime.fromisoformat(fields[name]) for name in ("issueDate", "nextUpdate"))
+    if not (start.tzinfo and end.tzinfo):
+        raise ValueError("no time zone")
+    return start, end

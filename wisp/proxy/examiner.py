@@ -2,17 +2,20 @@
 
 import secrets
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 
 from wisp.config import Config
-from wisp.failures import ConfigError, Reason, RunFailure
+from wisp.failures import ConfigError, Reason
 from wisp.http.client import Client, TooLarge, TransportError
 from wisp.proxy import collateral, der, report
+from wisp.proxy.errors import ProxyError
+from wisp.proxy.exchange import Route
 from wisp.proxy.gate import Finding, Proof, Rejection, TransportFailure
-from wisp.proxy.login import Login
 from wisp.proxy.tdx import Policy, Quote, Rejected
 
 TIMEOUT = 30
@@ -30,25 +33,27 @@ class _Answer:
     body: bytes | None  # None if it broke off
 
 
+# Makes a request with the login's bearer, and deals with a 401.
+WithLogin = Callable[[Callable[[Route], Awaitable[_Answer]]], Awaitable[_Answer]]
+
+
 class Examiner:
-    def __init__(self, config: Config, proxy_url: str, client: Client, login: Login) -> None:
+    def __init__(self, config: Config, client: Client, with_login: WithLogin) -> None:
         self.quoted = False
         self.measurements: dict[str, str] | None = None
         self._config = config
-        self._proxy_url = proxy_url
         self._client = client
-        self._login = login
-        self._login_refused = False
+        self._with_login = with_login
         root = _read_root(config.attestation_root_ca) if config.attestation_root_ca else None
         self._policy = Policy(config.attestation_measurements, config.attestation_tcb_statuses, root)
 
     async def examine(self, known: frozenset[bytes]) -> Finding:
         """Attest the endpoint, by preference a backend whose key is not `known`.
 
-        Raises TransportError if it does not answer at all, and RunFailure for want of a login.
+        Raises RunFailure if it cannot be asked: it does not answer at all, or there is no login.
         """
         nonce = secrets.token_bytes(32)
-        answer = await self._ask_logged_in(nonce, known)
+        answer = await self._with_login(partial(self._seek, nonce, known))
         if answer.status in (408, 429) or answer.status >= 500:
             return TransportFailure(answer.key, f"the attestation route answered HTTP {answer.status}")
         if answer.body is None:
@@ -78,43 +83,29 @@ class Examiner:
             return str(outage)
         return None
 
-    async def _ask_logged_in(self, nonce: bytes, known: frozenset[bytes]) -> _Answer:
-        for is_last in (False, True):
-            token = await self._login.token()
-            if token is None and self._config.require_login:
-                break
-            answer = await self._seek(nonce, token, known)
-            if answer.status != 401:
-                # A model host asks for no key on this route, so a 200 undoes only this route's own 401.
-                if answer.status == 200 and self._login_refused:
-                    self._login_refused = False
-                    self._login.accepted()
-                return answer
-            self._login_refused = True
-            if is_last:
-                self._login.lost(token)
-            elif not await self._login.refused(token):
-                break
-        raise RunFailure(Reason.NOT_ENTITLED, "attestation needs a login; run `wisp login`")
+    async def _seek(self, nonce: bytes, known: frozenset[bytes], route: Route) -> _Answer:
+        try:
+            for _ in range(MAX_PASSED_OVER if known else 0):
+                with suppress(_Known):
+                    return await self._ask(nonce, known, route)
+            return await self._ask(nonce, frozenset(), route)
+        except TransportError as error:
+            raise ProxyError(Reason.NETWORK, str(error)) from None
 
-    async def _seek(self, nonce: bytes, token: str | None, known: frozenset[bytes]) -> _Answer:
-        for _ in range(MAX_PASSED_OVER if known else 0):
-            with suppress(_Known):
-                return await self._ask(nonce, token, known)
-        return await self._ask(nonce, token, frozenset())
-
-    async def _ask(self, nonce: bytes, token: str | None, known: frozenset[bytes]) -> _Answer:
+    async def _ask(self, nonce: bytes, known: frozenset[bytes], route: Route) -> _Answer:
         def pass_over_known(certificate: bytes | None) -> None:
             if key_of(certificate) in known:
                 raise _Known
 
-        url = report.url(self._proxy_url, nonce)
-        headers = {"authorization": f"Bearer {token}"} if token else {}
         response = body = None
         with anyio.move_on_after(TIMEOUT):
             # On a new connection: an idle one may show a key that the endpoint has since replaced.
             async with self._client.request(
-                "GET", url, headers, check_peer=pass_over_known, at_most_once=True
+                "GET",
+                route.url + report.path(nonce),
+                route.headers,
+                check_peer=pass_over_known,
+                at_most_once=True,
             ) as response:
                 try:
                     body = await response.read(report.MAX_BYTES)
@@ -123,7 +114,9 @@ class Examiner:
                 except TransportError:
                     pass
         if response is None:
-            raise TransportError("it did not answer in time", sent=True)
+            raise ProxyError(Reason.NETWORK, f"no attestation came within {TIMEOUT} s")
+        if response.status == 401:
+            raise ProxyError(Reason.NOT_ENTITLED, "the attestation route answered HTTP 401", status=401)
         return _Answer(key_of(response.peer_certificate), response.status, body)
 
 

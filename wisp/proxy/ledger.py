@@ -27,7 +27,7 @@ class Ledger:
     """One origin's entry. Those of other origins are kept as they are, for when `proxyUrl` goes back."""
 
     def __init__(self, home: str, proxy_url: str) -> None:
-        self.origin = _canonical(Origin.of(proxy_url))
+        self._origin = _canonical(Origin.of(proxy_url))
         self._file = SecretFile(home, FILE)
         try:
             origins = self._file.read().get("origins", {})
@@ -38,12 +38,12 @@ class Ledger:
     @property
     def entry(self) -> Entry:
         """As it is on disk."""
-        return self._entries.get(self.origin, Entry())
+        return self._entries.get(self._origin, Entry())
 
     async def keep(self, entry: Entry) -> None:
         """Raises StorageError."""
         if entry != self.entry:
-            entries = self._entries | {self.origin: entry}
+            entries = self._entries | {self._origin: entry}
             await self._file.write({"origins": {origin: asdict(kept) for origin, kept in entries.items()}})
             self._entries = entries
 

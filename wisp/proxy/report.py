@@ -7,6 +7,7 @@ from wisp.proxy.gate import Scope
 from wisp.proxy.tdx import Rejected
 
 MAX_BYTES = 8 * 2**20  # a model host adds its event log and GPU evidence, twice over
+MODEL_LIST = "/model/list?limit=1000"  # a page holds 100 unless told otherwise; the whole is a few dozen
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,10 +17,8 @@ class Report:
     signer: bytes
 
 
-def url(proxy_url: str, nonce: bytes) -> str:
-    return (
-        f"{proxy_url}/attestation/report?nonce={nonce.hex()}&signing_algo=ecdsa&include_tls_fingerprint=true"
-    )
+def path(nonce: bytes) -> str:
+    return f"/attestation/report?nonce={nonce.hex()}&signing_algo=ecdsa&include_tls_fingerprint=true"
 
 
 def parse(status: int, body: bytes) -> Report:
@@ -38,11 +37,6 @@ def parse(status: int, body: bytes) -> Report:
     except (ValueError, LookupError, TypeError, AttributeError):
         raise Rejected("the endpoint has no attestation route that answers with a readable quote") from None
     return Report(Scope.GATEWAY if gateway else Scope.MODEL, quote, signer)
-
-
-def model_list_url(proxy_url: str) -> str:
-    # A page holds 100 unless told otherwise. The whole list is a few dozen.
-    return f"{proxy_url}/model/list?limit=1000"
 
 
 def verifiable_models(body: bytes) -> frozenset[str]:

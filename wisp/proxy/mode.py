@@ -1,0 +1,35 @@
+"""`attestationMode`: whether a config may start with it. With `off`, the verifier is never imported."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from wisp.config import Config
+from wisp.failures import ConfigError
+from wisp.http.client import Client, Origin
+from wisp.proxy.ledger import Ledger
+
+if TYPE_CHECKING:
+    from wisp.proxy.attestor import Attestor
+    from wisp.proxy.examiner import WithLogin
+
+
+def attestor_for(config: Config, client: Client, with_login: "WithLogin") -> "Attestor | None":
+    """None when attestation is off. Raises ConfigError."""
+    if config.attestation_mode == "off":
+        if config.proxy_url and Ledger(config.wisp_home, config.proxy_url).entry.quoted:
+            raise ConfigError(
+                f"attestationMode cannot be off for {Origin.of(config.proxy_url)},"
+                " which has shown this home a quote: set it to enforce"
+            )
+        return None
+    if not config.proxy_url or Origin.of(config.proxy_url).scheme != "https":
+        raise ConfigError(
+            "attestationMode enforce needs an https proxyUrl, since a quote vouches for a TLS key"
+        )
+    if not find_spec("dcap_qvl"):
+        raise ConfigError(
+            "attestationMode enforce needs the extra `attest`: pip install 'wisp-runtime[attest]'"
+        )
+    from wisp.proxy.attestor import Attestor
+
+    return Attestor(config, client, Ledger(config.wisp_home, config.proxy_url), with_login)
