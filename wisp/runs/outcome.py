@@ -40,6 +40,9 @@ class Tally:
         outcome = json.loads(earlier.outcome or "{}")
         return cls(tool_calls=outcome["toolCalls"], artifacts=outcome["artifacts"])
 
+    def warn(self, code: str, names: list[str]) -> None:
+        self.warnings += [{"code": code, "name": name} for name in names]
+
     def outcome(self, run: Run, ending: Ending) -> str:
         outcome: Json = {
             "runId": run.id,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from wisp.config import Config
 from wisp.failures import Reason, RunFailure
 from wisp.proxy.channel import Channel
-from wisp.runs.context import Context, visible
+from wisp.runs.context import BYTES_PER_TOKEN, Context, visible
 from wisp.runs.journal import Journal
 from wisp.runs.projects import Projects
 from wisp.runs.prompt import system_prompt
@@ -30,16 +30,14 @@ class Agent:
         model = await self.channel.choose(journal.run.model_preference)
         project = await self.projects.read(project_root)
         tools, down = await self.supply.tools_for(project_root) if model.supports_tools else ([], [])
-        journal.tally.warnings += [
-            *project.warnings,
-            *({"code": "connector_unavailable", "name": n} for n in down),
-        ]
-
         toolbox = Toolbox(journal.run, project, tools, self.store, config.max_tool_result_chars)
-        system = system_prompt(project, bool(toolbox.offered))
-        context = Context(system, model.id, memory, visible(stored))
-        window = Window(config, self.channel, model, toolbox.offered, journal)
+        offer = toolbox.offer(model.window * BYTES_PER_TOKEN // 2)
+        journal.tally.warnings += project.warnings
+        journal.tally.warn("connector_unavailable", down)
+        journal.tally.warn("tools_omitted", offer.short_changed)
 
+        context = Context(system_prompt(project, bool(offer.json)), model.id, memory, visible(stored))
+        window = Window(config, self.channel, model, offer.json, journal)
         calls_left = config.tool_call_limit
         for _ in range(config.graph_recursion_limit):
             reply = await window.ask(context)

@@ -1,9 +1,7 @@
-"""Which tools exist for a Project, and how the model is told of them."""
+"""Which tools exist for a Project."""
 
-from collections.abc import Iterable
 from functools import lru_cache
 
-from wisp import jsontext
 from wisp.config import Config
 from wisp.connectors.registry import Connectors, RemoteTool
 from wisp.jsontext import Json
@@ -25,21 +23,10 @@ class Supply:
         return [*FILE_TOOLS, *([shell] if shell else []), SKILL_LOAD, *map(_adopt, remote)], down
 
 
-def offer(tools: Iterable[Tool]) -> str:
-    """The `tools` array of a model request, or "" for none."""
-    entries = ",".join(map(_entry, tools))
-    return entries and f"[{entries}]"
-
-
-@lru_cache(maxsize=1024)
-def _entry(tool: Tool) -> str:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return jsontext.dumps({"type": "function", "function": function})
-
-
 @lru_cache(maxsize=1024)
 def _adopt(remote: RemoteTool) -> Tool:
     async def run(_: Project, arguments: Json) -> Result:
         return Result(await remote.call(arguments))
 
-    return Tool(remote.name, remote.description, remote.parameters, run, remote.read_only, foreign=True)
+    connector = remote.name.split("__")[1]
+    return Tool(remote.name, remote.description, remote.parameters, run, remote.read_only, connector)

@@ -22,4 +22,4 @@ class Tool:
     parameters: Json
     run: Callable[[Project, Json], Awaitable[Result]]
     read_only: bool = False
-    foreign: bool = False  # a Connector's: its schema is never run, and its results are sanitised
+    connector: str | None = None  # a Connector's schemas are never run, and its results are sanitised

@@ -18,8 +18,8 @@ from wisp.sanitize import clip, defuse, sanitize
 from wisp.schema import Checker
 from wisp.store import Store
 from wisp.store.database import Change
+from wisp.tools.offer import Offer, make_offer
 from wisp.tools.rules import decide
-from wisp.tools.supply import offer
 from wisp.tools.tool import Tool
 
 MAX_SIDE_BY_SIDE = 8
@@ -51,7 +51,7 @@ class Recorder(Protocol):
 
 
 class Toolbox:
-    """One Run's tools. What is offered is fixed for the Run, and the Rules are read at each call."""
+    """One Run's tools. They are fixed for the Run, and the Rules are read afresh at each call."""
 
     def __init__(
         self, run: Run, project: Project, tools: Sequence[Tool], store: Store, max_chars: int
@@ -61,7 +61,9 @@ class Toolbox:
         self._tools = {tool.name: tool for tool in tools}
         self._store = store
         self._max_chars = max_chars
-        self.offered = offer(tool for tool in tools if self._decide(tool) is not Decision.DENY)
+
+    def offer(self, max_chars: int) -> Offer:
+        return make_offer({tool: self._decide(tool) for tool in self._tools.values()}, max_chars)
 
     async def call(self, calls: Sequence[ToolCall], recorder: Recorder) -> None:
         """Give each call its result, in order. Raises only for a cancel or a home that cannot be written."""
@@ -105,7 +107,7 @@ class Toolbox:
             )
         arguments: Json = json.loads(call.arguments or "{}")
         declared = tool.parameters.get("properties", {})
-        if not tool.foreign:  # models write null for what they mean to leave out
+        if not tool.connector:  # models write null for what they mean to leave out
             arguments = {name: value for name, value in arguments.items() if value is not None}
         shape = {
             name: _JSON_TYPES.get(type(value), "null")
@@ -119,7 +121,7 @@ class Toolbox:
             return Attempt(
                 call.id, record, "Error: not run. The arguments were cut off, or are not a JSON object."
             )
-        if not tool.foreign and (fault := _checker(tool).fault(arguments)):
+        if not tool.connector and (fault := _checker(tool).fault(arguments)):
             return Attempt(call.id, record, f"Error: not run. The arguments are invalid: {fault}")
         return Attempt(call.id, record, cleared=(tool, arguments))
 
@@ -141,7 +143,7 @@ class Toolbox:
             attempt.record = attempt.record._replace(
                 ok=ok, duration_ms=round(1000 * (time.monotonic() - began))
             )
-        clean = sanitize if tool.foreign else defuse
+        clean = sanitize if tool.connector else defuse
         attempt.result = clean(jsontext.mend(clip(text, self._max_chars)))
 
 
