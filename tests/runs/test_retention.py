@@ -1,0 +1,47 @@
+from tests.support.proxy import Hold, call, error
+from tests.support.runtime import eventually
+
+
+def holds(wisp, word):
+    return any(word in file.read_bytes() for file in wisp.home.rglob("*") if file.is_file())
+
+
+def test_an_idle_history_is_erased_and_the_session_and_its_key_stay(start, proxy):
+    wisp = start(historyRetentionMs=200)
+    proxy.script(hold := Hold())
+    busy = wisp.run("busy", wait=False)["sessionId"]
+    hold.wait()
+    wisp.run("persimmon", session := wisp.session(externalKey="chat"))
+    eventually(lambda: not wisp.history(session) and not holds(wisp, b"persimmon"))
+    assert wisp.history(busy) == [("user", "busy")]
+    assert wisp.session(externalKey="chat") == session
+    assert wisp.run("afresh", session)["status"] == "completed" and len(proxy.messages) == 2
+    hold.release()
+
+
+def test_a_turn_whose_history_is_erased_is_not_continued(start, proxy):
+    wisp = start(historyRetentionMs=200)
+    proxy.script(call("fs_list"), error(402))
+    failed = wisp.run(session=(session := wisp.session()), idempotencyKey="k")
+    eventually(lambda: not wisp.history(session))
+    assert wisp.run(session=session, idempotencyKey="k") == failed
+
+
+def test_a_record_lasts_as_long_as_its_key_and_then_goes(start):
+    wisp = start(runRecordRetentionMs=1, historyRetentionMs=200)
+    kept = wisp.run(idempotencyKey="k")
+    eventually(lambda: not wisp.history(kept["sessionId"]))  # so the sweeper has been by
+    assert wisp.get(f"/v1/runs/{kept['runId']}") == kept
+    wisp.restart(idempotencyTtlMs=1)
+    eventually(lambda: wisp.request("GET", f"/v1/runs/{kept['runId']}").status == 404)
+
+
+def test_a_turn_keeps_its_first_record_while_a_retry_is_under_way(start, proxy):
+    wisp = start()
+    proxy.script(error(402), "unrelated", hold := Hold())
+    failed, unrelated = wisp.run(idempotencyKey="k"), wisp.run()
+    wisp.restart(runRecordRetentionMs=2000, idempotencyTtlMs=1)
+    retry = wisp.post(f"/v1/runs/{failed['runId']}/retry", {"wait": False})
+    eventually(lambda: wisp.request("GET", f"/v1/runs/{unrelated['runId']}").status == 404)
+    assert wisp.run(session=failed["sessionId"], idempotencyKey="k", wait=False)["runId"] == retry["runId"]
+    hold.release()
