@@ -13,7 +13,7 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 def _finite(literal: str) -> float:
     if not math.isfinite(number := float(literal)):
-        raise ValueError("a number is not finite")
+        raise ValueError
     return number
 
 
@@ -39,10 +39,14 @@ def loads(data: bytes | str, *, keep_surrogates: bool = False) -> Any:
     `keep_surrogates` is for a caller that joins fragments and calls `mend` on the whole.
     """
     try:
-        text = data if isinstance(data, str) else data.decode("utf-8-sig")
+        text = mend(data) if isinstance(data, str) else data.decode("utf-8-sig")
         value = _decode(text)
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8") from None
+    except json.JSONDecodeError:
+        raise
+    except ValueError:  # from `_finite`, or from `int`, which takes only so many digits
+        raise ValueError("a number is out of range") from None
     except RecursionError:
         raise ValueError(f"it nests deeper than {MAX_DEPTH} levels") from None
     if text.count("[") + text.count("{") > MAX_DEPTH:

@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import sys
+import threading
 import time
 import traceback
 from contextvars import ContextVar
@@ -33,6 +35,9 @@ def setup(level: str, form: str, file: str | None = None) -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     logging.raiseExceptions = False  # a full disk must not turn log lines into tracebacks
+    # Python would print these two with their text.
+    threading.excepthook = lambda failure: error("thread.crashed", failure.exc_value)
+    sys.unraisablehook = lambda failure: error("cleanup.failed", failure.exc_value)
     _logger.setLevel(level.upper())
 
 

@@ -28,7 +28,7 @@ class App:
 
     async def __call__(self, request: Request) -> Response:
         # A web page can reach loopback by pointing its own name at it, but cannot forge the Host.
-        if not _is_local(request.headers.get("host", "localhost")[:64]):
+        if not _is_local(request.headers.get("host", "localhost")):
             raise Refusal(403, "forbidden_host", "The Host must be a loopback address.")
         if request.path not in self._router.public_paths and not self._authorised(request):
             advice = "The bearer token is missing or wrong; runtime.lock has it."

@@ -75,11 +75,11 @@ async def get_artifact(wisp: Parts, call: Call) -> Response:
 
 
 async def stream_events(wisp: Parts, call: Call) -> Response:
-    after = call.headers.get("last-event-id") or "0"
-    if not _NUMBER.fullmatch(after):
-        raise invalid("Last-Event-ID must be the id of an event.")
-    events = wisp.executor.events(_find(wisp, call))
-    return Response(200, events.follow(int(after)), "text/event-stream", (("Cache-Control", "no-store"),))
+    after, events = call.headers.get("last-event-id") or "0", wisp.executor.events(_find(wisp, call))
+    if not _NUMBER.fullmatch(after) or int(after) >= events.next_id:  # or it would miss the final event
+        raise invalid("Last-Event-ID must be the id of one of this Run's events.")
+    stream = events.follow(int(after))
+    return Response(200, stream, "text/event-stream; charset=utf-8", (("Cache-Control", "no-store"),))
 
 
 def _find(wisp: Parts, call: Call) -> Run:

@@ -18,6 +18,8 @@ from wisp import __version__
 CONNECT_TIMEOUT = 15
 IDLE_SECONDS = 30  # past this, a NAT may have dropped the connection without telling either end
 MAX_IDLE = 64
+MAX_HEAD_BYTES = 100 * 2**10
+_BUFFERED = 2**16  # what the system takes from us whether or not the peer reads
 
 # Given the peer's DER certificate (None without TLS) before each request; raises to stop it.
 PeerCheck = Callable[[bytes | None], None]
@@ -65,20 +67,42 @@ class _Connection:
     def __init__(self, stream: ByteStream, certificate: bytes | None = None) -> None:
         self.stream = stream
         self.certificate = certificate
-        self.http = h11.Connection(h11.CLIENT)
+        self.http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_BYTES)
         self.idle_since = 0.0
+        self.all_sent = False
 
-    async def exchange(self, request: h11.Request, body: bytes) -> h11.Response:
+    async def exchange(self, request: h11.Request, body: bytes) -> "Response":
         events = (request, h11.Data(body), h11.EndOfMessage())
-        # A server may refuse a large body and close early; its answer says more than the failed write.
-        with suppress(*_BROKEN):
-            await self.stream.send(b"".join(self.http.send(event) or b"" for event in events))
+        data, self.all_sent = b"".join(self.http.send(event) or b"" for event in events), False
+        if len(data) <= _BUFFERED:
+            await self._send(data)
+            return await self._read_head()
+        # A server may refuse a large body without reading it, and only a client that is listening hears why.
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._send, data)
+                response = await self._read_head()
+                if response.status >= 300 and not self.all_sent:
+                    await response.read_ahead()  # a cancelled write leaves a TLS stream unreadable
+                    tasks.cancel_scope.cancel()
+        except* TransportError as errors:
+            failure = errors.exceptions[0]
+        else:
+            return response
+        raise failure
+
+    async def _send(self, data: bytes) -> None:
+        with suppress(*_BROKEN):  # the answer, or the lack of one, says more than the failed write
+            await self.stream.send(data)
+            self.all_sent = True
+
+    async def _read_head(self) -> "Response":
         while not isinstance(event := self.next_event(), h11.Response):
             if event is h11.NEED_DATA:
                 await self.receive()
             elif not isinstance(event, h11.InformationalResponse):
                 raise TransportError("the connection closed early", sent=True)
-        return event
+        return Response(event, self)
 
     def next_event(self) -> object:
         try:
@@ -108,14 +132,20 @@ class Response:
         self.headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
         self.peer_certificate = connection.certificate
         self._connection = connection
+        self._ahead = b""
 
     @property
     def complete(self) -> bool:
-        return self._connection.http.their_state is not h11.SEND_BODY
+        return not self._ahead and self._connection.http.their_state is not h11.SEND_BODY
+
+    async def read_ahead(self) -> None:
+        with suppress(TransportError):
+            self._ahead = await self.read(_BUFFERED)
 
     async def receive(self) -> bytes:
         """As much of the body as has arrived, waiting for some; b"" at its end."""
-        parts: list[bytes] = []
+        parts = [self._ahead] if self._ahead else []
+        self._ahead = b""
         while not self.complete:
             event = self._connection.next_event()
             if isinstance(event, h11.Data):
@@ -161,20 +191,20 @@ class Client:
         origin, request = _prepare(method, url, headers or {}, len(body))
         connection = None if at_most_once else await self._reuse(origin)
         try:
-            head = None
+            response = None
             if connection:
                 if check_peer:
                     check_peer(connection.certificate)
-                try:
-                    head = await connection.exchange(request, body)
-                except TransportError:
+                with suppress(TransportError):
+                    response = await connection.exchange(request, body)
+            if response is None or response.status == 408:  # how some servers close an idle connection
+                if connection:
                     await connection.close()
-            if connection is None or head is None:
                 connection = await self._connect(origin)
                 if check_peer:
                     check_peer(connection.certificate)
-                head = await connection.exchange(request, body)
-            yield Response(head, connection)
+                response = await connection.exchange(request, body)
+            yield response
         finally:
             if connection:
                 await self._release(origin, connection)
@@ -195,7 +225,7 @@ class Client:
     async def _release(self, origin: Origin, connection: _Connection) -> None:
         http, idle = connection.http, self._idle.setdefault(origin, [])
         clean = http.our_state is http.their_state is h11.DONE and http.trailing_data == (b"", False)
-        if clean and len(idle) < MAX_IDLE:
+        if clean and connection.all_sent and len(idle) < MAX_IDLE:
             http.start_next_cycle()
             connection.idle_since = time.monotonic()
             idle.append(connection)
@@ -222,7 +252,12 @@ class Client:
             self._tls = await anyio.to_thread.run_sync(ssl.create_default_context)
         relay = _relay_for(origin)
         hop = Origin.of(relay.geturl()) if relay else origin
-        stream: ByteStream = await anyio.connect_tcp(hop.host, hop.port)
+        try:
+            stream: ByteStream = await anyio.connect_tcp(hop.host, hop.port)
+        except OSError:
+            if relay:
+                raise TransportError("HTTPS_PROXY did not answer", sent=False) from None
+            raise
         try:
             if relay:
                 if hop.scheme == "https":
@@ -261,9 +296,12 @@ def _relay_for(origin: Origin) -> SplitResult | None:
     from urllib.request import getproxies, proxy_bypass  # slow to import, and only https needs it
 
     url = getproxies().get("https")
-    if not url or proxy_bypass(origin.authority):
+    if not url or proxy_bypass(origin.authority) or proxy_bypass(origin.host):  # `::1` has no brackets
         return None
-    return urlsplit(url if "://" in url else f"http://{url}")
+    relay = urlsplit(url if "://" in url else f"http://{url}")
+    if relay.scheme not in ("http", "https"):
+        raise TransportError("HTTPS_PROXY must be an http or https URL", sent=False)
+    return relay
 
 
 async def _tunnel(stream: ByteStream, origin: Origin, relay: SplitResult) -> None:
@@ -273,7 +311,7 @@ async def _tunnel(stream: ByteStream, origin: Origin, relay: SplitResult) -> Non
         headers.append(("proxy-authorization", f"Basic {secret.decode()}"))
     request = h11.Request(method="CONNECT", target=origin.authority, headers=headers)
     try:
-        status = (await _Connection(stream).exchange(request, b"")).status_code
+        status = (await _Connection(stream).exchange(request, b"")).status
     except TransportError:
         raise TransportError("HTTPS_PROXY did not answer", sent=False) from None
     if status >= 300:

@@ -105,6 +105,10 @@ class _Connection:
         self._closing = False
         self._busy = False
         self._declared_length = 0
+        self._head_only = False
+        # anyio reads a new connection without limit until a `receive` has had to wait, which may be never.
+        if transport := getattr(stream, "_transport", None):
+            transport.pause_reading()
 
     def close_when_idle(self) -> None:
         self._closing = True
@@ -119,7 +123,7 @@ class _Connection:
 
     async def _exchange(self) -> bool:
         """Answer one request, and say whether the connection can carry another."""
-        request = None
+        self._head_only, request = False, None
         try:
             request = await self._read_head()
             self._busy = True
@@ -131,8 +135,8 @@ class _Connection:
         except Exception as error:
             log.error("http.handler_failed", error)
             response = error_response(Refusal(500, "internal", "The Runtime failed; its log has more."))
-        unread = self._skip_body()
-        await self._respond(response, request is not None and request.method == "HEAD", unread)
+        unread = request is None or self._skip_body()
+        await self._respond(response, unread)
         self._busy = False
         if unread and not self._closing:
             await self._linger()
@@ -142,10 +146,12 @@ class _Connection:
         head = await self._next_event()
         if not isinstance(head, h11.Request):
             raise _Hangup
-        fields = head.headers.raw_items()
+        fields, self._head_only = head.headers.raw_items(), head.method == b"HEAD"
         if len(head.target) + sum(len(name) + len(value) + 4 for name, value in fields) > MAX_HEAD_BYTES:
             raise _head_too_large()
         headers = {name.decode().lower(): value.decode("latin-1") for name, value in fields}
+        if "content-length" in headers and "transfer-encoding" in headers:
+            raise _not_http()  # a relay in front of us might take the other one for the request's end
         self._declared_length = int(headers.get("content-length", 0))
         path, _, query = head.target.decode("latin-1").partition("?")
         return Request(head.method.decode(), path, query, headers, self._read_body)
@@ -154,7 +160,8 @@ class _Connection:
         too_large = self._declared_length > MAX_BODY_BYTES
         if self._http.they_are_waiting_for_100_continue and not too_large:
             go_on = h11.InformationalResponse(status_code=100, headers=[], reason="Continue")
-            await self._send(self._encode(go_on))
+            with suppress(*_GONE):  # the next read finds that out too
+                await self._send(self._encode(go_on))
         body = bytearray()
         while not too_large:
             if not isinstance(event := await self._next_event(), h11.Data):
@@ -180,7 +187,7 @@ class _Connection:
         except h11.RemoteProtocolError as error:
             if error.error_status_hint == 431:
                 raise _head_too_large() from None
-            raise Refusal(400, "bad_http", "The request is not valid HTTP/1.1.") from None
+            raise _not_http() from None
         return event
 
     def _skip_body(self) -> bool:
@@ -188,9 +195,9 @@ class _Connection:
         with suppress(h11.RemoteProtocolError):
             while self._http.their_state is h11.SEND_BODY and self._http.next_event() is not h11.NEED_DATA:
                 pass
-        return self._http.their_state not in (h11.DONE, h11.MUST_CLOSE)
+        return self._http.their_state not in (h11.DONE, h11.MUST_CLOSE, h11.MIGHT_SWITCH_PROTOCOL)
 
-    async def _respond(self, response: Response, head_only: bool, close: bool) -> None:
+    async def _respond(self, response: Response, close: bool) -> None:
         status, body, headers = response.status, response.body, list(response.headers)
         if status != 204:
             headers.append(("Content-Type", response.content_type))
@@ -199,7 +206,7 @@ class _Connection:
         if close or self._closing:
             headers.append(("Connection", "close"))
         head = h11.Response(status_code=status, headers=headers, reason=HTTPStatus(status).phrase)
-        if head_only:
+        if self._head_only:
             await self._send(self._encode(head, h11.EndOfMessage()))
         elif isinstance(body, bytes):
             await self._send(self._encode(head, h11.Data(body), h11.EndOfMessage()))
@@ -227,6 +234,10 @@ class _Connection:
 
 class _Hangup(Exception):
     """The client has gone, or has nothing more to ask."""
+
+
+def _not_http() -> Refusal:
+    return Refusal(400, "bad_http", "The request is not valid HTTP/1.1.")
 
 
 def _head_too_large() -> Refusal:

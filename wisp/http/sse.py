@@ -14,7 +14,9 @@ class Event:
 
 
 def encode(name: str, data: str, id: int | None = None) -> bytes:
-    """One event. `data` is a single line, as compact JSON is."""
+    """One event. `data` is compact JSON, which is a single line."""
+    if not data.isascii():  # these end no line, but clients that use `str.splitlines` think that they do
+        data = data.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
     head = "" if id is None else f"id: {id}\n"
     return f"{head}event: {name}\ndata: {data}\n\n".encode()
 
@@ -49,9 +51,12 @@ class Parser:
             lines[0], self._partial = bytes(self._partial + lines[0]), bytearray()
         self._partial += rest
         events = [event for line in lines if (event := self._take(line))]
-        if self._size + len(self._partial) > self._limit:
-            raise ValueError("an event is too large")
+        self._check_size(self._size + len(self._partial))
         return events
+
+    def _check_size(self, size: int) -> None:
+        if size > self._limit:
+            raise ValueError("an event is too large")
 
     def _take(self, line: bytes) -> Event | None:
         if not line:
@@ -63,6 +68,7 @@ class Parser:
         if field == "data":
             self._data.append(value)
             self._size += len(line)
+            self._check_size(self._size)
         elif field == "event":
             self._name = value
         elif field == "id" and "\0" not in value:

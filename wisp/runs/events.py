@@ -54,7 +54,8 @@ class EventLog:
         while after + 1 < self.next_id or not self._closed:
             if after + 1 < self.next_id:
                 batch, after = self._read(after)
-                yield batch
+                for start in range(0, len(batch), _BATCH_BYTES):
+                    yield batch[start : start + _BATCH_BYTES]
                 continue
             self._news = self._news or anyio.Event()
             with anyio.move_on_after(KEEP_ALIVE_SECONDS) as silence:
@@ -63,14 +64,18 @@ class EventLog:
                 yield sse.KEEP_ALIVE
 
     def _read(self, after: int) -> tuple[bytes, int]:
-        first, batch = self.next_id - len(self._held), bytearray()
+        """Some events and the id of the last. A large one comes alone, so that its readers share one copy."""
+        first = self.next_id - len(self._held)
         if after + 1 < first:
-            batch += sse.encode("gap", jsontext.dumps({"nextId": first}))
-            after = first - 1
-        while after + 1 < self.next_id and len(batch) < _BATCH_BYTES:
-            after += 1
-            batch += self._held[after - first]
-        return bytes(batch), after
+            return sse.encode("gap", jsontext.dumps({"nextId": first})), first - 1
+        batch: list[bytes] = []
+        size = 0
+        for index in range(after + 1 - first, len(self._held)):
+            size += len(event := self._held[index])
+            if batch and size > _BATCH_BYTES:
+                break
+            batch.append(event)
+        return b"".join(batch), after + len(batch)
 
 
 class RecentLogs:

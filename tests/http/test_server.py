@@ -1,0 +1,133 @@
+"""The server's time limits, shortened, and what it does when a handler or a client fails."""
+
+import struct
+from contextlib import asynccontextmanager
+from socket import SO_LINGER, SOL_SOCKET
+
+import anyio
+import pytest
+from anyio.abc import SocketAttribute
+
+from tests.support.wire import head, post
+from wisp.http import server
+from wisp.http.server import Response, Server, listen
+
+pytestmark = pytest.mark.anyio
+LIMIT = 0.3
+
+
+@pytest.fixture(autouse=True)
+def short_limits(monkeypatch):
+    monkeypatch.setattr(server, "PROGRESS_SECONDS", LIMIT)
+
+
+async def echo(request):
+    return Response(200, await request.body())
+
+
+@asynccontextmanager
+async def connected(handler=echo):
+    listener = await listen("127.0.0.1", 0)
+    with anyio.fail_after(30):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(Server(handler).serve, listener)
+            async with await anyio.connect_tcp(*listener.extra(SocketAttribute.local_address)) as stream:
+                yield stream
+            tasks.cancel_scope.cancel()
+
+
+async def until_closed(stream):
+    return b"".join([piece async for piece in stream])
+
+
+@pytest.mark.parametrize(
+    "begun",
+    [b"G", head("GET", "/")[:-2], post("/", b"1234")[:-1], head("POST", "/", "Transfer-Encoding: chunked")],
+    ids=["line", "head", "body", "chunks"],
+)
+async def test_an_unfinished_request_that_makes_no_progress_gets_a_408(begun):
+    async with connected() as stream:
+        await stream.send(begun)
+        answer = await until_closed(stream)
+    assert answer.startswith(b"HTTP/1.1 408 ") and b'"code":"request_timeout"' in answer
+
+
+async def test_a_slow_request_that_keeps_making_progress_is_answered(monkeypatch):
+    monkeypatch.setattr(server, "PROGRESS_SECONDS", 1)
+    async with connected() as stream:
+        await stream.send(head("POST", "/", "Content-Length: 12", "Connection: close"))
+        for _ in range(12):
+            await anyio.sleep(0.1)
+            await stream.send(b"x")
+        assert (await until_closed(stream)).endswith(b"\r\n" + b"x" * 12)
+
+
+async def test_neither_a_held_request_nor_the_pause_after_it_counts_as_no_progress():
+    async def slow(_):
+        await anyio.sleep(2 * LIMIT)
+        return Response(204)
+
+    async with connected(slow) as stream:
+        await stream.send(head("GET", "/"))
+        assert (await stream.receive()).startswith(b"HTTP/1.1 204 ")
+        await anyio.sleep(2 * LIMIT)
+        await stream.send(head("GET", "/"))
+        assert (await stream.receive()).startswith(b"HTTP/1.1 204 ")
+
+
+async def test_an_idle_connection_is_closed_without_a_word(monkeypatch):
+    monkeypatch.setattr(server, "IDLE_SECONDS", 0.05)
+    async with connected() as stream:
+        assert await until_closed(stream) == b""
+
+
+async def test_a_client_that_stops_reading_is_dropped_and_its_stream_closed():
+    closed = anyio.Event()
+
+    async def endless():
+        try:
+            while True:
+                yield b"x" * 2**16
+        finally:
+            closed.set()
+
+    async def handler(_):
+        return Response(200, endless())
+
+    async with connected(handler) as stream:
+        await stream.send(head("GET", "/"))
+        await closed.wait()
+
+
+async def test_a_handler_that_fails_gives_a_500_without_its_text_and_the_connection_goes_on(caplog):
+    async def failing(request):
+        raise KeyError(await request.body())
+
+    async with connected(failing) as stream:
+        await stream.send(post("/", b"zanzibar") + post("/", b"zanzibar", "Connection: close"))
+        answers = await until_closed(stream)
+    assert answers.count(b"HTTP/1.1 500 ") == 2 and b"zanzibar" not in answers
+    assert [record.fields["exception"] for record in caplog.records] == ["KeyError"] * 2
+
+
+async def test_a_client_that_is_gone_before_100_continue_is_no_error(caplog):
+    entered, gone, ended = anyio.Event(), anyio.Event(), anyio.Event()
+
+    async def late(request):
+        entered.set()
+        await gone.wait()
+        try:
+            return await echo(request)
+        finally:
+            ended.set()
+
+    async with connected(late) as stream:
+        await stream.send(head("POST", "/", "Content-Length: 1", "Expect: 100-continue"))
+        await entered.wait()
+        stream.extra(SocketAttribute.raw_socket).setsockopt(SOL_SOCKET, SO_LINGER, struct.pack("ii", 1, 0))
+        await stream.aclose()
+        await anyio.wait_all_tasks_blocked()
+        gone.set()
+        await ended.wait()
+        await anyio.wait_all_tasks_blocked()
+    assert not caplog.records
