@@ -428,7 +428,9 @@ async def test_a_setting_that_would_expose_a_login_stops_the_start(start, values
             pass
 
 
-@pytest.mark.parametrize("damage", [{"token": 7}, {"expiresAt": "soon"}, {"refreshAt": None}])
+@pytest.mark.parametrize(
+    "damage", [{"token": 7}, {"issuer": None}, {"expiresAt": "soon"}, {"refreshAt": None}]
+)
 async def test_a_damaged_login_stops_the_start_and_is_named(start, expired, tmp_path, damage):
     file = tmp_path / "login.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | damage))

@@ -34,11 +34,11 @@ class Credential:
     @classmethod
     def from_json(cls, stored: Json) -> "Credential":
         """Raises ValueError or TypeError if `stored` is damaged."""
-        token, refresh_token = stored.get("token"), stored.get("refreshToken")
-        if not is_sendable(token) or not isinstance(refresh_token, str | None):
+        token, issuer, refresh_token = map(stored.get, ("token", "issuer", "refreshToken"))
+        if not is_sendable(token) or (refresh_token and not (issuer and isinstance(refresh_token, str))):
             raise ValueError("not a token")
         times = (float(stored.get(name, math.inf)) for name in ("refreshAt", "expiresAt"))
-        return cls(token, stored.get("issuer"), refresh_token, *times)
+        return cls(token, issuer, refresh_token, *times)
 
     def to_json(self) -> Json:
         fields = {

@@ -38,6 +38,18 @@ _SYSTEM = ("HOME", "PATH", "LANG", "LC_", "TMPDIR", "PYTHON", "LD_LIBRARY_PATH",
 _COMPUTE = ("GGML_", "OMP_", "CUDA_", "HIP_", "ROCR_", "HSA_", "VK_")
 _DOWNLOAD = ("HF_", "XDG_", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 
+# ChatML, less each message's time stamp, which so small a model would copy in place of an answer.
+_TINY_TEMPLATE = r"""
+{%- for message in messages -%}
+  {{- '<|im_start|>' + message.role -}}
+  {%- for line in (message.content or '').split('\n') if not line.startswith('<wisp:sent ') -%}
+    {{- '\n' + line -}}
+  {%- endfor -%}
+  {{- '<|im_end|>\n' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{- '<|im_start|>assistant\n' -}}{%- endif -%}
+"""
+
 
 @dataclass(frozen=True, repr=False)
 class Served:
@@ -55,6 +67,7 @@ class _Tuning:
     answer_tokens: int
     threads: int
     temperature: float | None = None
+    template: str = ""  # in place of the model's own
 
 
 class LocalModel:
@@ -101,7 +114,7 @@ def _checked(name: str) -> Source:
 
 def _tune(name: str, context: int | None) -> _Tuning:
     if name == TINY:
-        return _Tuning(context or 8192, answer_tokens=256, threads=1, temperature=0)
+        return _Tuning(context or 8192, answer_tokens=256, threads=1, temperature=0, template=_TINY_TEMPLATE)
     # llama.cpp's threads wait for one another, so one that shares a core slows them all.
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return _Tuning(context or 16384, answer_tokens=4096, threads=min(max(cpus // 2, 1), 16))
@@ -151,6 +164,8 @@ async def _report(child: Process, reports: BufferedByteReceiveStream) -> Json:
         code = await child.wait()
         end = f"signal {-code}" if code < 0 else f"status {code}"
         raise WispError(f"its process ended with {end}") from None
+    except (ValueError, anyio.DelimiterNotFound):
+        raise WispError("something in this Python prints when it starts") from None
     if "error" in report:
         raise WispError(report["error"])
     return report

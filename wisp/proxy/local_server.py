@@ -27,6 +27,7 @@ def serve(order: Json, report: local_child.Report) -> None:
     params.api_keys = [order["key"]]
     params.cors_origins = ""
     params.ui = params.endpoint_slots = False
+    params.chat_template = order["template"]
     params.n_ctx = order["context"]
     params.n_predict = order["answer_tokens"]
     params.cache_ram_mib = PROMPT_CACHE_MIB
