@@ -199,6 +199,17 @@ def test_a_rejection_outlasts_outages_a_crash_and_a_new_config(attested, enclave
     assert verdict(wisp.restart("attestation_failed"))["verdict"] == "unreachable"
 
 
+def test_after_a_restart_a_rejection_stands_but_a_run_waits_for_the_first_attestation(attested, enclave):
+    wisp, release = attested("attestation_failed", attestationMeasurements=[]), threading.Event()
+    wisp.stop()
+    enclave.report = lambda nonce, key: release.wait(30) and enclave.honest_report(nonce, key)
+    run = in_background(wisp.restart(None, attestationMeasurements=[PINS]).run)
+    eventually(lambda: wisp.get("/v1/runs", status="running")["runs"])
+    assert (verdict(wisp)["verdict"], wisp.state, enclave.chats) == ("rejected", "attestation_failed", [])
+    release.set()
+    assert result(run.result()) == "completed"
+
+
 def test_a_rejection_that_cannot_be_written_still_shuts_the_gate_and_is_written_later(attested, enclave):
     wisp = attested()
     record, kept = wisp.home / "attestation.json", wisp.home / "kept"

@@ -101,12 +101,11 @@ class Attestor:
             raise _Unvouched(key)
 
     async def _opened(self) -> None:
-        """Return with the gate open, or raise."""
-        while not (blackout := self.blackout):
-            if self.gate.open and self._since_round() < self._interval + OVERDUE:
-                return
+        """Return with the gate open, or raise. After a restart or a sleep, attest first."""
+        while self.gate.verdict is Verdict.PENDING or self._since_round() > self._interval + OVERDUE:
             await self._attested()
-        raise blackout
+        if blackout := self.blackout:
+            raise blackout
 
     async def _attested(self, *, new_key: bool = False) -> None:
         """Join the attestation that is under way, or ask for one."""

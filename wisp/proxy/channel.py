@@ -90,8 +90,8 @@ class Channel:
         return self.attestor.blackout if self.attestor else None
 
     async def choose(self, preference: str | None) -> Model:
-        """The model for a Run. Waits through `booting`."""
-        while self.state is State.BOOTING:
+        """The model for a Run. Waits through `booting`, which a stored rejection may hide."""
+        while self.state in (State.BOOTING, State.ATTESTATION_FAILED) and not self._probed.is_set():
             await self._probed.wait()
         self._require_login()
         if not (self.catalog or preference or self._config.model):
