@@ -34,10 +34,14 @@ def locate(home_flag: str | None, config_flag: str | None) -> Location:
 
 
 def absolute(path: str, base: str = "") -> str:
-    expanded = os.path.expanduser(path)
-    # Taken as it stands, such a path would quietly make a folder named `$HOME`.
-    if expanded.startswith(("~", "$")) or any(c == "\0" or "\ud800" <= c < "\udc80" for c in expanded):
-        raise ConfigError(f"the path {path!r} holds a variable, an unknown ~user or a bad character")
+    try:
+        expanded = os.path.expanduser(path)
+        if b"\0" in os.fsencode(expanded):
+            raise ValueError
+    except ValueError:
+        raise ConfigError(f"the path {path!r} holds a bad character") from None
+    if expanded.startswith(("~", "$")):  # taken as it stands, it would quietly make a folder named `$HOME`
+        raise ConfigError(f"the path {path!r} holds a variable or an unknown ~user: spell it out")
     return os.path.abspath(os.path.join(base, expanded))
 
 

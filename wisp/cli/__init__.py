@@ -46,11 +46,16 @@ first steps:
 exit codes: 0 done, 1 failed or refused, 2 bad command line, 4 no Runtime, 5 token refused, 78 bad config"""
 
 
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, width=80)  # to ask the terminal, every command would import shutil
+
+
 class _Parser(argparse.ArgumentParser):
     """Takes the common options at every level, so that they may stand anywhere on the line."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+        super().__init__(**options, allow_abbrev=False, formatter_class=_Formatter)
         common = self.add_argument_group("common options", argument_default=argparse.SUPPRESS)
         common.add_argument("--home", metavar="DIR", help="the data directory (WISP_HOME; default ~/.wisp)")
         common.add_argument("--config", metavar="FILE", help="the config (default: runtime.json in the home)")
@@ -60,6 +65,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
+    if argv and argv[0].isalpha() and argv[0] not in COMMANDS:
+        from difflib import get_close_matches
+
+        near = get_close_matches(argv[0], COMMANDS, 1)
+        hint = f"did you mean {near[0]}?" if near else "see `wisp --help`"
+        raise Exit(USAGE, f"{argv[0]} is not a command; {hint}")
     parser = _Parser(prog="wisp", description="A headless agent runtime.", epilog=_EPILOG)
     parser.add_argument("--version", action="version", version=f"wisp {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")

@@ -41,7 +41,9 @@ def _doctor(args: Namespace) -> int:
                 settings = config.load(args.home, args.config)
                 checks += _config(settings)
             except ConfigError as error:
-                checks.append(Check("config", "fail", str(error), "Correct that, then run `wisp up`."))
+                checks.append(
+                    Check("config", "fail", str(error), "The Runtime cannot start until that is corrected.")
+                )
         try:
             for check in _runtime(Client(args), settings):
                 checks.append(check)

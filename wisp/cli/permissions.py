@@ -46,8 +46,13 @@ def _get(args: Namespace) -> None:
 
 
 def _set(args: Namespace) -> None:
-    rule = _write(Client(args), args.tool, args.decision, args.project)
+    client = Client(args)
+    rule = _write(client, args.tool, args.decision, args.project)
     answer(args, rule, _rules([rule]))
+    if args.decision == "default" or args.tool.startswith("mcp__") or args.tool.endswith("*"):
+        return
+    if args.tool not in (tool["name"] for tool in client.call("GET", "/v1/permissions")["tools"]):
+        note(f"No tool named {args.tool} is available now: `wisp permissions get` lists those that are.")
 
 
 def _allow_connector(args: Namespace) -> None:

@@ -50,7 +50,6 @@ OOMPolicy=continue
 [Install]
 WantedBy=default.target
 """
-_NETWORK_VARIABLES = ("HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE")
 
 
 def define_install(parser: ArgumentParser) -> None:
@@ -99,7 +98,9 @@ def _install(args: Namespace) -> None:
     from wisp import config
 
     refuse_address(args)
-    settings = config.load(args.home, args.config)
+    # The service sees no variables, so it cannot start until the file has a token. Installing needs none.
+    settings = config.load(args.home, args.config, {"agentToken": "-" * 32})
+    configured = len(str(home.read_config(settings.file).get("agentToken"))) >= 32
     folder, shim, unit = settings.wisp_home, shim_path(settings.wisp_home), unit_path()
     home.make_private_folder(folder)
     home.make_private_folder(str(shim.parent))
@@ -112,25 +113,29 @@ def _install(args: Namespace) -> None:
 
     enabled = systemctl("daemon-reload") and systemctl("enable", UNIT)
     taken = home.owner(folder)  # a second Runtime would exit 78
-    started = enabled and not taken and systemctl("start", UNIT)
-    answer(
-        args,
-        {"shim": str(shim), "unit": str(unit), "enabled": enabled, "started": started},
-        f"{shim}\n{unit}",
-    )
-    steps = [] if enabled else ["systemctl --user daemon-reload", "systemctl --user enable wisp"]
-    steps += [f"{shlex.quote(str(shim))} stop"] * bool(taken) + ["systemctl --user start wisp"] * (
-        not started
-    )
+    started = enabled and configured and not taken and systemctl("start", UNIT)
+    done = {"shim": str(shim), "unit": str(unit), "enabled": enabled, "started": started}
+    answer(args, done, f"{shim}\n{unit}")
     if not enabled:
         note("The user's systemd did not answer, so the service is written but not enabled.")
-    note("\n  ".join(["Left to do:", *steps]) if steps else "The service is enabled and started.")
+    command = shlex.quote(str(shim))
+    steps = {
+        f"{command} init --proxy URL  # or put agentToken in {settings.file}": not configured,
+        "systemctl --user daemon-reload && systemctl --user enable wisp": not enabled,
+        f"{command} stop": taken,
+        "systemctl --user start wisp": not started,
+    }
+    left = [step for step, needed in steps.items() if needed]
+    note("\n  ".join(["Left to do:", *left]) if left else "The service is enabled and started.")
     note(f"To keep it running after you log out, enable lingering: {LINGER}")
-    unseen = [n for n in os.environ if n.startswith("WISP_") or n.upper() in _NETWORK_VARIABLES]
-    if unseen := sorted({*unseen} - {"WISP_HOME", "WISP_URL", "WISP_TOKEN"}):
-        note(
-            f"The service will not see {', '.join(unseen)}: use the config, or `systemctl --user edit wisp`."
-        )
+    if unseen := ", ".join(sorted(filter(_is_for_the_runtime, os.environ))):
+        note(f"The service will not see {unseen}: use the config, or `systemctl --user edit wisp`.")
+
+
+def _is_for_the_runtime(variable: str) -> bool:
+    if variable in ("WISP_HOME", "WISP_URL", "WISP_TOKEN"):
+        return False
+    return variable.startswith("WISP_") or variable.upper() in ("HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE")
 
 
 def _shim_text(folder: str, config_file: str) -> str:

@@ -1,0 +1,175 @@
+"""Each way of shipping Wisp, installed away from the checkout. These tests need the package index."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import finish, launch, refused, user  # noqa: F401
+from tests.support.counterparts import need
+from tests.support.proxy import Hold, call, say
+from tests.support.runtime import CHECKOUT, eventually
+from wisp import __version__, home
+
+UV = shutil.which("uv", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
+SOURCES = ("wisp", "schemas", "wisp.py", "setup.cfg", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE")
+
+pytestmark = pytest.mark.timeout(300)
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def pythons():
+    """The oldest and the newest interpreter that Wisp supports, among those on PATH and pyenv's."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
+    found = {}
+    for folder in [os.path.dirname(sys.executable), *pyenv.glob("versions/*/bin"), *os.get_exec_path()]:
+        for path in Path(folder).glob("python3.*"):
+            minor = int(name[1]) if (name := re.fullmatch(r"python3\.(\d+)", path.name)) else 0
+            if (
+                minor >= 11
+                and minor not in found
+                and not subprocess.run([path, "-V"], capture_output=True).returncode
+            ):
+                found[minor] = path
+    return {"oldest": found[min(found)], "newest": found[max(found)]}
+
+
+@pytest.fixture(scope="module")
+def packages(tmp_path_factory):
+    """Built from a copy, since a build leaves files in its tree."""
+    need(UV and shutil.which("git"), "uv and git are not installed")
+    source, built = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("built")
+    for name in SOURCES:
+        if (CHECKOUT / name).is_dir():
+            shutil.copytree(CHECKOUT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(CHECKOUT / name, source)
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"
+    for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        run(*git, *words, cwd=source, env={"PATH": os.environ["PATH"]})
+    run(
+        UV, "build", "--python", sys.executable, "--out-dir", built, source
+    )  # the wheel is built from the sdist
+    return {
+        "sdist": next(built.glob("*.tar.gz")),
+        "wheel": next(built.glob("*.whl")),
+        "git": f"git+{source.as_uri()}",
+    }
+
+
+@pytest.fixture
+def stranger(user):  # noqa: F811
+    """An account that cannot import from the checkout."""
+    del user.env["PYTHONPATH"]
+    return user
+
+
+def do_the_main_job(account, proxy, command):
+    (account.project / "queue.txt").write_text("two jobs are stuck")
+    up = account.cli("up", "--proxy", proxy.url, "--port", "0", command=command)
+    assert up.stdout == f"ready (wisp {__version__}, serve)\n", up.stderr
+    assert account.cli("install", command=command).returncode == 0
+    # This pattern is matched in a Python child, which has to find the same copy.
+    proxy.script(call("fs_grep", pattern="t.o jobs"), "Two are stuck.")
+    cron = {"env": {}, "cwd": account.project}
+    assert run(account.home / "bin/wisp", "run", "Check the queue.", **cron) == "Two are stuck.\n"
+    assert "two jobs are stuck" in proxy.results[0]
+    assert run(account.home / "bin/wisp", "stop", **cron) == "stopped\n"
+    assert not re.search("library.message|exception=", (account.home / "wisp.log").read_text())
+
+
+def test_the_wheel_holds_every_module_and_the_schemas_and_nothing_else(packages):
+    names = {name for name in zipfile.ZipFile(packages["wheel"]).namelist() if ".dist-info/" not in name}
+    modules = {str(path.relative_to(CHECKOUT)) for path in (CHECKOUT / "wisp").rglob("*.py")}
+    assert names == modules | {"wisp/VERSION", "wisp/schemas/openapi.json", "wisp/schemas/config.schema.json"}
+
+
+@pytest.mark.parametrize("python", ["oldest", "newest"])
+@pytest.mark.parametrize("package", ["sdist", "wheel", "git"])
+def test_a_package_installs_into_a_clean_environment_and_works(
+    packages, pythons, stranger, proxy, package, python
+):
+    venv = stranger.folder / "venv"
+    run(UV, "venv", "--python", pythons[python], venv)
+    run(UV, "pip", "install", "--python", venv, packages[package])
+    do_the_main_job(stranger, proxy, [venv / "bin/wisp"])
+
+
+def test_a_missing_extra_is_named(packages, stranger):
+    run(UV, "venv", "--python", sys.executable, venv := stranger.folder / "venv")
+    run(UV, "pip", "install", "--python", venv, packages["wheel"])
+    refused(stranger.cli("up", "--local", "tiny", command=[venv / "bin/python", "-m", "wisp"]), 78, "`local`")
+    assert not stranger.home.exists()
+
+
+@pytest.fixture(scope="module")
+def app(packages, tmp_path_factory):
+    """A desktop app's folder, read-only. Since that does not stop root, the tests also leave it unchanged."""
+    folder = tmp_path_factory.mktemp("app") / "My App's 100% $files"
+    run(UV, "pip", "install", "--python", sys.executable, "--target", folder / "vendor", packages["sdist"])
+    for name in ("wisp.py", "docs/sidecar.mjs"):
+        shutil.copy(CHECKOUT / name, folder)
+    folders = [folder, *(path for path in folder.rglob("*") if path.is_dir())]
+    for path in folders:
+        path.chmod(0o555)
+    before = shipped(folder)
+    yield folder
+    for path in folders:
+        path.chmod(0o755)
+    assert shipped(folder) == before
+
+
+def shipped(folder):
+    return {
+        path: path.stat().st_size for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"
+    }
+
+
+def test_the_vendored_copy_is_under_5_mb_and_works_without_site_packages(app, stranger, proxy):
+    assert sum(shipped(app).values()) < 5_000_000
+    do_the_main_job(stranger, proxy, [sys.executable, "-I", "-S", app / "wisp.py"])
+
+
+def test_the_launcher_says_when_its_vendor_folder_is_missing(stranger):
+    launcher = shutil.copy(CHECKOUT / "wisp.py", stranger.folder)
+    refused(stranger.cli("status", command=[sys.executable, launcher]), 1, "no copy of Wisp in")
+
+
+@pytest.fixture
+def example(app, stranger, proxy):
+    need(shutil.which("node"), "node is not installed")
+    env = {"PYTHON": sys.executable, "WISP_PROXY_URL": proxy.url}
+    return lambda **more: launch(
+        stranger, ".", "Look.", command=["node", app / "sidecar.mjs"], env=env | more
+    )
+
+
+def test_the_node_example_follows_a_run_and_quits(example, stranger, proxy):
+    proxy.script(call("fs_list"), say("It is ", "empty\u2028é.\x1b"))
+    done = finish(example())
+    assert (done.returncode, done.stdout) == (0, "[fs_list: ok]\nIt is empty\u2028é.\n"), done.stderr
+    assert not (stranger.home / "runtime.lock").exists()
+    refused(finish(example(WISP_LOG_LEVEL="loud")), 78, "WISP_LOG_LEVEL")
+
+
+def test_the_sidecar_ends_when_its_app_is_killed(example, stranger, proxy):
+    proxy.script(hold := Hold())
+    node = example(WISP_SHUTDOWN_DRAIN_TIMEOUT_MS="0")
+    hold.wait()
+    assert json.loads((stranger.home / "runtime.lock").read_text())["kind"] == "desktop"
+    node.send_signal(signal.SIGKILL)
+    eventually(lambda: not home.owner(str(stranger.home)))
+    assert "runtime.stopped" in finish(node).stderr

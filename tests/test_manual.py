@@ -1,0 +1,150 @@
+"""The reference is complete, and the manual's commands and programs run as they are written."""
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import finish, launch, user  # noqa: F401
+from tests.support.counterparts import need
+from tests.support.document import DOCUMENT
+from tests.support.proxy import Hold, call, error
+from tests.support.runtime import CHECKOUT
+from wisp import config
+from wisp.cli import COMMANDS
+
+REFERENCE = (CHECKOUT / "docs/reference.md").read_text()
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (CHECKOUT / "docs" / page).read_text(), re.M | re.S)
+
+
+def leaves(parser, words):
+    """Each command that can be run, with its own flags."""
+    flags = {flag for action in parser._actions for flag in action.option_strings} - {"-h", "--help"}
+    groups = [action.choices for action in parser._actions if isinstance(action.choices, dict)]
+    if not groups:
+        yield words, flags
+    for group in groups:
+        for name, child in group.items():
+            yield from leaves(child, f"{words} {name}")
+
+
+def commands():
+    for name, (module, _) in COMMANDS.items():
+        getattr(import_module(f"wisp.cli.{module}"), f"define_{name}")(parser := argparse.ArgumentParser())
+        parser.format_help()
+        yield from leaves(parser, f"wisp {name}")
+
+
+def test_the_reference_has_every_route_and_no_other():
+    routes = {f"{method.upper()} {path}" for path, item in DOCUMENT["paths"].items() for method in item}
+    assert set(re.findall(r"^\| `([A-Z]+ /\S+)`", REFERENCE, re.M)) == routes
+
+
+def test_the_reference_has_every_setting_with_its_default_and_no_other():
+    table = REFERENCE.partition("## Settings")[2].partition("\n## ")[0]
+    listed = dict(re.findall(r"^\| `(\w+)` \| (?:`(.*?)` )?", table, re.M))
+    assert listed == {
+        key: json.dumps(rule["default"]) if "default" in rule else "" for key, rule in config.KEYS.items()
+    }
+
+
+def test_the_reference_has_every_command_with_each_of_its_flags():
+    for words, flags in commands():
+        # Its row in a table, or a table of its own.
+        place = re.search(rf"^\| `{words}` \| \|\n(\|.*\n)+|^\|[^|]*`{words}[ `].*", REFERENCE, re.M)
+        assert place, words
+        assert flags <= set(re.findall(r"--[a-z-]+", place[0])), words
+
+
+def test_the_reference_has_the_common_options(user):  # noqa: F811
+    flags = set(re.findall(r"^  (?:-h, )?(--[a-z]+)", user.cli("--help").stdout, re.M))
+    assert len(flags) > 5 and flags <= set(re.findall(r"--[a-z]+", REFERENCE.partition("\n### ")[0]))
+
+
+def test_the_curl_page_runs(wisp, proxy):
+    need(shutil.which("curl") and shutil.which("jq"), "curl and jq are not installed")
+    proxy.script(call("fs_list"), "Recovered.", "A recap.", "Nothing is left.")
+    script = "".join(blocks("curl.md", "sh"))
+    done = finish(launch(wisp, command=["bash", "-euo", "pipefail", "-c", script], env={"no_proxy": "*"}))
+    assert (done.returncode, done.stderr) == (0, "")
+    for expected in (
+        '"ready":true',
+        '"text": "Recovered."',
+        "Idempotent-Replayed: true",
+        "A recap.\n",
+        "event: run.completed",
+        "completed\n204\n",
+        "assistant: Nothing is left.\nincident 4711\n",
+        '{"name":"fs_write","decision":"allow"}',
+        '"tool": "fs_list"',
+        "true\nscripted\noff\noff\n",
+        "wisp_state",
+    ):
+        assert expected in done.stdout
+    assert len(proxy.requests) == 4 and "for the night shift" in str(proxy.requests[2])
+    assert wisp.get("/v1/sessions")["sessions"] == []
+
+
+def test_the_adapter_rides_out_a_crash_and_a_failure_and_repeats_nothing(start, proxy, tmp_path):
+    wisp = start(llmMaxRetries=0)
+    (adapter := tmp_path / "adapter.py").write_text(*blocks("adapters.md", "python"))
+    messages = [{"thread": "ops", "id": number, "text": f"message {number}"} for number in (1, 2, 1, 3)]
+    (inbox := tmp_path / "inbox").write_text("".join(f"{json.dumps(message)}\n" for message in messages))
+    proxy.script(call("fs_list"), hold := Hold(), "first", error(503), "second", error(402))
+    with inbox.open() as lines:
+        running = launch(wisp, ".", command=[sys.executable, "-I", adapter], stdin=lines)
+    hold.wait()
+    wisp.kill()
+    wisp.start()
+    replies = [json.loads(line) for line in finish(running).stdout.splitlines()]
+    assert [(reply["replyTo"], reply.get("text")) for reply in replies] == [
+        (1, "first"),
+        (2, "second"),
+        (1, "first"),
+        (3, None),
+    ]
+    assert "quota" in replies[3]["error"]
+    assert len(wisp.get("/v1/audit")["entries"]) == 1 and len(wisp.get("/v1/sessions")["sessions"]) == 1
+
+
+def test_the_deploying_page_runs(user, proxy):  # noqa: F811
+    (command := user.folder / "programs/wisp").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m wisp "$@"')
+    command.chmod(0o755)
+    setup, _lingering, agent = blocks("deploying.md", "sh")
+    schedule, reboot = (
+        re.sub(r"^[^c~]*|@reboot|\\(?=%)", "", line) for line in blocks("deploying.md", "crontab")
+    )
+    proxy.script(call("ping"), call("fs_write", path="notes/a", content="b"), "Noted.", "Nothing is stuck.")
+
+    def shell(script, env):
+        done = subprocess.run(["sh", "-ec", script], env=env, cwd=user.folder, capture_output=True, text=True)
+        assert done.returncode == 0, done
+        return done.stdout
+
+    cron = {"HOME": str(user.folder), "PATH": "/usr/bin:/bin"}
+    shell(setup.replace("http://127.0.0.1:8080/v1", f"{proxy.url} --port 0"), user.env)
+    shell(reboot, cron)
+    assert shell(agent, user.env).endswith("Noted.\n")
+    assert shell(schedule, cron) == "Nothing is stuck.\n"
+    assert "You watch the job queue" in proxy.messages[0]["content"]
+
+
+@pytest.mark.parametrize("page", ["adapters", "curl", "deploying", "reference", "sidecar"])
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (CHECKOUT / f"docs/{page}.md").read_text()):
+        path = Path(CHECKOUT, "docs", target or f"{page}.md")
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
