@@ -14,5 +14,8 @@ if __name__ == "__main__":
     if not folders:
         sys.exit(f"wisp: there is no copy of Wisp in {vendor}")
     sys.path.insert(0, folders[0])
-    # By name, because to a type checker `import wisp` here would mean this file.
-    sys.exit(importlib.import_module("wisp.cli").main())
+    try:
+        # By name, because to a type checker `import wisp` here would mean this file.
+        sys.exit(importlib.import_module("wisp.cli").main())
+    except ModuleNotFoundError as error:
+        sys.exit(f"wisp: {error.name} is missing: was {vendor} made for this Python and this platform?")

@@ -116,24 +116,41 @@ def test_the_adapter_rides_out_a_crash_and_a_failure_and_repeats_nothing(start, 
     assert len(wisp.get("/v1/audit")["entries"]) == 1 and len(wisp.get("/v1/sessions")["sessions"]) == 1
 
 
-def test_the_deploying_page_runs(user, proxy):  # noqa: F811
+@pytest.fixture
+def shell(user):  # noqa: F811
+    """Runs a script as `user`, who has `wisp` on PATH."""
     (command := user.folder / "programs/wisp").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m wisp "$@"')
     command.chmod(0o755)
+
+    def shell(script, env=user.env):
+        done = subprocess.run(
+            ["sh", "-ec", script], env=env, cwd=user.project, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done
+        return done.stdout
+
+    return shell
+
+
+def test_the_readmes_way_to_real_work_runs(shell, proxy, project):
+    [up] = re.findall(r"`(wisp up --proxy )http://127[^`]*`", (CHECKOUT / "README.md").read_text())
+    [work] = [block for block in blocks("../README.md", "sh") if "wisp permissions" in block]
+    proxy.script(call("fs_write", path="SUMMARY.md", content="Empty."), "Written.")
+    assert re.search(r"Written\.\n\S+  fs_write ok .* allow\n$", shell(f"{up}{proxy.url} --port 0\n{work}"))
+    assert (project / "SUMMARY.md").read_text() == "Empty."
+
+
+def test_the_deploying_page_runs(shell, user, proxy):  # noqa: F811
     setup, _lingering, agent = blocks("deploying.md", "sh")
     schedule, reboot = (
         re.sub(r"^[^c~]*|@reboot|\\(?=%)", "", line) for line in blocks("deploying.md", "crontab")
     )
     proxy.script(call("ping"), call("fs_write", path="notes/a", content="b"), "Noted.", "Nothing is stuck.")
 
-    def shell(script, env):
-        done = subprocess.run(["sh", "-ec", script], env=env, cwd=user.folder, capture_output=True, text=True)
-        assert done.returncode == 0, done
-        return done.stdout
-
     cron = {"HOME": str(user.folder), "PATH": "/usr/bin:/bin"}
-    shell(setup.replace("http://127.0.0.1:8080/v1", f"{proxy.url} --port 0"), user.env)
+    shell(setup.replace("http://127.0.0.1:8080/v1", f"{proxy.url} --port 0"))
     shell(reboot, cron)
-    assert shell(agent, user.env).endswith("Noted.\n")
+    assert shell(agent).endswith("Noted.\n")
     assert shell(schedule, cron) == "Nothing is stuck.\n"
     assert "You watch the job queue" in proxy.messages[0]["content"]
 

@@ -59,6 +59,8 @@ def read_config(path: str) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        if error.doc.startswith(("/", "#", "}", "]"), error.pos):
+            cause += " (JSON has no comments or trailing commas)"
         raise ConfigError(f"{path} is not valid JSON at {place}: {cause}") from None
     except (ValueError, RecursionError):
         raise ConfigError(f"{path} is not valid JSON in UTF-8") from None

@@ -39,6 +39,11 @@ def test_a_bad_config_and_no_runtime_are_both_told(user):
     )
 
 
+def test_a_runtime_set_up_by_variables_alone_has_no_config_fault(start):
+    wisp = start(agentToken=None, env={"WISP_AGENT_TOKEN": TOKEN})
+    assert doctor(wisp, env={"WISP_AGENT_TOKEN": ""})[0] == 0
+
+
 def test_doubts_are_warnings_and_no_fault(start):
     wisp = start(bashSandbox="off")
     wisp.configure(logLevel="info")

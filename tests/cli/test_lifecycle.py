@@ -76,6 +76,20 @@ def test_up_takes_an_empty_account_to_an_answer_and_stop_waits_for_the_drain(use
     refused(user.cli("stop"), 4, "no Runtime")
 
 
+def test_up_waits_out_a_draining_runtime_and_starts_another(user, proxy):
+    user.cli("init", "--proxy", proxy.url, "--port", "0")
+    user.configure(shutdownDrainTimeoutMs=60_000)
+    user.cli("up")
+    proxy.script(hold := Hold())
+    user.cli("run", "hello", "--detach")
+    hold.wait()
+    os.kill(draining := home.owner(str(user.home))["pid"], signal.SIGTERM)
+    terminal = Terminal(user, "up", streams=["stderr"])
+    terminal.expect("starting")
+    hold.release()
+    assert terminal.finish().stdout == READY and home.owner(str(user.home))["pid"] != draining
+
+
 def test_simultaneous_ups_share_one_config_and_one_runtime(user, proxy):
     ups = [launch(user, "up", "--proxy", proxy.url, "--port", "0") for _ in range(3)]
     assert [finish(up).stdout for up in ups] == [READY] * 3

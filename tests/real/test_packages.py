@@ -143,9 +143,11 @@ def test_the_vendored_copy_is_under_5_mb_and_works_without_site_packages(app, st
     do_the_main_job(stranger, proxy, [sys.executable, "-I", "-S", app / "wisp.py"])
 
 
-def test_the_launcher_says_when_its_vendor_folder_is_missing(stranger):
+def test_the_launcher_says_what_its_vendor_folder_lacks(stranger):
     launcher = shutil.copy(CHECKOUT / "wisp.py", stranger.folder)
     refused(stranger.cli("status", command=[sys.executable, launcher]), 1, "no copy of Wisp in")
+    shutil.copytree(CHECKOUT / "wisp", stranger.folder / "vendor/wisp")
+    refused(stranger.cli("serve", command=[sys.executable, "-I", "-S", launcher]), 1, "anyio is missing")
 
 
 @pytest.fixture

@@ -18,6 +18,6 @@ def test_systemd_accepts_the_unit_and_reads_its_paths_as_they_are(user, tmp_path
 
     done = verify()
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
-    # At this level it prints the command as it has parsed it, quoted for a shell, with `$$` still to be halved.
+    # At this level it prints the command as it has parsed it, shell-quoted, with `$$` not yet halved.
     parsed = verify(SYSTEMD_LOG_LEVEL="debug").stdout.partition("Command Line: ")[2].partition("\n")[0]
     assert parsed.replace("\\", "").count(name.replace("$", "$$").replace("\\", "").replace("\t", "t")) == 2

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from wisp import __version__, config, home
 from wisp.cli import service, status
-from wisp.cli.client import Client, Refused, find_home, segment
+from wisp.cli.client import Client, Refused, segment
 from wisp.cli.output import BAD_TOKEN, FAILED, Exit, answer
 from wisp.cli.watch import Spinner
 from wisp.failures import ConfigError
@@ -38,7 +38,7 @@ def _doctor(args: Namespace) -> int:
     with Spinner("checking"):
         if local:
             try:
-                settings = config.load(args.home, args.config)
+                settings = _load(args)
                 checks += _config(settings)
             except ConfigError as error:
                 checks.append(
@@ -52,10 +52,17 @@ def _doctor(args: Namespace) -> int:
             checks.append(Check("runtime", "fail", str(error).partition(": start one")[0], fix))
             code = error.code
         if settings:
-            checks += _service(find_home(args), settings)
+            checks += _service(settings)
     sound = all(check.status != "fail" for check in checks)
     answer(args, {"ok": sound, "checks": [c._asdict() for c in checks]}, "\n".join(map(_lines, checks)))
     return code or (0 if sound else FAILED)
+
+
+def _load(args: Namespace) -> config.Config:
+    # A Runtime that was given its token in a variable needs none in the file.
+    location = home.locate(args.home, args.config)
+    serving = "agentToken" not in home.read_config(location.config_file) and home.address(location.home)
+    return config.load(args.home, args.config, {"agentToken": serving["token"]} if serving else None)
 
 
 def _lines(check: Check) -> str:
@@ -96,7 +103,7 @@ def _runtime(client: Client, settings: config.Config | None) -> Iterator[Check]:
 
     catalog = client.collect("/v1/models", "models")
     state = status.health(client)["status"]  # asking for the catalog has probed the proxy
-    no_proxy = settings is not None and not (settings.proxy_url or settings.local_model)
+    no_proxy = "proxyUrl" in (catalog["fault"] or "")  # the Runtime may not have this command's settings
     if state == "login_required" and not no_proxy:
         yield Check("login", "fail", catalog["fault"] or state, status.MOVES[state])
     else:
@@ -173,8 +180,8 @@ def _connectors(client: Client) -> Iterator[Check]:
             yield Check("connectors", "warn", f"{name} works, but no Project has it.", fix)
 
 
-def _service(folder: str, settings: config.Config) -> Iterator[Check]:
-    shim, unit = service.shim_path(folder), service.unit_of(folder)
+def _service(settings: config.Config) -> Iterator[Check]:
+    shim, unit = service.shim_path(settings.wisp_home), service.unit_of(settings.wisp_home)
     if not (unit or shim.exists()):
         yield Check("service", "ok", "not installed; `wisp install` sets it up")
         return

@@ -37,14 +37,10 @@ def _up(args: Namespace) -> int:
     if not home.owner(location.home) and init.create(args, location):
         note(f"Wrote {location.config_file}.")
     _refuse_other_choices(args, location)
-    child = None if home.owner(location.home) else _start(args)
-    with Spinner("starting"):
-        _await_address(location.home, child)
-        client, deadline = Client(args), time.monotonic() + BOOT_SECONDS
-        while client.call("GET", "/v1/health")["status"] == "booting" and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+    with Spinner("starting") as spinner:
+        _bring_up(args, location.home, spinner)
     if not (code := status.report(args)):
-        for doubt in status.doubts(client.collect("/v1/models", "models")):
+        for doubt in status.doubts(Client(args).collect("/v1/models", "models")):
             note(" ".join(doubt))
     return code
 
@@ -88,18 +84,22 @@ def _start(args: Namespace) -> subprocess.Popen[bytes]:
     )
 
 
-def _await_address(folder: str, child: subprocess.Popen[bytes] | None) -> None:
-    deadline = time.monotonic() + BOOT_SECONDS
-    while not home.address(folder):
-        # A child that lost the race for the home is no fault: the winner will do.
-        if (child is None or child.poll() is not None) and not home.owner(folder):
-            said = child.communicate()[1].decode(errors="replace").strip() if child else ""
-            raise Exit(
-                EX_CONFIG if child and child.returncode == EX_CONFIG else FAILED,
-                said.removeprefix("wisp: ") or f"the Runtime stopped: see {folder}/{home.LOG_FILE}",
-            )
-        if time.monotonic() > deadline:
-            raise Exit(NO_RUNTIME, f"the Runtime is not listening after {BOOT_SECONDS} s")
+def _bring_up(args: Namespace, folder: str, spinner: Spinner) -> None:
+    """Wait for the home's Runtime to boot. Start one if there is none, or once a draining one has gone."""
+    child, deadline = None, time.monotonic() + BOOT_SECONDS
+    while time.monotonic() < deadline:
+        if home.owner(folder):  # it need not be the child, which may have lost a race for the home
+            with suppress(Exit):
+                if status.health(Client(args))["status"] != "booting":
+                    return
+        elif child is None:
+            spinner.hide()
+            child, deadline = _start(args), time.monotonic() + BOOT_SECONDS
+            spinner.show()
+        elif child.poll() is not None and not home.owner(folder):
+            said = child.communicate()[1].decode(errors="replace").strip().removeprefix("wisp: ")
+            code = EX_CONFIG if child.returncode == EX_CONFIG else FAILED
+            raise Exit(code, said or f"the Runtime stopped: see {os.path.join(folder, home.LOG_FILE)}")
         time.sleep(_POLL_SECONDS)
 
 

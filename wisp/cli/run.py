@@ -63,7 +63,7 @@ def _run(args: Namespace) -> int:
         )
         path = f"/v1/sessions/{session['id']}"
         # Others may have Runs in a Session that they know by id, and a cancel takes them all.
-        interruption.guard(session["id"], None if named else client)
+        interruption.guard(session["id"], None if named or args.detach else client)
         try:
             if args.detach:
                 accepted = client.call("POST", f"{path}/runs", request | {"wait": False})
