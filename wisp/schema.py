@@ -97,6 +97,8 @@ class Checker:
                 return self._describe(closest)
         if "x-fault" in schema:
             return f"{name} {schema['x-fault']}"
+        if error.context:
+            return self._describe(error.context[0])
         return f"{name} " + _BOUNDS.get(str(error.validator), "is not valid").format(expected)
 
 

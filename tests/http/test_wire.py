@@ -18,14 +18,14 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 @pytest.fixture
-def wire(shared):
-    with Wire(shared.url) as wire:
+def wire(reused):
+    with Wire(reused.url) as wire:
         yield wire
 
 
 @pytest.fixture
-def body(shared):
-    return json.dumps({"projectRoot": str(shared.project)}).encode()
+def body(reused):
+    return json.dumps({"projectRoot": str(reused.project)}).encode()
 
 
 def code(answer):
@@ -41,8 +41,8 @@ def test_one_connection_carries_many_requests_refused_ones_too(wire, body):
     assert wire.send(head("GET", "/v1/health")).answer().status == 200
 
 
-def test_pipelined_requests_are_answered_in_order_behind_a_run(shared, wire):
-    run = post(f"/v1/sessions/{shared.session()}/runs", {"input": "hi"})
+def test_pipelined_requests_are_answered_in_order_behind_a_run(reused, wire):
+    run = post(f"/v1/sessions/{reused.session()}/runs", {"input": "hi"})
     wire.send(run + head("GET", "/v1/nowhere") + head("GET", "/v1/health"))
     assert wire.answer().json["status"] == "completed"
     assert wire.answer().status == 404
@@ -82,14 +82,14 @@ def test_http_1_0_needs_no_host_and_ends_with_the_answer(wire, body):
     assert wire.is_closed()
 
 
-def test_http_1_0_gets_events_without_chunks(shared, wire):
-    answer = wire.send(head("GET", f"/v1/runs/{shared.run()['runId']}/events", version="1.0")).answer()
+def test_http_1_0_gets_events_without_chunks(reused, wire):
+    answer = wire.send(head("GET", f"/v1/runs/{reused.run()['runId']}/events", version="1.0")).answer()
     assert "transfer-encoding" not in answer.headers
     assert answer.data.startswith(b"id: 1\n") and b"event: run.completed\n" in answer.data
 
 
-def test_head_gives_the_headers_of_get_and_no_body(shared, wire):
-    for path in ("/v1/health", "/v1/nowhere", f"/v1/runs/{shared.run()['runId']}/events"):
+def test_head_gives_the_headers_of_get_and_no_body(reused, wire):
+    for path in ("/v1/health", "/v1/nowhere", f"/v1/runs/{reused.run()['runId']}/events"):
         bare = wire.send(head("HEAD", path)).answer(with_body=False)
         full = wire.send(head("GET", path)).answer()
         assert (bare.status, bare.headers.items()) == (full.status, full.headers.items())
@@ -102,8 +102,8 @@ def test_an_offer_to_upgrade_is_passed_over_and_the_connection_kept(wire, body):
     assert wire.send(head("GET", "/v1/health")).answer().status == 200
 
 
-def test_a_client_that_has_closed_its_sending_side_gets_its_outcome(shared, wire):
-    wire.send(post(f"/v1/sessions/{shared.session()}/runs", {"input": "hi"})).socket.shutdown(socket.SHUT_WR)
+def test_a_client_that_has_closed_its_sending_side_gets_its_outcome(reused, wire):
+    wire.send(post(f"/v1/sessions/{reused.session()}/runs", {"input": "hi"})).socket.shutdown(socket.SHUT_WR)
     assert wire.answer().json["status"] == "completed"
 
 
@@ -134,11 +134,11 @@ def test_what_is_not_http_gets_a_400_and_the_connection_ends(wire, data):
     assert wire.is_closed()
 
 
-def test_a_body_that_is_cut_off_changes_nothing(shared, wire):
-    body = json.dumps({"projectRoot": str(shared.project), "externalKey": "cut off"}).encode()
+def test_a_body_that_is_cut_off_changes_nothing(reused, wire):
+    body = json.dumps({"projectRoot": str(reused.project), "externalKey": "cut off"}).encode()
     wire.send(post("/v1/sessions", body + b" ")[:-1]).socket.shutdown(socket.SHUT_WR)
     assert wire.is_closed()
-    assert shared.request("POST", "/v1/sessions", body).status == 201
+    assert reused.request("POST", "/v1/sessions", body).status == 201
 
 
 @pytest.mark.parametrize("method", ["GET", "HEAD"])

@@ -27,13 +27,15 @@ class Operation:
     def parse_query(self, query: str) -> Json:
         """The query's parameters, typed and checked, with their defaults."""
         schemas: dict[str, Json] = self._query.schema["properties"]
-        values = {name: schema["default"] for name, schema in schemas.items() if "default" in schema}
+        values: Json = {}
         for name, text in parse_qsl(query, keep_blank_values=True):
+            if name in values and name in schemas:
+                raise invalid(f"{name} must be given once.")
             is_integer = schemas.get(name, {}).get("type") == "integer" and _INTEGER.fullmatch(text)
             values[name] = int(text) if is_integer else text
         if query or self._query.schema["required"]:
             _check(self._query, values)
-        return values
+        return {name: schema["default"] for name, schema in schemas.items() if "default" in schema} | values
 
     def check_body(self, body: Any) -> Json:
         """The body, checked and without its nulls, which mean absent."""

@@ -195,7 +195,7 @@ class _Connection:
         with suppress(h11.RemoteProtocolError):
             while self._http.their_state is h11.SEND_BODY and self._http.next_event() is not h11.NEED_DATA:
                 pass
-        return self._http.their_state not in (h11.DONE, h11.MUST_CLOSE, h11.MIGHT_SWITCH_PROTOCOL)
+        return self._http.their_state in (h11.SEND_BODY, h11.ERROR)
 
     async def _respond(self, response: Response, close: bool) -> None:
         status, body, headers = response.status, response.body, list(response.headers)

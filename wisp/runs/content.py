@@ -2,7 +2,7 @@
 
 import base64
 from contextlib import suppress
-from urllib.parse import unquote_to_bytes
+from urllib.parse import unquote, unquote_to_bytes
 
 from wisp.failures import Refusal, invalid
 from wisp.jsontext import Json
@@ -32,10 +32,11 @@ def of_input(given: str | list[Json]) -> Content:
     parts: list[Json] = []
     for index, block in enumerate(blocks):
         text, attachment = _read(block, f"input[{index}]")
+        if foreign := block.get("author") == "third_party":
+            text = sanitize(text)
         if not text or text.isspace():
             continue
-        foreign = block.get("author") == "third_party"
-        texts.append(frame("third_party", sanitize(text)) if foreign else text)
+        texts.append(frame("third_party", text) if foreign else text)
         if attachment is None or foreign:
             parts.append({"type": "text", "text": texts[-1]})
         if attachment:
@@ -89,5 +90,6 @@ def _decode(encoded: str) -> tuple[str, bytes]:
         media = head.partition(";")[0]
         if not head.endswith(";base64"):
             return media, unquote_to_bytes(encoded)
+        encoded = unquote(encoded)
     digits = "".join(encoded.split())
     return media, base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)

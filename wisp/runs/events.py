@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import AsyncIterator
+from weakref import WeakValueDictionary
 
 import anyio
 
@@ -82,18 +83,25 @@ class RecentLogs:
     """The logs of the Runs that ended last, for a reader who comes a little late."""
 
     MAX_RUNS = 256
+    MAX_BYTES = 2 * MAX_LOG_BYTES
 
     def __init__(self) -> None:
         self._logs: dict[str, tuple[str, EventLog]] = {}
         self._size = 0
+        self._being_read: WeakValueDictionary[str, EventLog] = WeakValueDictionary()
 
     def get(self, run: Run) -> EventLog:
-        return self._logs[run.id][1] if run.id in self._logs else EventLog.of_ended(run)
+        if run.id in self._logs:
+            return self._logs[run.id][1]
+        log = self._being_read[run.id] = self._being_read.get(run.id) or EventLog.of_ended(run)
+        return log
 
     def add(self, run: Run, log: EventLog) -> None:
+        if log.size > self.MAX_BYTES:
+            return
         self._logs[run.id] = run.session_id, log
         self._size += log.size
-        while len(self._logs) > self.MAX_RUNS or self._size > 2 * MAX_LOG_BYTES:
+        while len(self._logs) > self.MAX_RUNS or self._size > self.MAX_BYTES:
             self._drop(next(iter(self._logs)))
 
     def erase(self, session_id: str) -> None:

@@ -1,0 +1,170 @@
+"""The OpenAPI document against itself, against the source, and against the CLI."""
+
+import ast
+import shlex
+import threading
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from jsonschema import Draft202012Validator
+
+from tests.support.document import DOCUMENT, EVENTS, check_answer, check_request, resolve, validate
+from tests.support.mcp import scripted
+from tests.support.runtime import CHECKOUT, TOKEN, Answer
+from wisp.cli import COMMANDS
+from wisp.failures import Reason
+from wisp.records import Decision, State, Status
+
+SCHEMAS = DOCUMENT["components"]["schemas"]
+OPERATIONS = {spec["operationId"]: spec for item in DOCUMENT["paths"].values() for spec in item.values()}
+
+
+def literal_arguments(function):
+    """The leading constant arguments of every call to `function` in the source."""
+    for path in (CHECKOUT / "wisp").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(function):
+                yield [argument.value for argument in node.args[:2] if isinstance(argument, ast.Constant)]
+
+
+def test_the_runtime_serves_the_document(reused):
+    assert reused.get("/v1/openapi.json") == DOCUMENT
+
+
+def test_every_schema_is_valid_and_described_and_its_examples_fit_it():
+    for name, schema in SCHEMAS.items():
+        Draft202012Validator.check_schema(schema)
+        assert schema["description"], name
+        for example in schema.get("examples", ()):
+            validate(example, schema)
+
+
+def test_every_operation_is_described_and_every_body_and_event_has_an_example():
+    for name, spec in OPERATIONS.items():
+        assert spec["summary"] and spec["description"] and spec["tags"], name
+        if "requestBody" in spec:
+            assert resolve(spec["requestBody"]["content"]["application/json"]["schema"])["examples"], name
+    assert all(resolve(schema)["examples"] for schema in EVENTS.values())
+
+
+def test_every_error_in_the_source_is_documented_under_its_status():
+    refusals = {tuple(arguments) for arguments in literal_arguments("Refusal")}
+    assert (409, "queue_full") in refusals
+    for status, code in refusals:
+        answers = [spec["responses"].get(str(status)) for spec in OPERATIONS.values()]
+        assert f"{status} `{code}`" in DOCUMENT["info"]["description"] or any(
+            f"`{code}`" in resolve(answer)["description"] for answer in answers if answer
+        ), code
+
+
+def test_the_documented_events_are_those_in_the_source():
+    emitted = {arguments[0] for arguments in literal_arguments("events.emit")}
+    assert EVENTS.keys() == emitted | {"gap", "run.completed", "run.failed", "run.cancelled"}
+
+
+def test_the_documented_enums_are_those_in_the_source():
+    assert set(SCHEMAS["Failure"]["properties"]["reason"]["enum"]) == set(Reason)
+    assert set(SCHEMAS["Health"]["properties"]["status"]["enum"]) == set(State)
+    assert set(SCHEMAS["RunStatus"]["enum"]) == set(Status)
+    assert set(SCHEMAS["Decision"]["enum"]) == set(Decision)
+
+
+class Recorder(BaseHTTPRequestHandler):
+    def relay(self):
+        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        with closing(self.server.runtime.connect()) as connection:
+            connection.request(self.command, self.path, body, dict(self.headers))
+            response = connection.getresponse()
+            answer = Answer(response.status, response.headers, response.read())
+        self.server.seen.append((self.command, self.path, body, answer))
+        self.send_response_only(answer.status)
+        self.send_header("Content-Type", answer.headers.get("content-type", "text/plain"))
+        self.end_headers()
+        self.wfile.write(answer.data)
+
+    do_GET = do_POST = do_PATCH = do_DELETE = relay
+
+
+@pytest.fixture
+def relay(wisp):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Recorder) as server:
+        server.runtime, server.seen = wisp, []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_every_request_of_every_client_command_is_in_the_document(wisp, relay, project):
+    through = {"WISP_URL": f"http://127.0.0.1:{relay.server_port}", "WISP_TOKEN": TOKEN}
+    tried = set()
+
+    def cli(*args, input=None):
+        before = len(relay.seen)
+        done = wisp.cli(*args, input=input, env=through | {"HOME": str(project.parent)})
+        assert len(relay.seen) > before and (done.returncode == 0 or args[0] == "doctor"), done
+        tried.add(args[0])
+        return done.stdout.strip()
+
+    (skill := project / ".agents/skills/greet").mkdir(parents=True)
+    (skill / "SKILL.md").write_text("---\nname: greet\ndescription: Greets.\n---\nGreet $ARGUMENTS.")
+    (project / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n\0")
+    server = scripted(project)
+
+    session = cli("sessions", "create", "--project", project, "--key", "k", "--title", "t")
+    cli("run", "hi", "--key", "k", "--model", "m", "--file", "a.png", "--file", skill / "SKILL.md")
+    cli("run", "--continue", "--skill", "greet", "Ann")
+    run = cli("run", session, "hi", "--detach")
+    cli(
+        "connectors",
+        "add",
+        "demo",
+        "--stdio",
+        shlex.join([server["command"], *server["args"]]),
+        "--env",
+        "A=b",
+    )
+    cli("connectors", "add", "web", "--http", through["WISP_URL"], "--header", "A: b")
+    cli("connectors", "remove", "web")
+    cli("login", "--api-key-stdin", input="sk-test\n")
+    for line in f"""status
+        models
+        runs events {run}
+        runs show {run}
+        runs list {session} --status completed --limit 900
+        sessions list --origin cli --project .
+        sessions show {session}
+        cancel {session}
+        skills list
+        connectors enable demo --project .
+        connectors list
+        permissions allow-connector demo --all --project .
+        permissions set fs_write deny
+        permissions get --project .
+        doctor
+        connectors disable demo --project .
+        audit {session} --limit 3
+        audit --verify
+        attestation --refresh
+        logout
+        sessions delete {session}""".splitlines():
+        cli(*line.split())
+    assert COMMANDS.keys() - tried == {"up", "stop", "serve", "init", "install", "uninstall"}
+
+    for method, target, body, answer in relay.seen:
+        check_request(method, target, body)
+        check_answer(method, target, answer)
+
+
+@pytest.mark.parametrize(
+    ("method", "target", "body"),
+    [
+        ("PUT", "/v1/runs", b""),
+        ("GET", "/v1/runs?a=1", b""),
+        ("POST", "/v1/sessions", b""),
+        ("GET", "/v1/skills", b""),
+    ],
+)
+def test_the_check_of_requests_can_fail(method, target, body):
+    with pytest.raises(AssertionError):
+        check_request(method, target, body)
