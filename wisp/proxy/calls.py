@@ -1,45 +1,62 @@
 """Tool calls, put together from a stream's fragments. No I/O.
 
 Providers differ in what they repeat and what they leave out, so `index` is a hint and never a position.
+Where fragments can be read as one call or as two alike, they are one: an action is never doubled.
 """
 
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Any
 
 from wisp import jsontext
 from wisp.jsontext import Json
 from wisp.records import ToolCall
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_ESCAPE = re.compile(r"\\.", re.DOTALL)
 
 
-@dataclass
+@dataclass(slots=True)
 class _Draft:
     id: str = ""
     name: str = ""
-    pieces: list[str] = field(default_factory=list)
     extra: object = None
-    echo: bool = False  # may be no more than its forerunner's name, said again
+    pieces: list[str] = field(default_factory=list)
+    earlier: set[str] = field(default_factory=set)  # whole objects that came before `pieces`
+    _counted: int = 0
+    _in_string: bool = False
 
-    @property
-    def whole(self) -> bool:
-        return bool(self.pieces) and self.pieces[-1].rstrip().endswith("}") and self.arguments() is not None
+    def ends_before(self, piece: str) -> bool:
+        """Whether `piece` starts another object: only inside a string does JSON have `{` after `}`."""
+        if not (piece.startswith("{") and self.pieces and self.pieces[-1].endswith("}")):
+            return False
+        fresh, self._counted = "".join(self.pieces[self._counted :]), len(self.pieces)
+        self._in_string ^= _ESCAPE.sub("", fresh).count('"') % 2 == 1
+        return not self._in_string
+
+    def add(self, piece: str) -> None:
+        if self.ends_before(piece):
+            self.earlier.add("".join(self.pieces))
+            self.pieces, self._counted = [], 0
+        if piece:
+            self.pieces.append(piece)
 
     def arguments(self) -> str | None:
+        # Some providers send `{}` as a placeholder, and some say the whole object again at the end.
+        texts = {text.strip() for text in (*self.earlier, "".join(self.pieces))} - {"", "{}", "null"}
         try:
-            value = jsontext.loads(jsontext.mend("".join(self.pieces)).strip() or "{}")
+            (text,) = texts or {"{}"}
+            value = jsontext.loads(jsontext.mend(text))
         except ValueError:
             return None
-        return jsontext.dumps(value or {}) if value is None or isinstance(value, dict) else None
+        return jsontext.dumps(value) if isinstance(value, dict) else None
 
 
 class Calls:
     def __init__(self) -> None:
         self._drafts: list[_Draft] = []
-        self._by_id: dict[str, _Draft] = {}
-        self._by_index: dict[Any, _Draft] = {}
+        # The latest call seen with each id and index. An id of "" and an index of None stand for any.
+        self._latest: dict[tuple[str, object], _Draft] = {}
 
     def feed(self, fragment: Json) -> None:
         function = fragment.get("function") or {}
@@ -47,49 +64,48 @@ class Calls:
         name, piece = str(function.get("name") or ""), function.get("arguments")
         if not isinstance(piece, str):
             piece = "" if piece is None else jsontext.dumps(piece)
-        draft = self._by_index[index] = self._owner(call_id, index, name, piece)
+        draft = self._named(call_id, index, name, piece) if name else self._nameless(call_id, index, piece)
+        if draft is None:
+            self._drafts.append(draft := _Draft())
+        for key in (call_id, index), (call_id, None), ("", index), ("", None):
+            self._latest[key] = draft
         draft.id, draft.name = draft.id or call_id, draft.name or name
         draft.extra = fragment.get("extra_content") or draft.extra
-        self._by_id[call_id] = draft
-        if piece.startswith("{") and draft.whole and "".join(draft.pieces) in ("{}", piece):
-            draft.pieces.clear()  # a placeholder, or the same arguments once more
-        if piece:
-            draft.pieces.append(piece)
+        draft.add(piece)
 
-    def _owner(self, call_id: str, index: object, name: str, piece: str) -> _Draft:
-        """The call that a fragment belongs to, opened if it is a new one."""
-        last = self._drafts[-1] if self._drafts else None
-        current = last if index is None else self._by_index.get(index)
-        echo = False
-        if known := call_id and self._by_id.get(call_id):
-            if current and current.id == call_id and index is not None:
-                return current
-            if index is None or current or not name:  # else parallel calls share one id
-                return known
-        elif call_id:
-            if current and not name and (not current.id or (piece and not current.whole)):
-                return current
-        elif current:
-            if not name or not current.name or (name == current.name and not current.whole):
-                return current
-            echo = name == current.name
-        elif last and not name and piece and not last.whole:
-            return last
-        self._drafts.append(_Draft(echo=echo))
-        return self._drafts[-1]
+    def _named(self, call_id: str, index: object, name: str, piece: str) -> _Draft | None:
+        """A fragment with a name opens a call, unless all that it says fits one that is open."""
+        draft = self._latest.get((call_id, index)) or self._latest.get(("", index))
+        if draft is None or _differ(draft.id, call_id) or _differ(draft.name, name):
+            return None
+        if not call_id and draft.ends_before(piece) and piece != "".join(draft.pieces):
+            return None  # with no ids, other arguments are the only sign of another call
+        return draft
+
+    def _nameless(self, call_id: str, index: object, piece: str) -> _Draft | None:
+        """A fragment with no name goes on with a call, even if its id or its index has changed."""
+        if draft := self._latest.get((call_id, index)):
+            return draft
+        draft = self._latest.get((call_id, None)) or self._latest.get(("", index))
+        return None if draft is None or draft.ends_before(piece) else draft
 
     def finish(self, cut_off: bool) -> list[ToolCall]:
         """Calls that any provider will take back: each has its own id and a well-formed name."""
         calls: dict[str, ToolCall] = {}
         for draft in self._drafts:
-            if not draft.pieces and (draft.echo or not draft.name):
+            if not (draft.name or draft.pieces):
                 continue
             call_id = jsontext.mend(draft.id)
             if not call_id or call_id in calls:
                 call_id = os.urandom(5).hex()[:9]  # Mistral takes nine letters and digits, and nothing else
-            lost = cut_off and draft is self._drafts[-1] and not draft.pieces
+            # No arguments means `{}`, unless the model was stopped before it could write them.
+            lost = cut_off and draft is self._drafts[-1] and not "".join(draft.pieces).strip()
             name = draft.name if _NAME.fullmatch(draft.name) else "unknown"
             calls[call_id] = ToolCall(
                 call_id, name, None if lost else draft.arguments(), jsontext.mend_all(draft.extra)
             )
         return list(calls.values())
+
+
+def _differ(known: str, said: str) -> bool:
+    return bool(known and said) and known != said

@@ -8,6 +8,7 @@ from wisp.failures import Reason, RunFailure
 from wisp.proxy.errors import ProxyError
 
 GUESSED_WINDOW = 131072
+ADVICE = "does proxyUrl end in /v1?"
 
 
 class Model(NamedTuple):
@@ -42,14 +43,11 @@ def parse(body: bytes) -> dict[str, int | None]:
     """Each model's id and, where the proxy states it, its context window."""
     try:
         document = jsontext.loads(body)
-        entries = document if isinstance(document, list) else document["data"] or []
-        return {
-            entry["id"]: _window(entry) for entry in entries if isinstance(entry["id"], str) and entry["id"]
-        }
-    except (ValueError, TypeError, LookupError):
-        raise ProxyError(
-            Reason.SERVER_ERROR, "its catalog cannot be read: does proxyUrl end in /v1?"
-        ) from None
+        entries = document if isinstance(document, list) else document["data"] or []  # Ollama's none is null
+        named = [entry for entry in entries if isinstance(entry.get("id"), str) and entry["id"]]
+    except (ValueError, TypeError, AttributeError, LookupError):
+        raise ProxyError(Reason.SERVER_ERROR, f"its catalog cannot be read: {ADVICE}") from None
+    return {entry["id"]: _window(entry) for entry in named}
 
 
 def _window(entry: Any) -> int | None:

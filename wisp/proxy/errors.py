@@ -4,23 +4,41 @@ import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from wisp import jsontext
 from wisp.failures import Reason, RunFailure
 
 MAX_RETRY_AFTER = 60
+_MAX_MESSAGE_CHARS = 4096
 _PASSING = {Reason.NETWORK, Reason.SERVER_ERROR, Reason.RATE_LIMIT, Reason.BILLING_UNAVAILABLE}
-_CODE = re.compile(r"[a-z]{1,24}(_[a-z]{1,24}){1,5}")
-_OVERFLOW = re.compile(
-    r"context[ _](length|window|size|limit)|max(imum)?[ _](prompt|model|input|sequence)[ _](len|tokens)"
-    r"|(prompt|input|conversation|messages?)( is| was| are)? too (long|large)|too many (input )?tokens"
-    r"|(input|prompt|message) (token count|tokens|length).{0,80}(exceed|longer than|too)"
-    r"|exceed.{0,40}(token limit|maximum number of tokens)|reduce the length|max_new_tokens. must be <="
+
+# These are compiled when first used, which is after the Runtime has started, if ever.
+_OVERFLOW = (
+    r"(?i)context[ _](length|window|size|limit)|reduce the length|range of input length"
+    r"|max(imum)?( allowed)?[ _](prompt|model|input|seq|sequence)[ _](len|tokens)"
+    r"|(prompt|input|conversation|messages?)( is| was| are)?[ _]too[ _](long|large)|too many (input )?tokens"
+    r"|(input|prompt|message) (token count|tokens|length).{0,80}?(exceed|longer than|too (long|large))"
+    r"|exceed.{0,40}?(token limit|maximum number of tokens)|token limit exceeded"
+    r"|messages\[.{0,40}?string too long|max_new_tokens. must be <=|max_tokens must be at least 1, got -"
 )
-_UNKNOWN_MODEL = re.compile(
-    r"model_not_found|(unknown|invalid|no such|unsupported|not a valid)[ _]model\b|no endpoints found for"
-    r"|\bmodel\b.{0,200}(not found|does not exist|not exist)"
+# Throttling, and a `max_tokens` that no request could have, borrow those words. Compacting cures neither.
+_LOOKALIKE = (
+    r"(?i)rate.limit|per (minute|hour|day)|please wait"
+    r"|max_(completion_)?tokens\S* (cannot be greater|must be less) than"
+)
+_UNKNOWN_MODEL = (
+    r"(?i)model_(not_found|decommissioned)|DeploymentNotFound|no endpoints found for|^model: \S+$"
+    r"|(unknown|invalid|no such|unsupported|not a valid)[ _]model\b(?! (output|param))"
+    r"|\bmodels?[ /]?\S{0,200} (is |was |does )?not (found|exist)"
+)
+_NO_TOOLS = r"(?i)not support tools|that support tool use|--enable-auto-tool-choice|requires --jinja"
+_CODE_WORDS = (
+    r"argument|authentication|available|billing|code|content|context|denied|error|exceed|exceeded|failed"
+    r"|filter|format|found|insufficient|internal|invalid|length|limit|model|overloaded|param|parameter"
+    r"|permission|policy|quota|rate|request|server|service|size|timeout|tokens|tool|unavailable|unknown"
+    r"|unsupported|value"
 )
 
 
@@ -42,64 +60,102 @@ class ProxyError(RunFailure):
 
 
 def from_response(status: int, headers: Mapping[str, str], body: bytes, request: bytes) -> ProxyError:
-    document = None
-    with suppress(ValueError):
-        document = jsontext.loads(body)
-    text = body.decode(errors="replace")
-    return _classify(status, document, text, f"HTTP {status}", _retry_after(headers), request)
+    account = _Account(body.decode(errors="replace"), request)
+    wait = _retry_after(headers.get("retry-after", ""))
+    if wait > MAX_RETRY_AFTER and status != 429:  # a maintenance page's guess, which ends no Run at once
+        wait = 0
+    detail = f"HTTP {status}{account.clues()}"
+    return ProxyError(account.reason(status), detail, status=status, wait=wait, text=account.text)
 
 
-def from_stream(chunk: Mapping[str, Any], request: bytes) -> ProxyError:
-    """An error object under a 200, which may name the status that it would have had."""
-    named = _error_of(chunk).get("code")
-    status = named if named in (402, 429) else 500
-    return _classify(status, chunk, jsontext.dumps(chunk), "an error in the stream", 0, request)
+def from_stream(text: str, request: bytes) -> ProxyError:
+    """An error under a 200, which may name the status that it would have had."""
+    account = _Account(jsontext.mend(text), request)
+    status = next((int(code) for code in account.codes if code in ("402", "429")), 500)
+    detail = f"an error in the stream{account.clues()}"
+    return ProxyError(account.reason(status), detail, status=status, text=account.text)
 
 
-def _classify(
-    status: int, document: object, text: str, where: str, wait: float, request: bytes
-) -> ProxyError:
-    error = _error_of(document)
-    codes = [code for code in (error.get("code"), error.get("type")) if isinstance(code, str)]
-    # Only what looks like a code, and is not an echo of what was sent, is safe to repeat.
-    shown = next(
-        (f", {code}" for code in codes if _CODE.fullmatch(code) and code.encode() not in request), ""
-    )
-    reason = _reason(status, codes, text[:16384].lower())
-    return ProxyError(reason, where + shown, status=status, wait=wait, text=text)
+class _Account:
+    """What the proxy says went wrong with `request`."""
+
+    def __init__(self, text: str, request: bytes) -> None:
+        self.text = text
+        self._request = request
+        error = _error_in(text)
+        self.codes = [
+            str(code)[:100] for key in ("code", "type") if isinstance(code := error.get(key), str | int)
+        ]
+        # The other fields hold what was sent or generated. OpenRouter keeps its provider's error in `raw`.
+        message, more = error.get("message") or error.get("error"), error.get("metadata")
+        message = message if isinstance(message, str) else text
+        if isinstance(more, dict) and more.get("raw"):
+            message += f"\n{more['raw']}"
+        self._message = message[:_MAX_MESSAGE_CHARS]
+
+    def reason(self, status: int) -> Reason:
+        if "billing_unavailable" in self.codes:
+            return Reason.BILLING_UNAVAILABLE
+        if status == 402 or "insufficient_quota" in self.codes:
+            return Reason.QUOTA_EXHAUSTED
+        if status == 429:
+            return Reason.RATE_LIMIT
+        if status in (401, 403) or "model_not_found" in self.codes:
+            return Reason.NOT_ENTITLED
+        if status == 413 or (self._says(_OVERFLOW) and not self._says(_LOOKALIKE)):
+            return Reason.CONTEXT_OVERFLOW
+        if status >= 500 or status == 408:
+            return Reason.SERVER_ERROR
+        return Reason.NOT_ENTITLED if self._says(_UNKNOWN_MODEL) else Reason.INTERNAL
+
+    def clues(self) -> str:
+        """What may be told of it: a code, and the commonest fault in setting a server up."""
+        code = next((f", {code}" for code in self.codes if self._is_harmless(code)), "")
+        return code + (": this model, or its server, takes no tools" if self._says(_NO_TOOLS) else "")
+
+    def _is_harmless(self, code: str) -> bool:
+        """Whether a code is made of words that are common in codes, or are nowhere in the request."""
+        if not re.fullmatch(r"[A-Za-z_]{1,48}", code):
+            return False
+        words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", code)]
+        rare = [word for word in words if len(word) > 3 and not re.fullmatch(_CODE_WORDS, word)]
+        request = self._request.lower()
+        return not any(text.encode() in request for text in (code.lower(), *rare))
+
+    def _says(self, pattern: str) -> bool:
+        if any(re.search(pattern, code) for code in self.codes):
+            return True
+        return not all(map(self._is_quoted, islice(re.finditer(pattern, self._message), 8)))
+
+    def _is_quoted(self, found: re.Match[str]) -> bool:
+        """Whether these words, and those around them up to a quotation mark, are the conversation's."""
+        if self._message[:24].encode() in self._request:
+            return False  # it is the other way round: the conversation quotes an error like this one
+        before = re.split(r"""["'\\\n]|: """, self._message[: found.start()][-24:])[-1]
+        after = re.split(r"""["'\\\n]|\.\.\.""", self._message[found.end() :][:24])[0]
+        return (before + found[0] + after).encode() in self._request
 
 
-def _reason(status: int, codes: list[str], words: str) -> Reason:
-    if "billing_unavailable" in codes:
-        return Reason.BILLING_UNAVAILABLE
-    if status == 402 or "insufficient_quota" in codes:
-        return Reason.QUOTA_EXHAUSTED
-    if status == 429:
-        return Reason.RATE_LIMIT
-    if status in (401, 403):
-        return Reason.NOT_ENTITLED
-    if status == 413 or _OVERFLOW.search(words):
-        return Reason.CONTEXT_OVERFLOW
-    if status >= 500 or status == 408:
-        return Reason.SERVER_ERROR
-    return Reason.NOT_ENTITLED if _UNKNOWN_MODEL.search(words) else Reason.INTERNAL
-
-
-def _error_of(document: object) -> Mapping[str, Any]:
+def _error_in(text: str) -> Mapping[str, Any]:
+    try:
+        document = jsontext.loads(text)
+    except ValueError:
+        return {}
     if isinstance(document, list) and document:  # Gemini
         document = document[0]
-    if not isinstance(document, Mapping):
+    if not isinstance(document, dict):
         return {}
     error = document.get("error")
-    return error if isinstance(error, Mapping) else document
+    return error if isinstance(error, dict) else document
 
 
-def _retry_after(headers: Mapping[str, str]) -> float:
-    if value := headers.get("retry-after"):
-        from email.utils import parsedate_to_datetime  # slow to import, and rarely needed
+def _retry_after(value: str) -> float:
+    if value:
+        from email.utils import mktime_tz, parsedate_tz  # slow to import, and rarely needed
 
         with suppress(ValueError):
             return max(0.0, float(value))
         with suppress(ValueError, OverflowError):
-            return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
+            if date := parsedate_tz(value):
+                return max(0.0, mktime_tz(date) - time.time())
     return 0

@@ -1,12 +1,13 @@
 """One attempt at one request to the proxy. Only the channel calls this."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import anyio
 
 from wisp.failures import Reason
-from wisp.http.client import Client, PeerCheck, Response, TransportError
+from wisp.http.client import Client, PeerCheck, Response, TooLarge, TransportError
 from wisp.proxy import catalog, errors
 from wisp.proxy.errors import ProxyError
 from wisp.proxy.stream import Assembler, Reply
@@ -27,14 +28,19 @@ class Route(NamedTuple):
     check_peer: PeerCheck | None = None
 
 
-async def fetch_catalog(client: Client, route: Route) -> dict[str, int | None]:
+async def fetch(client: Client, path: str, route: Route) -> bytes:
+    """Get a catalog."""
+    url = route.url + path
     try:
         with anyio.fail_after(CATALOG_SECONDS):
-            async with client.request("GET", f"{route.url}/models", route.headers) as response:
-                await _raise_for_status(response, b"")
-                return catalog.parse(await response.read(MAX_CATALOG_BYTES))
+            async with client.request("GET", url, route.headers, check_peer=route.check_peer) as response:
+                if response.status != 200:
+                    raise _catalog_refusal(await _refusal(response, b""))
+                return await response.read(MAX_CATALOG_BYTES)
     except TimeoutError:
         raise ProxyError(Reason.NETWORK, f"no catalog came within {CATALOG_SECONDS} s") from None
+    except TooLarge:
+        raise ProxyError(Reason.SERVER_ERROR, "its catalog is too large") from None
     except TransportError as error:
         raise ProxyError(Reason.NETWORK, str(error)) from None
 
@@ -48,12 +54,14 @@ async def complete(
     try:
         with anyio.move_on_after(stall) as patience:
             async with client.request("POST", url, headers, body, check_peer=route.check_peer) as response:
-                await _raise_for_status(response, body)
+                if response.status != 200:
+                    patience.deadline = math.inf  # an error whose body is slow is no stall
+                    raise await _refusal(response, body)
                 while not answer.done:
-                    before = answer.produced, answer.finish_reason
+                    before = answer.progress
                     if text := answer.feed(await response.receive()):
                         say(text)
-                    if not response.complete and before != (answer.produced, answer.finish_reason):
+                    if not response.complete and before != answer.progress:
                         patience.deadline = anyio.current_time() + (
                             _USAGE_SECONDS if answer.finish_reason else stall
                         )
@@ -70,9 +78,15 @@ async def complete(
     return answer.reply()
 
 
-async def _raise_for_status(response: Response, request: bytes) -> None:
-    if response.status == 200:
-        return
+def _catalog_refusal(error: ProxyError) -> ProxyError:
+    """A catalog that is not there is the proxy's fault or the URL's, and never Wisp's own."""
+    if error.reason is not Reason.INTERNAL:
+        return error
+    detail = f"{error.detail} for its catalog: {catalog.ADVICE}"
+    return ProxyError(Reason.SERVER_ERROR, detail, status=error.status, text=error.text)
+
+
+async def _refusal(response: Response, request: bytes) -> ProxyError:
     body = b""
     try:
         with anyio.move_on_after(_ERROR_SECONDS):
@@ -80,4 +94,4 @@ async def _raise_for_status(response: Response, request: bytes) -> None:
                 body += chunk
     except TransportError:
         pass  # the status says enough
-    raise errors.from_response(response.status, response.headers, body, request)
+    return errors.from_response(response.status, response.headers, body, request)

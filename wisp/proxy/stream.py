@@ -1,6 +1,7 @@
 """A chat completion's bytes in, the model's reply out. No I/O."""
 
 from collections.abc import Sequence
+from io import StringIO
 from typing import Any, NamedTuple
 
 from wisp import jsontext
@@ -13,7 +14,11 @@ from wisp.proxy.errors import ProxyError
 from wisp.records import ToolCall
 
 MAX_ANSWER_CHARS = 32 * 2**20
-_ABORTED = ("error", "abort", "insufficient_system_resource")
+_ABORTED = ("error", "abort", "aborted", "network_error", "insufficient_system_resource")
+_WINDOW_FULL = "model_context_window_exceeded"
+_TRUNCATED = ("length", "model_length", "max_tokens", _WINDOW_FULL)
+_BLANKS = b" \t\r\n\xef\xbb\xbf"  # and a byte-order mark
+_STREAM_STARTS = b":deir"  # a comment, data, event, id or retry
 _THINK, _END_THINK = "<think>", "</think>"
 
 
@@ -31,18 +36,23 @@ class Assembler:
     """Takes a stream of events, or one whole JSON completion. Raises ProxyError."""
 
     def __init__(self, request: bytes = b"") -> None:
-        self.produced = 0  # grows with the model's output, and not with keep-alives or empty chunks
         self.finish_reason: str | None = None
         self.done = False
+        self._produced = 0
         self._request = request
         self._events: sse.Parser | None = None
         self._whole = bytearray()
         self._speech = _Speech()
         self._calls = Calls()
-        self._reasoning: dict[str, list[str]] = {}
+        self._reasoning: dict[str, StringIO] = {}
         self._details: list[list[Json]] = []
         self._usage: Json = {}
         self._model: object = None
+
+    @property
+    def progress(self) -> tuple[int, bool]:
+        """Changes with the model's output, and not with keep-alives or empty chunks."""
+        return self._produced, self.finish_reason is not None
 
     def feed(self, data: bytes) -> str:
         """Take the next bytes, or b"" for the end. Returns what they add to the text."""
@@ -50,21 +60,24 @@ class Assembler:
             self._parse(data)
         except (ValueError, TypeError, AttributeError, LookupError):
             raise ProxyError(Reason.SERVER_ERROR, "its answer cannot be read") from None
-        if self.produced + len(self._whole) > MAX_ANSWER_CHARS:
+        if self._produced + len(self._whole) > MAX_ANSWER_CHARS:
             raise ProxyError(Reason.SERVER_ERROR, "its answer is too large")
         return self._speech.take(self.done)
 
     def reply(self) -> Reply:
         if self.finish_reason is None:
-            raise ProxyError(Reason.NETWORK, "the stream ended early")
-        truncated = self.finish_reason in ("length", "model_length")
-        reasoning: Json = {field: "".join(pieces) for field, pieces in self._reasoning.items()}
+            # Not even [DONE] will do: gateways add it to a stream that broke further up.
+            raise ProxyError(Reason.NETWORK, "the stream ended with no finish_reason")
+        if self.finish_reason == _WINDOW_FULL and not self._produced:
+            raise ProxyError(Reason.CONTEXT_OVERFLOW, _WINDOW_FULL)
+        truncated = self.finish_reason in _TRUNCATED
+        reasoning: Json = {field: thought.getvalue() for field, thought in self._reasoning.items()}
         if self._details:  # OpenRouter's `reasoning` says the same again
             reasoning.pop("reasoning", None)
             reasoning["reasoning_details"] = [_join_details(fragments) for fragments in self._details]
         return Reply(
             "".join(self._speech.said),
-            self._calls.finish(truncated),
+            self._calls.finish(truncated or self.finish_reason == "content_filter"),
             jsontext.mend_all(reasoning),
             truncated,
             jsontext.mend(self._model) if isinstance(self._model, str) else None,
@@ -76,56 +89,69 @@ class Assembler:
         ended = not data
         if self._events is None:
             # The first byte tells a stream from a document; Content-Type is not always true.
-            self._whole += data if self._whole else data.lstrip()
-            if self._whole and self._whole[0] not in b"{[<":
+            self._whole += data if self._whole else data.lstrip(_BLANKS)
+            if self._whole and self._whole[0] in _STREAM_STARTS:
                 self._events, data, self._whole = sse.Parser(), bytes(self._whole), bytearray()
             elif ended and self._whole:
-                self._take(jsontext.loads(bytes(self._whole)), "message")
-                self._whole.clear()
+                document, self._whole = self._whole.decode(errors="replace"), bytearray()
+                self._take_document(document)
         if self._events:
             for event in self._events.feed(data):
-                self.done = self.done or event.data.strip() == "[DONE]"
-                if not self.done and event.data.strip() and event.name != "ping":
-                    chunk = jsontext.loads(event.data, keep_surrogates=True)
-                    self._take(
-                        {"error": chunk.get("error") or chunk} if event.name == "error" else chunk, "delta"
-                    )
+                self._take_event(event)
         self.done = self.done or ended
 
-    def _take(self, chunk: Json, part: str) -> None:
+    def _take_event(self, event: sse.Event) -> None:
+        data = event.data.strip()
+        self.done = self.done or data == "[DONE]"
+        if self.done or not data or event.name == "ping":
+            return
+        if event.name == "error":
+            raise errors.from_stream(data, self._request)
+        for choice in self._choices(data):
+            self._take_delta(choice.get("delta") or {})
+
+    def _take_document(self, text: str) -> None:
+        message = self._choices(text)[0]["message"]
+        calls = [call | {"index": index} for index, call in enumerate(message.get("tool_calls") or ())]
+        self._take_delta(message | {"tool_calls": calls})
+        self.finish_reason = self.finish_reason or "stop"
+
+    def _choices(self, text: str) -> list[Json]:
+        """Note what chunks and whole completions have in common, and return the first answer's part."""
+        chunk = jsontext.loads(text, keep_surrogates=True)
         if chunk.get("error") or chunk.get("object") == "error":
-            raise errors.from_stream(chunk, self._request)
+            raise errors.from_stream(text, self._request)
         self._model = chunk.get("model") or self._model
         if isinstance(chunk.get("usage"), dict):
             self._usage = chunk["usage"] or self._usage
-        for choice in chunk.get("choices") or ():
+        choices = [choice for choice in chunk.get("choices") or () if not choice.get("index")]
+        for choice in choices:
             if choice.get("error") or choice.get("finish_reason") in _ABORTED:
-                raise errors.from_stream({"error": choice.get("error")}, self._request)
-            if not choice.get("index"):
-                self._take_delta(choice.get(part) or {})
-                self.finish_reason = choice.get("finish_reason") or self.finish_reason
-        if part == "message" and chunk["choices"][0]["message"] is not None:
-            self.finish_reason = self.finish_reason or "stop"
+                raise errors.from_stream(jsontext.dumps({"error": choice.get("error")}), self._request)
+            self.finish_reason = choice.get("finish_reason") or self.finish_reason
+        return choices
 
     def _take_delta(self, delta: Json) -> None:
         content = delta.get("content") or delta.get("refusal") or ""
         if isinstance(content, list):  # Mistral, whose other parts are reasoning
-            self.produced += len(content)
+            self._produced += len(content)
             content = "".join(part["text"] for part in content if part.get("type") == "text")
         self._speech.add(content)
-        self.produced += len(content)
+        self._produced += len(content)
         for field in ("reasoning_content", "reasoning"):
-            if isinstance(thought := delta.get(field), str) and thought:
-                self._reasoning.setdefault(field, []).append(thought)
-                self.produced += len(thought)
+            thought = delta.get(field)
+            # DeepSeek refuses a call sent back with no `reasoning_content`, so an empty one is kept.
+            if isinstance(thought, str) and (thought or field == "reasoning_content"):
+                self._reasoning.setdefault(field, StringIO()).write(thought)
+                self._produced += len(thought)
         for detail in delta.get("reasoning_details") or ():
-            self.produced += len(str(detail))
+            self._produced += len(str(detail))
             if self._details and _continues(self._details[-1][0], detail):
                 self._details[-1].append(detail)
             else:
                 self._details.append([{**detail}])
         for fragment in delta.get("tool_calls") or ():
-            self.produced += len(str(fragment.get("function")))
+            self._produced += len(str(fragment))
             self._calls.feed(fragment)
 
 
@@ -136,6 +162,7 @@ class _Speech:
         self.said: list[str] = []
         self._new: list[str] = []
         self._thinking = False
+        self._has_thought = False
 
     def add(self, piece: str) -> None:
         if not isinstance(piece, str):
@@ -153,14 +180,15 @@ class _Speech:
         return text
 
     def _skip_preamble(self, text: str, last: bool) -> str:
-        if self._thinking or text.lstrip().startswith(_THINK):
+        text = text.lstrip() if not self._thinking else text
+        if not self._has_thought and text.startswith(_THINK):
+            self._thinking = self._has_thought = True
+        if self._thinking:
             _, found, rest = text.partition(_END_THINK)
             self._thinking = not found
-            if not found:
-                self._new = [text[-len(_END_THINK) :]]
-            text = rest
-        text = text.lstrip()
-        if text and not last and _THINK.startswith(text):
+            self._new = [] if found else [text[-len(_END_THINK) :]]
+            return rest.lstrip()
+        if not last and _THINK.startswith(text):  # too early to tell
             text, self._new = "", [text]
         return text
 
@@ -175,8 +203,9 @@ def _join_details(fragments: list[Json]) -> Json:
     whole = dict(fragments[0])
     for fragment in fragments[1:]:
         whole |= {key: value for key, value in fragment.items() if value}
-    for key in {"text", "summary"} & whole.keys():
-        whole[key] = "".join(str(fragment.get(key) or "") for fragment in fragments)
+    for key in ("text", "summary"):
+        if isinstance(whole.get(key), str):
+            whole[key] = "".join(str(fragment.get(key) or "") for fragment in fragments)
     return whole
 
 

@@ -1,0 +1,206 @@
+import json
+import time
+from email.utils import formatdate
+
+import pytest
+
+from wisp.proxy.errors import from_response
+
+# The wordings are those of the providers named, cut down to what matters.
+OVERFLOWS = {
+    "OpenAI": "This model's maximum context length is 8192 tokens. However, your messages resulted in 9000",
+    "OpenAI, input": "Input tokens exceed the configured limit of 272000 tokens.",
+    "OpenAI, one string": "Invalid 'messages[1].content': string too long. Expected a string with maximum",
+    "OpenRouter": "This endpoint's maximum context length is 8192 tokens. However, you requested about 9000",
+    "OpenRouter, input": "Input length 9000 exceeds the maximum allowed input length of 8192 tokens.",
+    "vLLM": "The prompt (length 9000) is longer than the maximum model length of 8192.",
+    "vLLM, with max_tokens": "'max_tokens' is too large: 4096. This model's maximum context length is 8192",
+    "vLLM, no room left": "max_tokens must be at least 1, got -128.",
+    "llama.cpp": "request (3021 tokens) exceeds the available context size (2048 tokens), try increasing it",
+    "Ollama": "the prompt is longer than the context length currently available to the model",
+    "Anthropic": "prompt is too long: 213462 tokens > 200000 maximum",
+    "Gemini": "The input token count (1196265) exceeds the maximum number of tokens allowed (1048575)",
+    "Bedrock": "Input is too long for requested model.",
+    "xAI": "This model's maximum prompt length is 131072 but the request contains 537812 tokens",
+    "Groq": "Please reduce the length of the messages or completion.",
+    "Copilot": "prompt token count of 9000 exceeds the limit of 8192",
+    "Kimi": "Your request exceeded model token limit: 8192",
+    "MiniMax": "invalid params, context window exceeds limit",
+    "DashScope": "Range of input length should be [1, 30720]",
+    "TGI": "`inputs` tokens + `max_new_tokens` must be <= 8192",
+}
+SHAPES = [
+    lambda message: {"error": {"message": message}},
+    lambda message: {"error": message},
+    lambda message: {"object": "error", "message": message},
+    lambda message: {"detail": message},
+    lambda message: [{"error": {"message": message}}],
+    lambda message: {
+        "error": {"message": "Provider returned error", "metadata": {"raw": json.dumps([message])}}
+    },
+    lambda message: message.encode(),
+]
+
+
+def classify(status, body, said="hello", **headers):
+    request = json.dumps({"messages": [{"role": "user", "content": said}]}).encode()
+    return from_response(
+        status, headers, body if isinstance(body, bytes) else json.dumps(body).encode(), request
+    )
+
+
+def refusal(status, message="no", said="hello", **fields):
+    return classify(status, {"error": {"message": message, **fields}}, said)
+
+
+@pytest.mark.parametrize("provider", OVERFLOWS)
+def test_an_overflow_is_known_in_any_words_shape_and_status(provider):
+    found = {
+        classify(status, shape(OVERFLOWS[provider])).reason for shape in SHAPES for status in (400, 422, 500)
+    }
+    assert found == {"context_overflow"}
+
+
+@pytest.mark.parametrize("provider", OVERFLOWS)
+def test_an_overflow_is_known_in_a_conversation_about_overflows(provider):
+    message = OVERFLOWS[provider]
+    for said in (f"What does this mean: {message}", "My prompt is too long for the maximum context length"):
+        assert refusal(400, message, said).reason == "context_overflow"
+
+
+@pytest.mark.parametrize(
+    "fields", [{"code": "context_length_exceeded"}, {"code": 400, "type": "exceed_context_size_error"}]
+)
+def test_an_overflows_code_is_enough(fields):
+    assert refusal(400, said=json.dumps(fields), **fields).reason == "context_overflow"
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "reason"),
+    [
+        (
+            400,
+            "max_tokens is too large: 99999. This model supports at most 16384 completion tokens",
+            "internal",
+        ),
+        (400, "max_tokens=99999 cannot be greater than max_model_len=8192.", "internal"),
+        (
+            400,
+            "`max_tokens` must be less than or equal to `8192`, less than the `context_window`",
+            "internal",
+        ),
+        (400, "Invalid 'tools': array too long.", "internal"),
+        (400, "message length must be positive for tool results", "internal"),
+        (500, "Too many tokens, please wait before trying again.", "server_error"),
+        (429, "Request too large on tokens per min: input tokens exceed the limit", "rate_limit"),
+        (429, "You exceeded your current quota.", "rate_limit"),
+        (400, "smol:latest does not support tools", "internal"),
+        (400, "The model called a tool, and its result was not found", "internal"),
+        (404, "404 page not found", "internal"),
+    ],
+)
+def test_words_that_only_look_like_another_reason_do_not_count(status, message, reason):
+    assert refusal(status, message).reason == reason
+
+
+@pytest.mark.parametrize("said", ["My prompt is too long, I think", "Why is the model gpt-9 not found?"])
+def test_words_that_are_quoted_from_the_conversation_do_not_count(said):
+    assert refusal(500, f"Failed to parse arguments; last read: '\"{said}'", said).reason == "server_error"
+    assert refusal(400, f"Cannot process this: {said}", said).reason == "internal"
+    assert classify(422, {"detail": [{"msg": "Field required", "input": said}]}, said).reason == "internal"
+    assert refusal(400, "Failed to call a function.", failed_generation=said).reason == "internal"
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [
+        (404, "The model `x` does not exist or you do not have access to it."),
+        (404, 'model "x" not found, try pulling it first'),
+        (400, "x/y is not a valid model ID"),
+        (404, "No endpoints found for x/y."),
+        (400, "Invalid model: x"),
+        (400, "Model Not Exist"),
+        (404, "models/x is not found for API version v1beta"),
+        (404, "model: x"),
+    ],
+)
+def test_an_unknown_model_is_known_in_any_words(status, message):
+    assert refusal(status, message).reason == "not_entitled"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "registry.ollama.ai/library/smol:latest does not support tools",
+        '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set',
+        "No endpoints found that support tool use.",
+    ],
+)
+def test_a_server_that_takes_no_tools_is_named_as_the_cause(message):
+    assert refusal(400, message).detail == "HTTP 400: this model, or its server, takes no tools"
+
+
+@pytest.mark.parametrize("field", ["code", "type"])
+@pytest.mark.parametrize("status", [400, 403, 429, 503])
+def test_a_code_outranks_its_status(field, status):
+    assert refusal(status, **{field: "insufficient_quota"}).reason == "quota_exhausted"
+    assert refusal(status, **{field: "billing_unavailable"}).reason == "billing_unavailable"
+
+
+@pytest.mark.parametrize("code", ["invalid_api_key", "BadRequestError", "overloaded", "wrong_api_format"])
+def test_the_status_and_the_code_are_told_and_the_text_is_not(code):
+    error = refusal(400, "about zanzibar", "an invalid key is an error", code=code)
+    assert error.detail == f"HTTP 400, {code}"
+    assert "zanzibar" not in str(error) + repr(error)
+    assert "zanzibar" in error.text
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "zanzibar",
+        "invalid_zanzibar",
+        "meet_in_zanzibar",
+        "BadZanzibarError",
+        "ZANZIBAR",
+        "pin_4711",
+        4711,
+        "a sentence",
+        "a\nb",
+        "\x1b[2J",
+        "a_" * 40,
+        ["zanzibar"],
+    ],
+    ids=ascii,
+)
+def test_a_code_that_could_carry_the_conversation_is_not_told(code):
+    assert refusal(400, said="Meet in Zanzibar, PIN 4711", code=code).detail == "HTTP 400"
+
+
+@pytest.mark.parametrize(
+    ("value", "wait"), [("2", 2), ("0.5", 0.5), ("-1", 0), ("nan", 0), ("soon", 0), ("1 Jan 99999 0:00", 0)]
+)
+def test_retry_after_is_read_in_seconds(value, wait):
+    assert classify(429, b"", **{"retry-after": value}).wait == wait
+
+
+@pytest.mark.parametrize("gmt", [True, False])
+def test_retry_after_is_read_as_a_date(gmt):
+    assert 20 < classify(429, b"", **{"retry-after": formatdate(time.time() + 30, usegmt=gmt)}).wait <= 30
+
+
+@pytest.mark.parametrize(
+    ("status", "value", "passing"),
+    [(429, "60", True), (429, "61", False), (429, "inf", False), (503, "3600", True)],
+)
+def test_only_a_throttle_of_over_a_minute_is_not_waited_out(status, value, passing):
+    assert classify(status, b"", **{"retry-after": value}).passing is passing
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"\xff\xfe", b"null", b"[[]]", b"[" * 60_000, b'{"error":{"message":"\\ud83d context","code":{}}}'],
+    ids=lambda body: repr(body[:12]),
+)
+def test_a_body_that_says_nothing_leaves_the_status_to_decide(body):
+    assert classify(502, body).reason == "server_error"
