@@ -20,7 +20,7 @@ from wisp import PACKAGE_DIR, config, home
 from wisp.failures import WispError
 from wisp.http.client import Client
 from wisp.proxy import local
-from wisp.proxy.local_source import TINY_REPO
+from wisp.proxy.local.sources import TINY_REPO
 
 pytestmark = pytest.mark.anyio
 
@@ -30,7 +30,7 @@ NAME = "someone/Mini-GGUF:Q8_0"
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
     need(find_spec("xllamacpp") and sys.platform == "linux", "the extra `local` is not installed")
-    from wisp.proxy.local_convert import convert
+    from wisp.proxy.local.convert import convert
 
     folder = tmp_path_factory.mktemp("mini")
     for name, data in miniature(TOOLS_TEMPLATE).items():
@@ -87,7 +87,7 @@ async def test_the_server_holds_no_secret_but_its_key_and_shows_that_to_nobody(w
     for name in ("WISP_AGENT_TOKEN", "WISP_API_KEY", "HF_TOKEN", "OPENAI_API_KEY"):
         monkeypatch.setenv(name, "MARKER")
     async with serve(weights) as served:
-        [child] = children(os.getpid(), "local_server")
+        [child] = children(os.getpid(), "local.server")
         visible = (child / "cmdline").read_text() + (child / "environ").read_text()
         assert "MARKER" not in visible and served.key not in visible
         assert os.readlink(child / "fd/1") == os.readlink(child / "fd/2") == os.devnull
@@ -109,9 +109,9 @@ async def test_a_cancelled_download_ends_its_process_and_harms_no_later_one(hub,
     async with anyio.create_task_group() as first:
         first.start_soon(start)
         await anyio.to_thread.run_sync(hub.halfway.wait, 60)
-        assert children(os.getpid(), "local_weights")
+        assert children(os.getpid(), "local.weights")
         first.cancel_scope.cancel()
-    assert not children(os.getpid(), "local_weights")
+    assert not children(os.getpid(), "local.weights")
     hub.flowing.set()
     assert await start() is False
     assert cached(tmp_path) == ["SmolLM2-135M-Instruct-Q8_0.gguf"]

@@ -15,7 +15,8 @@ from tests.support.proxy import call
 from tests.support.runtime import TOKEN, eventually
 from wisp import config, home
 from wisp.failures import WispError
-from wisp.proxy import local, local_source
+from wisp.proxy import local
+from wisp.proxy.local import sources
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -29,7 +30,7 @@ def weights():
         local.fetch("tiny")
     except WispError as error:
         need(False, str(error))
-    return local_source.parse("tiny").find()
+    return sources.parse("tiny").find()
 
 
 def test_the_first_steps_print_the_models_answer(prepare):
@@ -50,7 +51,7 @@ def test_a_session_goes_on_across_runs_and_the_death_of_the_model(start):
     first = wisp.run(QUESTION, session)
     assert "Paris" in first["output"]["text"] and first["model"] == "SmolLM2-135M-Instruct"
 
-    [model] = children(wisp.process.pid, "local_server")
+    [model] = children(wisp.process.pid, "local.server")
     os.kill(int(model.name), signal.SIGKILL)
     eventually(lambda: "state=proxy_failed" in wisp.log)
     wisp.wait_for("ready")
@@ -61,7 +62,7 @@ def test_a_session_goes_on_across_runs_and_the_death_of_the_model(start):
     assert "hello" in wisp.run("hello")["output"]["text"].lower()
     assert "France" not in wisp.log
 
-    [model] = children(wisp.process.pid, "local_server")
+    [model] = children(wisp.process.pid, "local.server")
     wisp.kill()
     eventually(lambda: not model.exists())
 

@@ -17,7 +17,8 @@ from wisp.config import Config
 from wisp.failures import Reason, RunFailure, WispError
 from wisp.http.client import Client
 from wisp.jsontext import Json
-from wisp.proxy import catalog, exchange, mode
+from wisp.proxy import catalog, exchange
+from wisp.proxy.attestation import mode
 from wisp.proxy.catalog import Catalog, Model
 from wisp.proxy.errors import ProxyError
 from wisp.proxy.exchange import Route

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from wisp.proxy import der
+from wisp.proxy.attestation import der
 
 
 def certificate(kind=trustme.KeyType.ECDSA):

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from tests.support import enclave as enclaves
-from wisp.proxy.ledger import Entry, Ledger
+from wisp.proxy.attestation.ledger import Entry, Ledger
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def test_off_says_so_and_loads_no_verifier(start):
     assert wisp.run()["status"] == "completed"
     assert wisp.post("/v1/attestation/refresh")["verdict"] == "off"
     assert "wisp.proxy.channel" in wisp.log
-    assert "dcap_qvl" not in wisp.log and "wisp.proxy.attestor" not in wisp.log
+    assert "dcap_qvl" not in wisp.log and "wisp.proxy.attestation.attestor" not in wisp.log
 
 
 def test_enforce_needs_https(prepare, enclave):

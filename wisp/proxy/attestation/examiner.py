@@ -12,11 +12,11 @@ import anyio
 from wisp.config import Config
 from wisp.failures import ConfigError, Reason
 from wisp.http.client import Client, TooLarge, TransportError
-from wisp.proxy import collateral, der, report
+from wisp.proxy.attestation import collateral, der, report
+from wisp.proxy.attestation.gate import Finding, Proof, Rejection, TransportFailure
+from wisp.proxy.attestation.tdx import Policy, Quote, Rejected
 from wisp.proxy.errors import ProxyError
 from wisp.proxy.exchange import Route
-from wisp.proxy.gate import Finding, Proof, Rejection, TransportFailure
-from wisp.proxy.tdx import Policy, Quote, Rejected
 
 TIMEOUT = 30
 MAX_PASSED_OVER = 8  # connections to backends already known, in the search for one that is not

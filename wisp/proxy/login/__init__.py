@@ -17,11 +17,11 @@ from wisp.config import Config, is_loopback
 from wisp.failures import ConfigError, Reason, RunFailure, StorageError, invalid
 from wisp.http.client import Client, Origin
 from wisp.jsontext import Json
-from wisp.proxy.credential import MAX_TOKEN_CHARS, Credential, is_protected, is_sendable
+from wisp.proxy.login.credential import MAX_TOKEN_CHARS, Credential, is_protected, is_sendable
 from wisp.store.secrets import SecretFile
 
 if TYPE_CHECKING:
-    from wisp.proxy.signin import SignIn
+    from wisp.proxy.login.signin import SignIn
 
 FILE = "login.json"
 PATIENCE = 3  # seconds to wait for a refresh when a Run could go on without it, or the Runtime is stopping
@@ -173,7 +173,7 @@ class Login:
 
     @cached_property
     def _sign_in(self) -> "SignIn":
-        from wisp.proxy.signin import SignIn
+        from wisp.proxy.login.signin import SignIn
 
         return SignIn(self._config, self._client, self._adopt)
 
@@ -202,7 +202,7 @@ class Login:
             refresh.done.set()
 
     async def _renew(self, held: Credential) -> None:
-        from wisp.proxy import oauth
+        from wisp.proxy.login import oauth
 
         assert held.refresh_token
         try:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 import dcap_qvl  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
 from wisp.failures import WispError
-from wisp.proxy.collateral import Collateral
+from wisp.proxy.attestation.collateral import Collateral
 
 MAX_QUOTE_BYTES = 2**16  # a real one has about 5000
 

@@ -8,10 +8,10 @@ from dcap_qvl import QuoteCollateralV3
 
 from tests.support.mint import Mint, pccs
 from wisp.http.client import Client
-from wisp.proxy import collateral
-from wisp.proxy.tdx import Policy, Quote, Rejected
+from wisp.proxy.attestation import collateral
+from wisp.proxy.attestation.tdx import Policy, Quote, Rejected
 
-REAL = Path(__file__).resolve().parents[3] / "shared" / "attestation" / "data"
+REAL = Path(__file__).resolve().parents[4] / "shared" / "attestation" / "data"
 REAL_DATE = 1751600000
 ZEROS, ONES = "00" * 48, "ab" * 48
 

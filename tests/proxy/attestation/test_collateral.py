@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.mint import Mint, pccs
 from wisp.http.client import Client
-from wisp.proxy import collateral
-from wisp.proxy.collateral import Collateral, Unavailable
+from wisp.proxy.attestation import collateral
+from wisp.proxy.attestation.collateral import Collateral, Unavailable
 
 MINT = Mint()
 

@@ -6,12 +6,12 @@ import threading
 
 from wisp.failures import WispError
 from wisp.jsontext import Json
-from wisp.proxy import local_child
+from wisp.proxy.local import child
 
 PROMPT_CACHE_MIB = 1024
 
 
-def serve(order: Json, report: local_child.Report) -> None:
+def serve(order: Json, report: child.Report) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold conversations
     os.environ["GGML_NO_BACKTRACE"] = "1"  # else a crash starts a debugger
     with open(order["path"], "rb") as file:
@@ -46,4 +46,4 @@ def serve(order: Json, report: local_child.Report) -> None:
 
 
 if __name__ == "__main__":
-    local_child.run(serve)
+    child.run(serve)

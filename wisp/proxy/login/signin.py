@@ -14,8 +14,8 @@ from wisp.failures import Refusal, WispError, invalid
 from wisp.http.client import Client, Origin
 from wisp.http.server import Request, Response, Server, listen
 from wisp.jsontext import Json
-from wisp.proxy import oauth
-from wisp.proxy.credential import Credential
+from wisp.proxy.login import oauth
+from wisp.proxy.login.credential import Credential
 
 PENDING_SECONDS = 15 * 60
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from wisp.config import Config
 from wisp.failures import ConfigError
 from wisp.http.client import Client, Origin
-from wisp.proxy.ledger import Ledger
+from wisp.proxy.attestation.ledger import Ledger
 
 if TYPE_CHECKING:
-    from wisp.proxy.attestor import Attestor
-    from wisp.proxy.examiner import WithLogin
+    from wisp.proxy.attestation.attestor import Attestor
+    from wisp.proxy.attestation.examiner import WithLogin
 
 
 def attestor_for(config: Config, client: Client, with_login: "WithLogin") -> "Attestor | None":
@@ -30,6 +30,6 @@ def attestor_for(config: Config, client: Client, with_login: "WithLogin") -> "At
         raise ConfigError(
             "attestationMode enforce needs the extra `attest`: pip install 'wisp-runtime[attest]'"
         )
-    from wisp.proxy.attestor import Attestor
+    from wisp.proxy.attestation.attestor import Attestor
 
     return Attestor(config, client, Ledger(config.wisp_home, config.proxy_url), with_login)

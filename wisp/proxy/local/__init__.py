@@ -24,10 +24,8 @@ from wisp.config import Config
 from wisp.failures import ConfigError, WispError
 from wisp.http.client import Client, TransportError
 from wisp.jsontext import Json
-from wisp.proxy import local_source
-from wisp.proxy.local_source import TINY, Source
-
-DEFAULT = "Qwen/Qwen3-4B-GGUF:Q4_K_M"
+from wisp.proxy.local import sources
+from wisp.proxy.local.sources import TINY, Source
 
 STALL_SECONDS = 60
 LOAD_SECONDS = 600
@@ -84,7 +82,7 @@ class LocalModel:
         key = secrets.token_urlsafe(32)
         order = {"path": str(weights), "id": self._source.id, "key": key, **vars(self._tuning)}
         # llama.cpp's own output can quote a prompt.
-        async with _child("local_server", order, _COMPUTE, DEVNULL) as (child, reports):
+        async with _child("server", order, _COMPUTE, DEVNULL) as (child, reports):
             try:
                 with anyio.fail_after(LOAD_SECONDS):
                     address = (await _report(child, reports))["address"]
@@ -106,7 +104,7 @@ def fetch(name: str) -> None:
 
 
 def _checked(name: str) -> Source:
-    source = local_source.parse(name)
+    source = sources.parse(name)
     if not all(map(find_spec, _LIBRARIES)):
         raise ConfigError("localModel needs the extra `local`: pip install 'wisp-runtime[local]'")
     return source
@@ -124,7 +122,7 @@ async def _download(name: str, source: Source, shown: bool) -> Path:
     if not shown:
         log.info("local.downloading", model=source.id)
     stderr = sys.stderr.fileno() if shown and sys.stderr.isatty() else DEVNULL
-    async with _child("local_weights", {"name": name}, _DOWNLOAD, stderr) as (child, reports):
+    async with _child("weights", {"name": name}, _DOWNLOAD, stderr) as (child, reports):
         try:
             while True:
                 with anyio.fail_after(STALL_SECONDS):
@@ -141,9 +139,9 @@ async def _download(name: str, source: Source, shown: bool) -> Path:
 async def _child(
     module: str, order: Json, inherited: tuple[str, ...], stderr: int
 ) -> AsyncIterator[tuple[Process, BufferedByteReceiveStream]]:
-    """Start a module that is written on `local_child`. The order goes by stdin, where `ps` cannot see it."""
+    """Start a module that is written on `child`. The order goes by stdin, where `ps` cannot see it."""
     env = {name: value for name, value in os.environ.items() if name.upper().startswith(_SYSTEM + inherited)}
-    command = process.python(f"wisp.proxy.{module}")
+    command = process.python(f"wisp.proxy.local.{module}")
     async with AsyncExitStack() as stack:
         try:
             child = await stack.enter_async_context(

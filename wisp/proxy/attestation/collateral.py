@@ -14,7 +14,7 @@ import anyio
 from wisp import jsontext
 from wisp.failures import WispError
 from wisp.http.client import Client, Origin, TransportError
-from wisp.proxy import der
+from wisp.proxy.attestation import der
 
 TIMEOUT = 20
 MAX_BYTES = 4 * 2**20

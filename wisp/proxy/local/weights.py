@@ -13,8 +13,8 @@ from typing import Any
 from wisp import home
 from wisp.failures import WispError
 from wisp.jsontext import Json
-from wisp.proxy import local_child, local_source
-from wisp.proxy.local_source import TINY, HubModel
+from wisp.proxy.local import child, sources
+from wisp.proxy.local.sources import TINY, HubModel
 
 REACH_SECONDS = 20
 CHUNK_BYTES = 2**18  # small enough that a slow line is not taken for a stalled one
@@ -25,11 +25,11 @@ _ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
 Pulse = Callable[[], None]
 
 
-def fetch(order: Json, report: local_child.Report) -> None:
+def fetch(order: Json, report: child.Report) -> None:
     def pulse() -> None:
         report({})
 
-    model = local_source.parse(order["name"])
+    model = sources.parse(order["name"])
     assert isinstance(model, HubModel)
     try:
         model.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -78,10 +78,10 @@ def _fill(model: HubModel, pulse: Pulse, *, convert: bool) -> None:
     try:
         whole.mkdir(parents=True)
         if convert:
-            from wisp.proxy import local_convert
+            from wisp.proxy.local import convert as converter
 
             _download(model, _TINY_FILES, draft / "hub", pulse)
-            local_convert.convert(draft / "hub", whole / f"{model.id}-{model.quant}.gguf", pulse)
+            converter.convert(draft / "hub", whole / f"{model.id}-{model.quant}.gguf", pulse)
         else:
             for file in _download(model, None, draft / "hub", pulse):
                 file.rename(whole / file.name)
@@ -142,4 +142,4 @@ def _explain(error: BaseException, repo: str) -> str:
 
 
 if __name__ == "__main__":
-    local_child.run(fetch)
+    child.run(fetch)

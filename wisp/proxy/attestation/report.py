@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from wisp import jsontext
-from wisp.proxy.gate import Scope
-from wisp.proxy.tdx import Rejected
+from wisp.proxy.attestation.gate import Scope
+from wisp.proxy.attestation.tdx import Rejected
 
 MAX_BYTES = 8 * 2**20  # a model host adds its event log and GPU evidence, twice over
 MODEL_LIST = "/model/list?limit=1000"  # a page holds 100 unless told otherwise; the whole is a few dozen

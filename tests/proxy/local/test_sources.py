@@ -3,8 +3,9 @@ import sys
 import pytest
 
 from wisp.failures import ConfigError, WispError
-from wisp.proxy import local, local_source
-from wisp.proxy.local_weights import choose
+from wisp.proxy import local
+from wisp.proxy.local import sources
+from wisp.proxy.local.weights import choose
 
 FILES = [
     "README.md",
@@ -23,9 +24,9 @@ FILES = [
 
 def test_a_model_is_known_by_a_readable_name(tmp_path):
     (tmp_path / "My model é.GGUF").touch()
-    assert local_source.parse(str(tmp_path / "My model é.GGUF")).id == "My model é"
-    assert local_source.parse("tiny").id == "SmolLM2-135M-Instruct"
-    assert local_source.parse(local.DEFAULT).id == "Qwen3-4B-GGUF:Q4_K_M"
+    assert sources.parse(str(tmp_path / "My model é.GGUF")).id == "My model é"
+    assert sources.parse("tiny").id == "SmolLM2-135M-Instruct"
+    assert sources.parse("Qwen/Qwen3-4B-GGUF:Q4_K_M").id == "Qwen3-4B-GGUF:Q4_K_M"
 
 
 @pytest.mark.parametrize(
@@ -33,14 +34,14 @@ def test_a_model_is_known_by_a_readable_name(tmp_path):
 )
 def test_a_name_of_no_known_form_is_told_the_forms(name):
     with pytest.raises(ConfigError, match="repo:quant"):
-        local_source.parse(name)
+        sources.parse(name)
 
 
 def test_a_path_that_is_no_file_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"gone\.gguf, which does not exist"):
-        local_source.parse(str(tmp_path / "gone.gguf"))
+        sources.parse(str(tmp_path / "gone.gguf"))
     with pytest.raises(ConfigError, match="is not a file"):
-        local_source.parse(str(tmp_path))
+        sources.parse(str(tmp_path))
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -13,8 +13,7 @@ from wisp import config, home
 from wisp.failures import ConfigError, Reason, Refusal, RunFailure, StorageError
 from wisp.http.client import Client, Origin, TransportError
 from wisp.proxy import login as login_module
-from wisp.proxy import signin
-from wisp.proxy.login import Login
+from wisp.proxy.login import Login, signin
 
 pytestmark = pytest.mark.anyio
 

@@ -18,7 +18,7 @@ from wisp.config import Config
 from wisp.failures import WispError, invalid
 from wisp.http.client import Client, TransportError
 from wisp.jsontext import Json
-from wisp.proxy.credential import Credential, is_protected, is_sendable
+from wisp.proxy.login.credential import Credential, is_protected, is_sendable
 
 TIMEOUT = 30
 REVOKE_TIMEOUT = 3

@@ -21,12 +21,13 @@ from wisp.config import Config
 from wisp.failures import Reason, RunFailure, StorageError
 from wisp.http.client import Client
 from wisp.jsontext import Json
-from wisp.proxy import exchange, report
+from wisp.proxy import exchange
+from wisp.proxy.attestation import report
+from wisp.proxy.attestation.examiner import Examiner, WithLogin, key_of
+from wisp.proxy.attestation.gate import Finding, Gate, Proof, Rejection, Scope, Verdict
+from wisp.proxy.attestation.ledger import Entry, Ledger
 from wisp.proxy.errors import ProxyError
-from wisp.proxy.examiner import Examiner, WithLogin, key_of
 from wisp.proxy.exchange import Route
-from wisp.proxy.gate import Finding, Gate, Proof, Rejection, Scope, Verdict
-from wisp.proxy.ledger import Entry, Ledger
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from wisp.proxy.gate import Gate, Proof, Rejection, Scope, TransportFailure, Verdict
+from wisp.proxy.attestation.gate import Gate, Proof, Rejection, Scope, TransportFailure, Verdict
 
 KEYS = A, B, C = b"a", b"b", b"c"
 
