@@ -42,7 +42,10 @@ def absolute(path: str, base: str = "") -> str:
         raise ConfigError(f"the path {path!r} holds a bad character") from None
     if expanded.startswith(("~", "$")):  # taken as it stands, it would quietly make a folder named `$HOME`
         raise ConfigError(f"the path {path!r} holds a variable or an unknown ~user: spell it out")
-    return os.path.abspath(os.path.join(base, expanded))
+    try:
+        return os.path.abspath(os.path.join(base, expanded))
+    except FileNotFoundError:
+        raise ConfigError(f"the path {path!r} starts at the current folder, which no longer exists") from None
 
 
 def read_config(path: str) -> dict[str, Any]:

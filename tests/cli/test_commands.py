@@ -68,7 +68,7 @@ def test_status_gives_the_state_and_for_any_but_ready_the_move(start, proxy):
     assert document(wisp, "status") == wisp.get("/v1/health")
     for state, step, settings, move in (
         ("login_required", None, {"requireLogin": True}, "wisp login --manual"),
-        ("login_required", None, {"proxyUrl": None}, "set proxyUrl or localModel"),
+        ("login_required", None, {"proxyUrl": None}, "Set one in runtime.json"),
         ("proxy_failed", error(500), {}, "can reach the proxy"),
         ("booting", Hold(), {}, "Wait"),
     ):
@@ -107,6 +107,12 @@ def test_a_closed_stream_is_no_crash(wisp):
     for redirection in (">&-", "2>&-", "<&-", "| true"):
         done = finish(launch(wisp, "status", command=["sh", "-c", f'"$@" {redirection}', "sh", *WISP]))
         assert done.returncode == 0 and "Error" not in done.stderr
+
+
+def test_a_current_folder_that_is_gone_is_named(user):
+    vanish = ["sh", "-c", 'mkdir gone && cd gone && rmdir ../gone && exec "$@"', "sh", *WISP]
+    for words in (["skills", "list"], ["status", "--home", "here"]):
+        refused(user.cli(*words, command=vanish), 2, "no longer exists")
 
 
 def test_sessions_are_created_listed_shown_and_deleted(wisp, tmp_path):

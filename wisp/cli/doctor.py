@@ -103,7 +103,7 @@ def _runtime(client: Client, settings: config.Config | None) -> Iterator[Check]:
 
     catalog = client.collect("/v1/models", "models")
     state = status.health(client)["status"]  # asking for the catalog has probed the proxy
-    no_proxy = "proxyUrl" in (catalog["fault"] or "")  # the Runtime may not have this command's settings
+    no_proxy = status.lacks_proxy(catalog["fault"])
     if state == "login_required" and not no_proxy:
         yield Check("login", "fail", catalog["fault"] or state, status.MOVES[state])
     else:

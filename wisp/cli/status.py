@@ -13,6 +13,7 @@ MOVES = {
     "proxy_failed": "Check that this host can reach the proxy. The Runtime keeps trying by itself.",
     "attestation_failed": "See `wisp attestation`. Nothing goes to the model until the proxy attests again.",
 }
+_NO_PROXY_MOVE = "Set one in runtime.json and restart. A remote proxy then needs `wisp login --manual`."
 
 
 def define_status(parser: ArgumentParser) -> None:
@@ -41,10 +42,15 @@ def report(args: Namespace) -> int:
         note("Attestation is off.")
     if found["status"] == "ready":
         return 0
-    if client.token and (fault := client.call("GET", "/v1/models", limit=1)["fault"]):
+    if fault := client.token and client.call("GET", "/v1/models", limit=1)["fault"]:
         note(fault)
-    note(MOVES.get(found["status"], ""))
+    note(_NO_PROXY_MOVE if lacks_proxy(fault) else MOVES.get(found["status"], ""))
     return FAILED
+
+
+def lacks_proxy(fault: str | None) -> bool:
+    """Whether the catalog's `fault` is the kind of `login_required` that no login mends."""
+    return "no proxy is configured" in (fault or "")
 
 
 def doubts(catalog: dict[str, Any]) -> Iterator[tuple[str, str]]:
