@@ -97,8 +97,10 @@ def test_a_bad_run_names_its_field_and_leaves_nothing_behind(reused, body, sente
         (b'{"title": NaN}', "out of range"),
         (b"[" * 65 + b"]" * 65, "deeper than 64"),
         (b"[" * 2**24, "deeper than 64"),
+        (b"[" + b"[]," * 2**22 + b"0]", "too many values"),
+        (b'"' + b'\\",' * 2**20, "Unterminated string"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_body_that_is_not_usable_json_says_why(reused, data, cause):
     assert cause in refusal(reused, "POST", "/v1/sessions", data)
@@ -140,6 +142,11 @@ def test_an_id_that_names_nothing_is_404(reused, odd):
         ("DELETE", "/v1/connectors/{}", None),
     ]:
         assert reused.request(method, path.format(odd), body).status == 404
+
+
+def test_commas_inside_a_text_do_not_count_as_values(reused):
+    body = {"projectRoot": str(reused.project), "title": '\\",' * 200_000}
+    assert refusal(reused, "POST", "/v1/sessions", body) == "title must have at most 1024 characters."
 
 
 def test_null_means_absent(reused):

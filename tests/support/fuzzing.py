@@ -1,4 +1,4 @@
-"""Schemathesis hooks. They lead its requests to things that exist, and keep them inside the test's Project."""
+"""Schemathesis hooks. They lead its requests to things that exist, and keep them in the test's Project."""
 
 import os
 
@@ -14,9 +14,10 @@ def before_call(context, case, kwargs):
         root = fields.get("projectRoot") if isinstance(fields, dict) else None
         if isinstance(root, str) and (root.startswith("/") or 0 < len(root) < 12):
             fields["projectRoot"] = PROJECT
-    if isinstance(case.body, dict) and case.body.get("input"):  # with a skill too, it would only be refused
-        case.body.pop("skill", None)
-        case.body.pop("arguments", None)
+    if case.path.endswith("}/runs") and isinstance(case.body, dict) and len(case.body) % 2:
+        # The schema cannot say "exactly one of input and skill", so few bodies would start a Run.
+        case.body = {name: value for name, value in case.body.items() if name not in ("skill", "arguments")}
+        case.body["input"] = case.body.get("input") or "hello"
     given = (case.path_parameters or {}).get("id")
     if case.method == "DELETE":
         if given == KNOWN["sessions"]:  # it learns ids from listings, and later requests need this one

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -11,7 +12,10 @@ from wisp.failures import Refusal, invalid, not_found
 from wisp.jsontext import Json
 from wisp.schema import Checker
 
+MAX_BODY_VALUES = 100_000  # many times what any schema allows
+
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
+_STRING_OR_COMMA = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|,', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,11 @@ class Router:
 
 def parse_body(data: bytes) -> Any:
     """JSON, whatever the Content-Type says. No body at all is an empty object."""
+    # Millions of tiny values would hold the event loop for seconds, only to be refused.
+    if data.count(b",") > MAX_BODY_VALUES and any(
+        islice(_STRING_OR_COMMA.finditer(data), MAX_BODY_VALUES, None)
+    ):
+        raise Refusal(400, "invalid_json", "The body is not usable JSON: it has too many values.")
     try:
         return jsontext.loads(data or b"{}")
     except ValueError as error:
