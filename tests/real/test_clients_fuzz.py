@@ -53,6 +53,6 @@ def test_schemathesis_finds_no_5xx_and_no_answer_that_departs_from_the_document(
 
     # It got past the checks of requests, and pointed nothing outside the Project.
     sessions = wisp.everything("/v1/sessions", "sessions")
-    assert len(sessions) > 1 and len(wisp.everything("/v1/runs", "runs")) > 1
+    assert wisp.log.count("status=completed") > 5  # the listings miss what it has deleted
     roots = {row.get("projectRoot") for row in sessions + wisp.get("/v1/permissions")["rules"]}
     assert roots <= {None, str(wisp.project)} and len(wisp.get("/v1/audit")["entries"]) == 1
