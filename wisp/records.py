@@ -58,6 +58,9 @@ class Role(StrEnum):
     NOTE = "note"  # reopens a turn after other turns; for the model, and not shown in history
 
 
+_OPENERS = frozenset({Role.USER, Role.NOTE})
+
+
 class Session(NamedTuple):
     id: str
     project_root: str
@@ -111,6 +114,10 @@ class Message(NamedTuple):
     model: str | None = None  # the one model that may be sent `reasoning` and the calls' extras
     reasoning: Json | None = None
 
+    @property
+    def opens_turn(self) -> bool:
+        return self.role in _OPENERS
+
 
 class Memory(NamedTuple):
     """What compaction has done to a Session. The numbers are message positions."""
@@ -119,6 +126,7 @@ class Memory(NamedTuple):
     start: int = 0  # the summary stands for the messages before this one
     pinned: int = -1  # except this one, which opens a turn that the summary ends inside
     clipped: int = 0  # tool results before this one are sent short
+    bare: int = 0  # images and files before this one are sent as placeholders
 
 
 @dataclass(frozen=True, slots=True)

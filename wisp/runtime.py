@@ -127,10 +127,10 @@ def _announce(config: Config, kind: str, listener: SocketListener) -> None:
 async def _watch_signals(
     signals: AsyncIterator[signal.Signals], stop: anyio.Event, window: anyio.CancelScope
 ) -> None:
-    async for _ in signals:
-        if stop.is_set():
-            window.cancel()
-        stop.set()
+    await anext(signals)
+    stop.set()
+    await anext(signals)
+    window.cancel()
 
 
 async def _watch_stdin(stop: anyio.Event) -> None:

@@ -4,7 +4,8 @@ import resource
 
 import pytest
 
-from tests.support.proxy import call
+from tests.support.proxy import Hold, call
+from tests.support.runtime import in_background
 
 pytestmark = pytest.mark.skipif(
     not hasattr(resource, "prlimit"), reason="fills the disk with Linux's prlimit"
@@ -61,6 +62,7 @@ def test_a_result_that_finds_the_disk_full_is_kept_until_there_is_room(start, pr
     proxy.script(call("bash_run", command=f"prlimit --pid {wisp.process.pid} --fsize=0: && echo it acted"))
     failed = wisp.run(session=(session := wisp.session()), idempotencyKey="k")
     assert failed["failure"]["reason"] == "internal" and failed["toolCalls"][0]["ok"]
+    assert wisp.get(f"/v1/runs/{failed['runId']}") == failed
     set_room(wisp, True)
     assert wisp.run(session=session, idempotencyKey="k")["toolCalls"] == failed["toolCalls"]
     assert "it acted" in proxy.results[0]
@@ -76,3 +78,15 @@ def test_no_tool_runs_while_the_audit_cannot_be_written(wisp, proxy, project):
     assert failed["failure"]["reason"] == "internal" and not (project / "a").exists()
     (wisp.home / "audit").unlink()
     assert wisp.run(session=session, idempotencyKey="k")["artifacts"] == ["a"]
+
+
+def test_a_cancel_stands_though_it_cannot_be_stored_yet(wisp, proxy):
+    proxy.script(hold := Hold())
+    live = in_background(wisp.run, session=(session := wisp.session()), idempotencyKey="k")
+    hold.wait()
+    set_room(wisp, False)
+    wisp.post(f"/v1/sessions/{session}/cancel")
+    assert live.result()["status"] == "cancelled"
+    set_room(wisp, True)
+    assert wisp.run(session=session, idempotencyKey="k") == live.result()
+    assert wisp.restart().run(session=session, idempotencyKey="k") == live.result()

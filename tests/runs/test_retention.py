@@ -1,3 +1,6 @@
+import sqlite3
+from contextlib import closing
+
 from tests.support.proxy import Hold, call, error
 from tests.support.runtime import eventually
 
@@ -45,3 +48,12 @@ def test_a_turn_keeps_its_first_record_while_a_retry_is_under_way(start, proxy):
     eventually(lambda: wisp.request("GET", f"/v1/runs/{unrelated['runId']}").status == 404)
     assert wisp.run(session=failed["sessionId"], idempotencyKey="k", wait=False)["runId"] == retry["runId"]
     hold.release()
+
+
+def test_a_reader_delays_the_erasure_of_a_deleted_session_and_nothing_else(wisp):
+    wisp.run("persimmon", session := wisp.session())
+    with closing(sqlite3.connect(wisp.home / "wisp.db", isolation_level=None)) as reader:
+        reader.executescript("BEGIN; SELECT * FROM messages")
+        assert wisp.request("DELETE", f"/v1/sessions/{session}").status == 204
+        assert wisp.run()["status"] == "completed"
+    eventually(lambda: not holds(wisp, b"persimmon"))

@@ -99,7 +99,7 @@ def test_a_run_stops_at_its_ceiling_of_tool_calls_even_inside_a_step(start, prox
 
 def test_later_runs_see_a_failed_turn_only_if_it_ran_a_tool(wisp, proxy):
     session = wisp.session()
-    proxy.script(error(400), call("fs_list"), error(400))
+    proxy.script(error(402), call("fs_list"), error(402))
     wisp.run("did nothing", session)
     wisp.run("did something", session)
     wisp.run("now", session)
@@ -120,3 +120,42 @@ def test_earlier_images_give_way_to_placeholders_when_they_are_refused(wisp, pro
     # The live turn's own image is never dropped.
     assert wisp.run(image, session)["failure"]["reason"] == "internal"
     assert len(proxy.requests) == 5 and "cat.png" in json.dumps(proxy.messages[-1])
+
+
+def test_an_outage_is_no_reason_to_drop_an_image(wisp, proxy):
+    wisp.run(
+        [{"type": "image_url", "image_url": {"url": "https://example.invalid/cat.png"}}],
+        session := wisp.session(),
+    )
+    proxy.script(*[error(503)] * 4)
+    assert wisp.run("and now?", session)["failure"]["reason"] == "server_error"
+
+
+def test_earlier_images_cannot_pile_up_without_bound(wisp, proxy):
+    image = [{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 6_000_000}}]
+    session = wisp.session()
+    for _ in range(5):
+        wisp.run(image, session)
+    sent = [sum(isinstance(m["content"], list) for m in request["messages"]) for request in proxy.requests]
+    assert sent == [1, 2, 3, 1, 2]
+
+
+def test_a_result_that_a_filter_refuses_does_not_spoil_the_session(wisp, proxy, project):
+    (project / "mail").write_text("forbidden words")
+    proxy.script(call("fs_read", path="mail"))
+    proxy.default = lambda exchange: exchange.play(
+        error(400) if "forbidden" in str(exchange.body) else "fine"
+    )
+    session = wisp.session()
+    assert wisp.run("read it", session)["failure"]["reason"] == "internal"
+    outcome = wisp.run("never mind", session)
+    assert outcome["status"] == "completed" and "withheld" in proxy.results[0]
+    assert outcome["warnings"] == [{"code": "history_withheld", "name": "results"}]
+
+
+def test_a_large_collection_of_skills_is_listed_briefly_and_leaves_room_to_work(start, proxy, project):
+    for number in range(60):
+        (folder := project / f".agents/skills/skill-{number}").mkdir(parents=True)
+        (folder / "SKILL.md").write_text(f"---\ndescription: {'Does much. ' * 70}\n---\nDo it.")
+    assert start(contextWindowTokens=8000).run()["status"] == "completed"
+    assert all(f"skill-{number}: Does much." in proxy.messages[0]["content"] for number in range(60))

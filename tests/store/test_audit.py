@@ -109,7 +109,9 @@ def test_the_chain_runs_on_from_file_to_file(tmp_path, monkeypatch):
     monkeypatch.setattr(audit_files, "ROWS_PER_FILE", 2)
     files, lines, previous = AuditFiles(str(tmp_path)), [], "0" * 64
     for seq in range(1, 6):
-        lines.append(json.dumps({"seq": seq, "prevHash": previous}).encode())
+        lines.append(
+            json.dumps(dict.fromkeys(audit_files._FIELDS) | {"seq": seq, "prevHash": previous}).encode()
+        )
         previous = hashlib.sha256(lines[-1]).hexdigest()
     rows = list(enumerate(lines, 1))
     files.append(rows[:3])

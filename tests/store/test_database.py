@@ -4,7 +4,7 @@ from contextlib import closing
 import anyio
 import pytest
 
-from wisp.failures import ConfigError
+from wisp.failures import ConfigError, StorageError
 from wisp.store.database import Database
 from wisp.store.migrations import STEPS, migrate
 
@@ -47,15 +47,21 @@ def test_a_file_that_is_no_database_is_named_and_kept(tmp_path):
 
 
 @pytest.mark.anyio
-async def test_a_faulty_write_fails_whole_and_alone_in_a_shared_commit(tmp_path):
+@pytest.mark.parametrize(
+    ("tool", "fault"),
+    [(None, sqlite3.IntegrityError), ("x" * 10**6, StorageError)],
+    ids=["malformed", "too large"],
+)
+async def test_a_faulty_write_fails_whole_and_alone_in_a_shared_commit(tmp_path, tool, fault):
     def rule(tool):
         return "INSERT INTO rules VALUES ('/p', ?, 'ask')", (tool,)
 
     async def faulty():
-        with pytest.raises(sqlite3.IntegrityError):
-            await database.write(rule("b"), rule(None))
+        with pytest.raises(fault):
+            await database.write(rule("b"), rule(tool))
 
     with closing(Database(str(tmp_path))) as database:
+        database._writer.execute("PRAGMA max_page_count = 100")
         async with anyio.create_task_group() as writer:
             writer.start_soon(database.run)
             async with anyio.create_task_group() as callers:

@@ -7,7 +7,6 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from itertools import count
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import anyio
@@ -194,7 +193,8 @@ class Channel:
         self._settle(None)
 
     async def _with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        for retries in count():
+        retries = 0
+        while True:
             try:
                 return await attempt()
             except ProxyError as error:
@@ -206,7 +206,7 @@ class Channel:
                 )
                 pause = max(error.wait, backoff * random.uniform(0.75, 1.25))
             await anyio.sleep(pause)
-        raise AssertionError
+            retries += 1
 
     async def _send(
         self, purpose: str, attempt: Callable[[Route], Awaitable[T]], model: str | None = None

@@ -15,10 +15,11 @@ from wisp.sanitize import clip, frame
 
 OLD_RESULT_CHARS = 400
 BYTES_PER_TOKEN = 3  # English prose has about four; code, digits and other scripts have fewer
+MAX_EARLIER_ATTACHMENT_CHARS = 16 * 2**20
 _ATTACHMENT_TOKENS = 1000
-_OPENERS = (Role.USER, Role.NOTE)
-_ABANDONED = "(This turn was abandoned before I finished it. The tool calls above did take place.)"
+_ABANDONED = "(This turn was abandoned before I finished it. The results above say what was done.)"
 _NEVER_RAN = "Error: this call did not run, because the Run was interrupted first."
+_WITHHELD = "[This result is withheld, because the provider refused it. The call may have acted.]"
 _SILENCE = "(no reply)"  # providers refuse an empty message, and some refuse two from the user in a row
 
 
@@ -28,31 +29,42 @@ class Context:
     model: str
     memory: Memory
     messages: list[Message]
-    result_chars: int | None = None  # set when the latest step's results would not fit whole
-    earlier_attachments: bool = True
+    squeeze: int | None = None  # a limit on the summary and the latest results, for one request
+
+    def __post_init__(self) -> None:
+        # A large image counts few tokens, so the window alone would let them pile up without bound.
+        earlier = (part for message in self.messages[: self.opening] for part in message.parts)
+        if sum(len(str(part)) for part in earlier) > MAX_EARLIER_ATTACHMENT_CHARS:
+            self.drop_attachments()
+            self.memory = self.memory._replace(bare=self.messages[self.opening].position)
 
     @property
     def opening(self) -> int:
         """The index of the message that opened the live turn."""
-        return next(i for i in reversed(range(len(self.messages))) if self.messages[i].role in _OPENERS)
+        return next(i for i in reversed(range(len(self.messages))) if self.messages[i].opens_turn)
 
-    @property
-    def carries_earlier_attachments(self) -> bool:
-        return self.earlier_attachments and any(message.parts for message in self.messages[: self.opening])
+    def drop_attachments(self) -> bool:
+        """Use placeholders for earlier turns' images and files. False if there are none."""
+        found = [index for index in range(self.opening) if self.messages[index].parts]
+        for index in found:
+            self.messages[index] = self.messages[index]._replace(parts=())
+        return bool(found)
+
+    def drop_abandoned_results(self) -> bool:
+        """Withhold the results of abandoned turns, which may be why they failed. False if there are none."""
+        found = abandoned = False
+        for index, message in reversed(list(enumerate(self.messages))):
+            abandoned = message.text is _ABANDONED or (abandoned and not message.opens_turn)
+            if abandoned and message.role == Role.TOOL and message.text is not _WITHHELD:
+                self.messages[index], found = message._replace(text=_WITHHELD), True
+        return found
 
     def render(self) -> list[Json]:
         """The request's messages: the system prompt, then one for each of `messages`."""
-        attachments_from = 0 if self.earlier_attachments else self.opening
-        wire: list[Json] = [{"role": "system", "content": self.system}]
-        for index, message in enumerate(self.messages):
-            if message.role == Role.ASSISTANT:
-                wire.append(self._assistant(message))
-            elif message.role == Role.TOOL:
-                wire.append(self._result(message))
-            else:
-                summary = self.memory.summary if index == 0 else ""
-                wire.append(_user(message, summary, index >= attachments_from))
-        return wire
+        summary = clip(self.memory.summary, self.squeeze) if self.squeeze else self.memory.summary
+        wire = [{"role": "system", "content": self.system}, _user(self.messages[0], summary)]
+        convert = {Role.ASSISTANT.value: self._assistant, Role.TOOL.value: self._result}.get
+        return wire + [convert(message.role, _user)(message) for message in self.messages[1:]]
 
     def _assistant(self, message: Message) -> Json:
         own = message.model == self.model
@@ -62,16 +74,16 @@ class Context:
         return wire | message.reasoning if own and message.reasoning else wire
 
     def _result(self, message: Message) -> Json:
-        limit = OLD_RESULT_CHARS if message.position < self.memory.clipped else self.result_chars
+        limit = OLD_RESULT_CHARS if message.position < self.memory.clipped else self.squeeze
         content = frame("result", clip(message.text, limit) if limit else message.text)
         return {"role": "tool", "tool_call_id": message.call_id, "content": content}
 
 
-def _user(message: Message, summary: str, with_attachments: bool) -> Json:
+def _user(message: Message, summary: str = "") -> Json:
     lead = _stamp(message.created_at // 60_000)
     if summary:
         lead = f"{frame('summary', summary, of='the conversation before this message')}\n{lead}"
-    if message.parts and with_attachments:
+    if message.parts:
         return {"role": "user", "content": [{"type": "text", "text": lead}, *message.parts]}
     return {"role": "user", "content": f"{lead}\n{message.text}"}
 
@@ -93,7 +105,7 @@ def _call(call: ToolCall, with_extra: bool) -> Json:
 def visible(stored: Sequence[Message]) -> list[Message]:
     """The messages to send, given those stored. The last stretch is the live turn's."""
     seen: list[Message] = []
-    starts = [index for index, message in enumerate(stored) if message.role in _OPENERS]
+    starts = [index for index, message in enumerate(stored) if message.opens_turn]
     for start, end in zip(starts, [*starts[1:], len(stored)], strict=True):
         stretch, last = stored[start:end], stored[end - 1]
         finished = last.role == Role.ASSISTANT and not last.calls
@@ -127,6 +139,8 @@ def _size(value: object) -> int:
     if isinstance(value, str):
         return len(value) if value.isascii() else len(value.encode())
     if isinstance(value, dict):
+        if len(value) == 2 and "content" in value:  # most messages, by the short way
+            return 24 + _size(value["content"])
         if "image_url" in value or "file" in value:
             return _ATTACHMENT_TOKENS * BYTES_PER_TOKEN
         return sum(map(_size, value.values())) + 8 * len(value)

@@ -18,7 +18,7 @@ from wisp.runs import content
 from wisp.runs.events import EventLog, RecentLogs
 from wisp.runs.job import Job
 from wisp.runs.journal import Journal
-from wisp.runs.outcome import CANCELLED, SHUTDOWN, Tally, as_ended, is_final
+from wisp.runs.outcome import CANCELLED, SHUTDOWN, Tally, is_final
 from wisp.runs.projects import require_root
 from wisp.runs.scheduler import Scheduler
 from wisp.runs.turn import Agent
@@ -79,7 +79,7 @@ class Executor:
         job = self._jobs.get(run.turn_id)
         if job and job.journal.run.id == run.id:
             return job.journal.events
-        return self.recent.get(as_ended(run))
+        return self.recent.get(run)
 
     async def submit(self, session_id: str, request: Json) -> Ticket:
         key = request.get("idempotencyKey")
@@ -168,10 +168,9 @@ class Executor:
         """Join a turn's Run, replay its outcome, or continue the turn after a failure."""
         if isinstance(latest, Job):
             return Ticket(latest, replayed=True)
-        if not latest.ended_at or is_final(latest):
-            return Ticket(as_ended(latest), replayed=True)
-        message = self._store.runs.waiting_message(latest.turn_id)
-        if not message and not self._store.history.opening(latest):
+        if is_final(latest):
+            return Ticket(latest, replayed=True)
+        if not (self._store.runs.has_waiting_message(latest.turn_id) or self._store.history.opening(latest)):
             return Ticket(latest, replayed=True)  # erased: the model could not know what it has done
         session = self.session(latest.session_id)
         require_root(session.project_root)
@@ -183,7 +182,7 @@ class Executor:
             latest.id,
             model_preference=latest.model_preference,
         )
-        return self._admit(session, run, message, Tally.carried_from(latest))
+        return self._admit(session, run, None, Tally.carried_from(latest))
 
     def _admit(self, session: Session, run: Run, message: Content | None, tally: Tally) -> Ticket:
         if len(self._scheduler.lane(session.id)) > self._config.max_queued_runs_per_session:

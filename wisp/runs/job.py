@@ -38,7 +38,7 @@ class Job:
                     await self.may_start.wait()
                 await agent.take_turn(self.journal, self._project_root)
         except RunFailure as failure:
-            ending = Ending(Status.FAILED, RunFailure(failure.reason, failure.detail))
+            ending = Ending(Status.FAILED, failure)
         except StorageError:
             ending = UNWRITABLE
         except Exception as error:

@@ -9,11 +9,11 @@ from typing import Any
 import anyio
 
 from wisp import log, metrics
-from wisp.failures import Reason, RunFailure, StorageError
+from wisp.failures import Reason, RunFailure
 from wisp.proxy.stream import Reply
-from wisp.records import Content, Memory, Message, Role, Run, Status, now
+from wisp.records import CallRecord, Content, Memory, Message, Role, Run, Status, now
 from wisp.runs.events import EventLog
-from wisp.runs.outcome import COMPLETED, SHUTDOWN, UNWRITABLE, Ending, Tally, call_entry
+from wisp.runs.outcome import CANCELLED, COMPLETED, SHUTDOWN, UNWRITABLE, Ending, Tally, call_entry
 from wisp.sanitize import frame
 from wisp.store import Store, history, runs, sessions
 from wisp.store.database import Change
@@ -22,7 +22,7 @@ from wisp.tools.toolbox import Attempt
 
 class Journal:
     def __init__(self, store: Store, run: Run, content: Content | None, tally: Tally) -> None:
-        """`content` is the turn's message, or None if it is in history already."""
+        """`content` is the turn's message, or None if it is on disk already."""
         self.run = run
         self.tally = tally
         self.events = EventLog()
@@ -31,29 +31,34 @@ class Journal:
         self._store = store
         self._content = content
         self._position = 0
+        self._memory = Memory()
         self._added: list[Message] = []
         self._answer: list[Change] = []
         self._speaking = False
         self.events.emit("run.queued", {"runId": run.id, "sessionId": run.session_id})
 
     async def queue(self) -> None:
-        await self._accept(self.run, *([runs.hold_message(self.run, self._content)] if self._content else []))
+        await self._accept(self.run, *self._held_message())
 
     async def start(self) -> tuple[Memory, list[Message]]:
         """Put the message in history, and return what the Session remembers, that message included."""
         run, store = self.run, self._store
         await store.db.catch_up()
-        memory, stored = store.history.recall(run.session_id)
-        self._position = stored[-1].position + 1 if stored else 0
-        changes = [runs.release_message(run.turn_id)] if self.on_disk or run.retry_of else []
-        if self._content:
-            changes.append(self._add(Role.USER, self._content.text, parts=self._content.parts))
-        elif not stored or stored[-1].turn_id != run.turn_id:
+        self._memory, stored = store.history.recall(run.session_id)
+        last = stored[-1] if stored else None
+        self._position = last.position + 1 if last else 0
+        changes = []
+        if not self._content:
+            changes.append(runs.release_message(run.turn_id))
+        if content := self._content or store.runs.waiting_message(run.turn_id):
+            changes.append(self._add(Role.USER, content.text, parts=content.parts))
+        elif not last or last.turn_id != run.turn_id:
             changes.append(self._reopen())
+        if self._added and last and last.opens_turn:
+            changes.append(history.pass_over(run.session_id, last.position))
         await self._accept(run._replace(status=Status.RUNNING), *changes)
-        self._content = None
         self.events.emit("run.started", {"runId": run.id, "sessionId": run.session_id})
-        return memory, stored + self.take_messages()
+        return self._memory, stored + self.take_messages()
 
     def take_messages(self) -> list[Message]:
         """Those that were added since the last call."""
@@ -71,8 +76,11 @@ class Journal:
 
     async def _accept(self, run: Run, *changes: Change) -> None:
         await self._store.db.write(self._progress(run), *changes)
-        self.run, self.on_disk = run, True
+        self.run, self.on_disk, self._content = run, True, None
         self.accepted.set()
+
+    def _held_message(self) -> list[Change]:
+        return [runs.hold_message(self.run, self._content)] if self._content else []
 
     def say(self, text: str) -> None:
         self._speaking = True
@@ -88,7 +96,9 @@ class Journal:
         self.tally.output_tokens += reply.output_tokens
 
     async def remember(self, memory: Memory) -> None:
-        await self._store.db.write(history.remember(self.run.session_id, memory))
+        if memory != self._memory:
+            await self._store.db.write(history.remember(self.run.session_id, memory))
+            self._memory = memory
 
     async def replied(self, reply: Reply, model: str) -> None:
         self.count(reply)
@@ -109,15 +119,10 @@ class Journal:
             self._answer = [change]
 
     async def calls_starting(self, attempts: Sequence[Attempt]) -> None:
-        earlier = self.tally.tool_calls
-        self.tally.tool_calls = earlier + [call_entry(attempt.record) for attempt in attempts]
+        records = [attempt.record for attempt in attempts]
         opened = [runs.open_call(attempt.call_id, attempt.record) for attempt in attempts]
-        try:
-            await self._store.db.write(self._progress(self.run), *opened)
-        finally:
-            self.tally.tool_calls = earlier
-        for attempt in attempts:
-            record = attempt.record
+        await self._store.db.write(self._progress(self.run, records), *opened)
+        for record in records:
             self.events.emit(
                 "tool_call.started", {"name": record.tool, "args": record.args, "decision": record.decision}
             )
@@ -140,23 +145,24 @@ class Journal:
         return [*changes, self._progress(self.run)]
 
     async def end(self, ending: Ending) -> None:
-        """Store the outcome, and only then publish it. One that cannot be stored becomes a failure."""
+        """Store the outcome, and only then publish it."""
         run = self._ended(ending)
-        changes = [runs.save(run), sessions.touch(run.session_id, now())]
-        if ending is COMPLETED:
-            changes += self._answer
-        elif self._content:  # it never started; a retry needs the message, and after a cancel nothing does
-            changes.append(
-                runs.hold_message(run, self._content) if ending.failure else runs.release_message(run.turn_id)
-            )
+        changes = [sessions.touch(run.session_id, now())]
+        if ending is CANCELLED:
+            changes.append(runs.release_message(run.turn_id))
+        elif not self.on_disk:
+            changes += self._held_message()
         try:
-            if self.on_disk or ending is not UNWRITABLE:
-                await self._store.db.write(*changes)
-                self.on_disk = True
-        except StorageError:
-            run = self._ended(ending := UNWRITABLE)
+            await self._store.db.write(
+                runs.save(run), *changes, *(self._answer if ending is COMPLETED else ())
+            )
+            self.on_disk = True
+        except Exception:
+            # No answer goes out that a crash could lose. A cancel stands, or a repeat would undo it.
+            if ending is COMPLETED or not ending.final:
+                run = self._ended(ending := UNWRITABLE)
             if self.on_disk:
-                self._store.db.owe_later(runs.save(run))
+                self._store.runs.end_later(run, *changes)
         self.run = run
         self.accepted.set()
         self.events.close(run)
@@ -171,8 +177,8 @@ class Journal:
             status=ending.status, ended_at=now(), last_event_id=self.events.next_id, outcome=outcome
         )
 
-    def _progress(self, run: Run) -> Change:
-        return runs.save(run._replace(outcome=self.tally.outcome(run, SHUTDOWN)))
+    def _progress(self, run: Run, under_way: Sequence[CallRecord] = ()) -> Change:
+        return runs.save(run._replace(outcome=self.tally.outcome(run, SHUTDOWN, under_way)))
 
     def _add(self, role: Role, text: str, **rest: Any) -> Change:
         self._added.append(message := Message(self._position, self.run.turn_id, role, text, now(), **rest))

@@ -1,6 +1,7 @@
 """A Run's outcome, as it builds up. No I/O."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +14,10 @@ from wisp.records import CallRecord, Run, Status, rfc3339
 class Ending(NamedTuple):
     status: Status
     failure: RunFailure | None = None
+
+    @property
+    def final(self) -> bool:
+        return self.failure is None or self.failure.reason in FINAL_REASONS
 
 
 COMPLETED = Ending(Status.COMPLETED)
@@ -43,13 +48,13 @@ class Tally:
     def warn(self, code: str, names: list[str]) -> None:
         self.warnings += [{"code": code, "name": name} for name in names]
 
-    def outcome(self, run: Run, ending: Ending) -> str:
+    def outcome(self, run: Run, ending: Ending, under_way: Sequence[CallRecord] = ()) -> str:
         outcome: Json = {
             "runId": run.id,
             "sessionId": run.session_id,
             "status": ending.status,
             "output": {"text": self.text, "truncated": self.truncated},
-            "toolCalls": self.tool_calls,
+            "toolCalls": [*self.tool_calls, *map(call_entry, under_way)],
             "usage": {
                 "inputTokens": self.input_tokens,
                 "outputTokens": self.output_tokens,
@@ -61,7 +66,7 @@ class Tally:
             "createdAt": rfc3339(run.created_at),
         }
         if ending.failure:
-            outcome["failure"] = _describe(ending.failure)
+            outcome["failure"] = {"reason": ending.failure.reason, "message": str(ending.failure)}
         if run.retry_of:
             outcome["retryOf"] = run.retry_of
         return jsontext.dumps(outcome)
@@ -80,16 +85,3 @@ def call_entry(record: CallRecord) -> Json:
 def is_final(run: Run) -> bool:
     """Whether an ended Run is its turn's last."""
     return run.status != Status.FAILED or json.loads(run.outcome or "")["failure"]["reason"] in FINAL_REASONS
-
-
-def as_ended(run: Run) -> Run:
-    """A stored Run that is no longer under way. If it has no ending, the disk has had no room for it yet."""
-    if run.ended_at:
-        return run
-    assert run.outcome and UNWRITABLE.failure
-    outcome = json.loads(run.outcome) | {"failure": _describe(UNWRITABLE.failure)}
-    return run._replace(status=Status.FAILED, outcome=jsontext.dumps(outcome))
-
-
-def _describe(failure: RunFailure) -> Json:
-    return {"reason": failure.reason, "message": str(failure)}

@@ -1,14 +1,26 @@
 """After a crash, and before the port opens: end the Runs that were under way."""
 
+import sqlite3
+
 from wisp import log
+from wisp.failures import ConfigError
 from wisp.records import Message, Role, Status, now
 from wisp.runs.events import ID_AFTER_CRASH
-from wisp.store import Store, history, runs, sessions
+from wisp.store import Store, database, history, runs, sessions
 from wisp.store.database import Change
 from wisp.tools.toolbox import CUT_OFF
 
 
 async def recover(store: Store) -> None:
+    try:
+        await _recover(store)
+    except sqlite3.DatabaseError as error:
+        raise ConfigError(
+            f"the home's {database.FILE} is damaged ({error}): restore it from a copy"
+        ) from None
+
+
+async def _recover(store: Store) -> None:
     """Each Run already holds its `shutdown` outcome. Its open calls get their results and audit rows."""
     await store.audit.reconcile()
     changes: list[Change] = []

@@ -44,6 +44,6 @@ async def _erase_histories(store: Store, executor: Executor, cutoff: int) -> int
         for session_id in idle:
             executor.recent.erase(session_id)
         # Owed, so that a Run which starts now waits for it, and never reads what is about to go.
-        await store.db.owe(*(change for session_id in idle for change in history.erase(session_id)))
+        await store.db.owe(*(change for session_id in idle for change in history.erase(session_id))).wait()
         erased += len(idle)
     return erased

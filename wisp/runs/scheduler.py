@@ -1,6 +1,8 @@
 """Who goes next: one at a time in each lane, a few lanes at once, first come first served. No I/O."""
 
 from collections.abc import Callable, Hashable, Sequence
+from heapq import heappop, heappush
+from itertools import count
 from typing import Generic, TypeVar
 
 T = TypeVar("T", bound=Hashable)
@@ -12,28 +14,34 @@ class Scheduler(Generic[T]):
         self._slots = slots
         self._start = start
         self._lanes: dict[str, list[T]] = {}
-        self._ready: dict[T, None] = {}  # first in their lane, and waiting for a slot; a set with an order
+        self._numbers = count()
+        self._waiting: dict[T, int] = {}  # each with its number of arrival
+        self._ready: list[tuple[int, T]] = []  # a heap of those that have been first in their lane
 
     def lane(self, name: str) -> Sequence[T]:
         return tuple(self._lanes.get(name, ()))
 
     def enter(self, name: str, item: T) -> None:
+        self._waiting[item] = next(self._numbers)
         self._lanes.setdefault(name, []).append(item)
-        self._advance(name)
+        if len(self._lanes[name]) == 1:
+            self._advance(name)
 
     def leave(self, name: str, item: T) -> None:
+        was_first = self._lanes[name][0] == item
         self._lanes[name].remove(item)
-        self._ready.pop(item, None)
+        self._waiting.pop(item, None)
         self.running.discard(item)
-        self._advance(name)
+        if was_first:
+            self._advance(name)
 
     def _advance(self, name: str) -> None:
-        if not self._lanes[name]:
+        if lane := self._lanes[name]:
+            heappush(self._ready, (self._waiting[lane[0]], lane[0]))
+        else:
             del self._lanes[name]
-        elif self._lanes[name][0] not in self.running:
-            self._ready.setdefault(self._lanes[name][0])
         while self._ready and len(self.running) < self._slots:
-            item = next(iter(self._ready))
-            del self._ready[item]
-            self.running.add(item)
-            self._start(item)
+            _, item = heappop(self._ready)
+            if self._waiting.pop(item, None) is not None:  # else it has left meanwhile
+                self.running.add(item)
+                self._start(item)

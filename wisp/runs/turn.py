@@ -31,21 +31,22 @@ class Agent:
         project = await self.projects.read(project_root)
         tools, down = await self.supply.tools_for(project_root) if model.supports_tools else ([], [])
         toolbox = Toolbox(journal.run, project, tools, self.store, config.max_tool_result_chars)
-        offer = toolbox.offer(model.window * BYTES_PER_TOKEN // 2)
+        window_chars = model.window * BYTES_PER_TOKEN
+        offer = toolbox.offer(window_chars // 2)
         journal.tally.warnings += project.warnings
         journal.tally.warn("connector_unavailable", down)
         journal.tally.warn("tools_omitted", offer.short_changed)
 
-        context = Context(system_prompt(project, bool(offer.json)), model.id, memory, visible(stored))
-        window = Window(config, self.channel, model, offer.json, journal)
+        system = system_prompt(project, bool(offer.json), window_chars // 5)
+        context = Context(system, model.id, memory, visible(stored))
+        window = Window(config, self.channel, model, offer.json, context, journal)
         calls_left = config.tool_call_limit
         for _ in range(config.graph_recursion_limit):
-            reply = await window.ask(context)
+            reply = await window.ask()
             await journal.replied(reply, model.id)
             if not reply.calls:
                 return
             await toolbox.call(reply.calls[:calls_left], journal)
             if (calls_left := calls_left - len(reply.calls)) < 0:
                 raise RunFailure(Reason.STEP_CEILING, f"toolCallLimit is {config.tool_call_limit}")
-            context.messages += journal.take_messages()
         raise RunFailure(Reason.STEP_CEILING, f"graphRecursionLimit is {config.graph_recursion_limit}")

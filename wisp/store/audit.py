@@ -37,6 +37,7 @@ class Audit:
     async def reconcile(self) -> None:
         """At start: index the rows that only the files have, and write those that only the database has."""
         if await self._in_files(self._files.newest_seq) > self._seq:
+            log.warning("audit.rows_adopted", after=self._seq)
             lines = islice(self._files.lines(), self._seq, None)
             while batch := await self._in_files(lambda: list(islice(lines, 5000))):
                 rows = [
@@ -58,12 +59,12 @@ class Audit:
         changes = list(along)
         for record in records:
             self._seq += 1
-            row = {"seq": self._seq, "at": rfc3339(record.at), **describe(record), "prevHash": self._hash}
+            row = {"seq": self._seq, "at": rfc3339(record.at), **_describe(record), "prevHash": self._hash}
             line = jsontext.dumps(row)
             self._hash = digest(line.encode())
             changes.append((_INSERT, (self._seq, record.session_id, line)))
         with anyio.CancelScope(shield=True):
-            await self._db.owe(*changes)
+            await self._db.owe(*changes).wait()
             await self._flush()
 
     def page(self, page: Page, session_id: str | None) -> tuple[list[Json], int | None]:
@@ -113,7 +114,7 @@ class Audit:
             raise _unusable(error) from None
 
 
-def describe(record: CallRecord) -> Json:
+def _describe(record: CallRecord) -> Json:
     return {
         "sessionId": record.session_id,
         "runId": record.run_id,

@@ -14,6 +14,7 @@ from wisp.jsontext import Json
 ROWS_PER_FILE = 100_000
 GENESIS = "0" * 64
 _TAIL_BYTES = 2**18
+_FIELDS = {"seq", "at", "sessionId", "runId", "tool", "ok", "durationMs", "decision", "args", "prevHash"}
 
 
 def digest(line: bytes) -> str:
@@ -24,7 +25,7 @@ def parse(line: bytes) -> Json:
     """A row, or nothing if the line is not one."""
     with suppress(ValueError, RecursionError):
         row = json.loads(line)
-        if isinstance(row, dict) and isinstance(row.get("seq"), int):
+        if isinstance(row, dict) and row.keys() >= _FIELDS and isinstance(row["seq"], int):
             return row
     return {}
 

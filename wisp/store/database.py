@@ -33,11 +33,18 @@ class Page(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Write:
+class Write:
     changes: Sequence[Change]
     owed: bool
     done: anyio.Event = field(default_factory=anyio.Event)
-    error: Exception | None = None
+    fault: Exception | None = None
+
+    async def wait(self) -> None:
+        """Return once it is on disk, or raise why it is not."""
+        with anyio.CancelScope(shield=True):
+            await self.done.wait()
+        if self.fault:
+            raise self.fault
 
 
 class Database:
@@ -53,8 +60,9 @@ class Database:
         except (OSError, sqlite3.Error) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise ConfigError(f"{self._path} cannot be opened: {cause}") from None
-        self._queue: list[_Write] = []
-        self._owing = 0
+        self._queue: list[Write] = []
+        self.owed = 0
+        self._forgetting = False
         self._wake = anyio.Event()
         # Its own limiter, so that commits never wait for threads that are stuck in a Project.
         self._thread = anyio.CapacityLimiter(1)
@@ -104,87 +112,99 @@ class Database:
 
     async def write(self, *changes: Change) -> None:
         """Commit all of `changes` or none. Writes land in the order of the calls; a cancel stops none."""
-        await self._submit(_Write(changes, owed=False))
+        await self._enqueue(changes, owed=False).wait()
 
-    async def owe(self, *changes: Change) -> None:
-        """As `write`, for the record of something that has happened.
+    def owe(self, *changes: Change) -> Write:
+        """As `write`, for the record of something that has happened. Waiting for it is optional.
 
         If the commit fails, the changes are kept and tried again, and no later write lands before them.
         """
-        self._owing += 1
-        await self._submit(_Write(changes, owed=True))
-
-    def owe_later(self, *changes: Change) -> None:
-        """As `owe`, without waiting."""
-        self._owing += 1
-        self._queue.append(_Write(changes, owed=True))
-        self._wake.set()
+        self.owed += 1
+        return self._enqueue(changes, owed=True)
 
     async def catch_up(self) -> None:
         """Make reads see all that is owed, or raise StorageError."""
-        if self._owing:
+        if self.owed:
             await self.write()
 
     def write_later(self, *changes: Change) -> None:
         """Let changes that are safe to lose go along with the next commit."""
-        self._queue.append(_Write(changes, owed=False))
+        self._queue.append(Write(changes, owed=False))
 
     async def forget(self) -> None:
-        """Empty the write-ahead log, where copies of deleted rows would otherwise stay."""
-        with suppress(sqlite3.OperationalError):
-            await self._in_thread(lambda: self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
+        """Empty the write-ahead log of its copies of deleted rows: now, or once no `scan` is reading it."""
+        self._forgetting = True
+        with suppress(StorageError):
+            await self.write()
 
     async def run(self) -> None:
         """The one writer. Whatever is queued while a commit syncs shares the next."""
         while True:
-            if self._owing:
+            if self.owed or self._forgetting:
                 with anyio.move_on_after(_RETRY_SECONDS):
                     await self._wake.wait()
             else:
                 await self._wake.wait()
             batch, self._queue, self._wake = self._queue, [], anyio.Event()
-            await self._commit(batch)
+            forget, self._forgetting = self._forgetting, False
+            faults = await self._in_thread(self._commit, batch)
+            if forget and not await self._in_thread(self._empty_log):
+                self._forgetting = True
+            self._settle(batch, faults)
 
-    async def _submit(self, write: _Write) -> None:
-        self._queue.append(write)
+    def _enqueue(self, changes: Sequence[Change], owed: bool) -> Write:
+        self._queue.append(write := Write(changes, owed))
         self._wake.set()
-        with anyio.CancelScope(shield=True):
-            await write.done.wait()
-        if write.error:
-            raise write.error
+        return write
 
-    async def _commit(self, batch: list[_Write]) -> None:
-        try:
-            await self._in_thread(lambda: self._transact(batch))
-        except sqlite3.OperationalError as error:
-            if any(not write.done.is_set() for write in batch):
-                log.error("store.write_failed", code=error.sqlite_errorname)
-            self._queue[:0] = [write for write in batch if write.owed]
-            self._finish(batch, StorageError("the home cannot be written: is its disk full or read-only?"))
-        except Exception as error:
-            if len(batch) == 1:
-                self._owing -= batch[0].owed
-                self._finish(batch, error)
-            else:  # one write's own fault must not fail the others
-                for write in batch:
-                    await self._commit([write])
-        else:
-            self._owing -= sum(write.owed for write in batch)
-            self._finish(batch, None)
-
-    def _transact(self, batch: list[_Write]) -> None:
-        with self._writer:
-            self._writer.execute("BEGIN IMMEDIATE")
-            for write in batch:
-                for sql, values in write.changes:
-                    self._writer.execute(sql, values)
-
-    @staticmethod
-    def _finish(batch: list[_Write], error: Exception | None) -> None:
-        for write in batch:
+    def _settle(self, batch: list[Write], faults: list[Exception | None]) -> None:
+        kept = []
+        for write, fault in zip(batch, faults, strict=True):
+            if write.owed and isinstance(fault, StorageError):
+                kept.append(write)
+            else:
+                self.owed -= write.owed
             if not write.done.is_set():
-                write.error = error
+                if fault:
+                    log.warning(
+                        "store.write_failed",
+                        cause=str(fault) if isinstance(fault, StorageError) else type(fault).__name__,
+                    )
+                write.fault = fault
                 write.done.set()
+        self._queue[:0] = kept
 
-    async def _in_thread(self, work: Callable[[], object]) -> None:
-        await anyio.to_thread.run_sync(work, limiter=self._thread)
+    async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
+        return await anyio.to_thread.run_sync(work, *arguments, limiter=self._thread)
+
+    def _commit(self, batch: list[Write]) -> list[Exception | None]:
+        """Each write's fault, if it has one. One that is too large or malformed does not fail the others."""
+        fault = self._transact(batch)
+        if fault is None or len(batch) == 1:
+            return [fault] * len(batch)
+        faults: list[Exception | None] = []
+        for write in batch:
+            faults.append(fault := self._transact([write]))
+            if write.owed and isinstance(fault, StorageError):
+                break
+        return faults + [fault] * (len(batch) - len(faults))
+
+    def _transact(self, batch: list[Write]) -> Exception | None:
+        try:
+            with self._writer:
+                self._writer.execute("BEGIN IMMEDIATE")
+                for write in batch:
+                    for sql, values in write.changes:
+                        self._writer.execute(sql, values)
+        except Exception as error:
+            # These two are about the file. Every other kind is about the statement.
+            if type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError):
+                return StorageError(f"the home cannot be written: {error}")
+            return error
+        return None
+
+    def _empty_log(self) -> bool:
+        with suppress(sqlite3.Error), closing(self._connect()) as connection:
+            connection.executescript("PRAGMA synchronous = FULL; PRAGMA busy_timeout = 0")
+            return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        return False

@@ -7,7 +7,8 @@ from wisp import jsontext
 from wisp.records import Memory, Message, Role, Run, ToolCall, new_id
 from wisp.store.database import Change, Database, Page, Row
 
-_SELECT = "SELECT position, turn_id, role, text, created_at, rest FROM messages WHERE session_id = ?"
+_SELECT = "SELECT position, turn_id, role, text, created_at, {} FROM messages WHERE session_id = ?1"
+_RECALL = _SELECT.format("CASE WHEN position >= ?3 OR role NOT IN ('user', 'note') THEN rest END")
 _PLAIN = 5  # a Message's fields that have columns; the others, which most messages lack, are in `rest`
 
 
@@ -28,16 +29,20 @@ class History:
     def recall(self, session_id: str) -> tuple[Memory, list[Message]]:
         """The Session's memory, and the messages that its summary does not stand for."""
         row = self._db.row(
-            "SELECT summary, start, pinned, clipped FROM memories WHERE session_id = ?", session_id
+            f"SELECT {', '.join(Memory._fields)} FROM memories WHERE session_id = ?", session_id
         )
         memory = Memory(*row or ())
-        rows = self._db.rows(f"{_SELECT} AND position = ?", session_id, memory.pinned) if row else []
-        rows += self._db.rows(f"{_SELECT} AND position >= ? ORDER BY position", session_id, memory.start)
-        return memory, [_message(row) for row in rows]
+        rows = (
+            self._db.rows(f"{_RECALL} AND position = ?2", session_id, memory.pinned, memory.bare)
+            if row
+            else []
+        )
+        sql = f"{_RECALL} AND position >= ?2 AND NOT unanswered ORDER BY position"
+        return memory, list(map(_message, rows + self._db.rows(sql, session_id, memory.start, memory.bare)))
 
     def opening(self, run: Run) -> Message | None:
         """The user's message of a Run's turn, if it is in history."""
-        sql = f"{_SELECT} AND turn_id = ? AND role = 'user' ORDER BY position DESC LIMIT 1"
+        sql = f"{_SELECT.format('rest')} AND turn_id = ?2 AND role = 'user' ORDER BY position DESC LIMIT 1"
         row = self._db.row(sql, run.session_id, run.turn_id)
         return _message(row) if row else None
 
@@ -61,7 +66,7 @@ def add(run: Run, message: Message) -> Change:
     }
     if message.calls:
         rest["calls"] = [call._asdict() for call in message.calls]
-    sql = """INSERT OR REPLACE INTO messages
+    sql = """INSERT INTO messages
         (session_id, id, run_id, position, turn_id, role, text, created_at, rest)
         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"""
     return sql, (
@@ -73,8 +78,13 @@ def add(run: Run, message: Message) -> Change:
     )
 
 
+def pass_over(session_id: str, position: int) -> Change:
+    """Spare later Runs from loading a message that got no reply, which the model is never sent again."""
+    return "UPDATE messages SET unanswered = 1 WHERE session_id = ? AND position = ?", (session_id, position)
+
+
 def remember(session_id: str, memory: Memory) -> Change:
-    return "INSERT OR REPLACE INTO memories VALUES (?, ?, ?, ?, ?)", (session_id, *memory)
+    return "INSERT OR REPLACE INTO memories VALUES (?, ?, ?, ?, ?, ?)", (session_id, *memory)
 
 
 def erase(session_id: str) -> list[Change]:

@@ -28,6 +28,7 @@ STEPS = (
         run_id TEXT NOT NULL,
         turn_id TEXT NOT NULL,
         role TEXT NOT NULL,
+        unanswered INTEGER NOT NULL DEFAULT 0,
         created_at INTEGER NOT NULL,
         text TEXT NOT NULL,
         rest TEXT,
@@ -38,7 +39,8 @@ STEPS = (
         summary TEXT NOT NULL,
         start INTEGER NOT NULL,
         pinned INTEGER NOT NULL,
-        clipped INTEGER NOT NULL
+        clipped INTEGER NOT NULL,
+        bare INTEGER NOT NULL
     );
 
     CREATE TABLE runs (

@@ -4,7 +4,7 @@ import json
 
 from wisp import jsontext
 from wisp.records import CallRecord, Content, Run
-from wisp.store.database import Change, Database, Page
+from wisp.store.database import Change, Database, Page, Row
 
 _COLUMNS = ", ".join(Run._fields)
 _SAVE = f"""INSERT INTO runs ({_COLUMNS}) VALUES ({", ".join("?" * len(Run._fields))})
@@ -23,6 +23,7 @@ _EXPIRED = """SELECT id FROM runs WHERE ended_at < :cutoff
 class Runs:
     def __init__(self, database: Database) -> None:
         self._db = database
+        self._unwritten: dict[str, Run] = {}
 
     def get(self, run_id: str) -> Run | None:
         return self._newest("id = ?", run_id)
@@ -44,7 +45,17 @@ class Runs:
             f"{'+' * bool(session_id)}status = ?": status,
         }
         rows, cursor = self._db.page(f"SELECT seq, {_COLUMNS} FROM runs", "seq", where, page)
-        return [Run(*row) for row in rows], cursor
+        return list(map(self._run, rows)), cursor
+
+    def end_later(self, run: Run, *along: Change) -> None:
+        """For an ending that the disk would not take. Reads show it from now on."""
+        if not self._db.owed:
+            self._unwritten.clear()
+        self._unwritten[run.id] = run
+        self._db.owe(save(run), *along)
+
+    def has_waiting_message(self, turn_id: str) -> bool:
+        return bool(self._db.row("SELECT 1 FROM waiting_messages WHERE turn_id = ?", turn_id))
 
     def waiting_message(self, turn_id: str) -> Content | None:
         row = self._db.row("SELECT content FROM waiting_messages WHERE turn_id = ?", turn_id)
@@ -62,7 +73,10 @@ class Runs:
 
     def _newest(self, condition: str, value: str) -> Run | None:
         row = self._db.row(f"SELECT {_COLUMNS} FROM runs WHERE {condition} ORDER BY seq DESC LIMIT 1", value)
-        return Run(*row) if row else None
+        return self._run(row) if row else None
+
+    def _run(self, row: Row) -> Run:
+        return self._unwritten.get(row[0]) or Run(*row)
 
 
 def save(run: Run) -> Change:
