@@ -121,8 +121,9 @@ def python(module: str) -> list[str]:
     """The command that runs one of Wisp's modules, from this very copy and never from the current folder."""
     flags = ["-I", "-S"] if sys.flags.no_site else ["-P"]
     start = (
-        "import runpy, sys; home, module = sys.argv[1:3]; del sys.argv[1:3]; "
+        "import sys; home, module = sys.argv[1:3]; del sys.argv[1:3]; "
         "home in sys.path or sys.path.insert(0, home); "
-        "runpy.run_module(module, run_name='__main__', alter_sys=True)"
+        "import wisp.install; wisp.install.leave_checkout(); "
+        "import runpy; runpy.run_module(module, run_name='__main__', alter_sys=True)"
     )
     return [sys.executable, *flags, "-c", start, os.path.dirname(PACKAGE_DIR), module]

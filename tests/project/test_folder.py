@@ -112,7 +112,7 @@ def test_a_vanished_project_says_so_and_is_not_made_again(root, replaced_by_link
         with pytest.raises(FolderError, match="folder is gone"):
             act("secret")
     assert root.exists() == replaced_by_link
-    assert folder.hidden() == folder.read_only() == []
+    assert folder.hidden() == [*filter(os.path.lexists, folder.read_only())] == []
 
 
 @pytest.mark.parametrize(
@@ -272,7 +272,7 @@ class TestProtectedPlaces:
         assert folder.read_bytes(folder.write(path, b"x")) == b"x"
 
     def test_the_sandbox_is_told_of_them_and_of_the_links_to_them(self, folder, root):
-        assert {os.path.relpath(path, root) for path in folder.read_only()} == {
+        assert {os.path.relpath(path, root) for path in filter(os.path.lexists, folder.read_only())} == {
             *(
                 "AGENTS.md",
                 "docs/rules.md",
@@ -294,4 +294,7 @@ class TestProtectedPlaces:
     def test_the_sandbox_is_never_told_to_show_what_is_outside_or_hidden(self, root):
         plant(root, {"AGENTS.md": Path("../outside/secret"), "CLAUDE.md": Path("data/db"), "data/db": ""})
         folder = Folder(str(root), (str(root / "data"),))
-        assert folder.read_only() == [str(root / "AGENTS.md"), str(root / "CLAUDE.md")]
+        assert [*filter(os.path.lexists, folder.read_only())] == [
+            str(root / "AGENTS.md"),
+            str(root / "CLAUDE.md"),
+        ]

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.folders import SKILL, plant
-from wisp.project import MAX_INSTRUCTION_BYTES, read_project
+from wisp.project import MAX_INSTRUCTION_BYTES, is_bare, read_project
 from wisp.project.folder import Folder, FolderError
 
 
@@ -19,7 +19,7 @@ from wisp.project.folder import Folder, FolderError
     ],
 )
 def test_instructions_come_from_the_first_file_that_exists(tmp_path, tree, instructions):
-    project = read_project(plant(tmp_path, tree), [])
+    project = read_project(plant(tmp_path, tree))
     assert (project.instructions, project.warnings) == (instructions, ())
 
 
@@ -38,23 +38,48 @@ def test_instructions_come_from_the_first_file_that_exists(tmp_path, tree, instr
 def test_unreadable_instructions_are_a_warning_and_the_skills_still_load(tmp_path, content):
     (tmp_path / "secret").write_text("secret")
     tree = {"AGENTS.md": content, "CLAUDE.md": "second", ".agents/skills/one/SKILL.md": SKILL}
-    project = read_project(plant(tmp_path / "project", tree), [])
+    project = read_project(plant(tmp_path / "project", tree))
     assert project.warnings == ({"code": "instructions_unreadable", "name": "AGENTS.md"},)
     assert (project.instructions, len(project.skills)) == ("", 1)
 
 
 def test_instructions_that_are_a_pipe_do_not_block(tmp_path):
     os.mkfifo(tmp_path / "CLAUDE.md")
-    warnings = read_project(plant(tmp_path, {}), []).warnings
+    warnings = read_project(plant(tmp_path, {})).warnings
     assert warnings == ({"code": "instructions_unreadable", "name": "CLAUDE.md"},)
 
 
 def test_a_vanished_project_is_a_warning(tmp_path):
     root = str(tmp_path / "gone")
-    assert read_project(Folder(root, ()), []).warnings == ({"code": "project_missing", "name": root},)
+    assert read_project(Folder(root, ())).warnings == ({"code": "project_missing", "name": root},)
 
 
 def test_a_skill_path_inside_the_project_cannot_be_written_by_its_run(tmp_path):
-    project = read_project(plant(tmp_path, {}), [str(tmp_path / "extra")])
+    project = read_project(plant(tmp_path, {}, [tmp_path / "extra"]))
     with pytest.raises(FolderError, match="protected"):
         project.folder.write("extra/new/SKILL.md", b"x")
+
+
+@pytest.mark.parametrize(
+    "name", ["AGENTS.md", "CLAUDE.md", ".settings/skills", ".agents/skills", ".claude/skills", "../shared"]
+)
+def test_a_project_is_bare_only_while_it_exists_with_nothing_to_read(tmp_path, name):
+    root = tmp_path / "project"
+    assert not is_bare(Folder(str(root), ()))
+    folder = plant(root, {"notes.md": "", ".claude/settings.json": ""}, [tmp_path / "shared"])
+    assert is_bare(folder)
+    plant(root, {name: Path("nowhere")})
+    assert not is_bare(folder)
+
+
+def test_the_users_home_is_listed_once_for_all_skills_and_afresh_for_the_tools(tmp_path, monkeypatch):
+    tree = {f"{place}/{name}/SKILL.md": SKILL for place in (".agents/skills", "../shared") for name in "abc"}
+    folder = plant(tmp_path / "project", tree | {"AGENTS.md": "Rules", "key": ""}, [tmp_path / "shared"])
+    monkeypatch.setenv("HOME", str(tmp_path))
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
+    project = read_project(folder)
+    assert (len(project.skills), listed.count(str(tmp_path))) == (3, 1)
+    (tmp_path / ".key").symlink_to("project/key")
+    with pytest.raises(FolderError, match="private"):
+        project.folder.read_bytes("key")

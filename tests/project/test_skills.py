@@ -32,7 +32,7 @@ from wisp.project.skills import MAX_SKILL_BYTES, Skill, find_skills
 def test_front_matter_is_read_as_its_author_meant_it(tmp_path, front, description, saved):
     path = ".claude/skills/one/SKILL.md"
     folder = plant(tmp_path, {path: saved(f"---\n{front}\n---\n\nBody\n")})
-    assert find_skills(folder, []) == ([Skill("one", description, path, "Body")], [])
+    assert find_skills(folder) == ([Skill("one", description, path, "Body")], [])
 
 
 def test_a_rule_in_the_body_is_part_of_the_body():
@@ -66,7 +66,7 @@ def test_any_front_matter_gives_one_line_fields_and_the_same_body():
 def test_a_broken_skill_is_reported_and_harms_no_other(tmp_path, content, cause):
     (tmp_path / "SKILL.md").write_text(SKILL)
     tree = {".agents/skills/bad/SKILL.md": content, ".agents/skills/good/SKILL.md": SKILL}
-    [good], [bad] = find_skills(plant(tmp_path / "project", tree), [])
+    [good], [bad] = find_skills(plant(tmp_path / "project", tree))
     assert (good.name, bad.name, bad.path) == ("good", "bad", ".agents/skills/bad/SKILL.md")
     assert cause in bad.error
 
@@ -75,7 +75,7 @@ def test_of_two_skills_with_one_name_the_first_place_wins(tmp_path):
     places = {".settings/skills": "a", ".agents/skills": "ab", ".claude/skills": "abc", "../shared": "abcd"}
     tree = {f"{place}/{name}/SKILL.md": SKILL for place, names in places.items() for name in names}
     tree |= {"../shared/README.md": "", "../shared/.git/config": ""}
-    skills, broken = find_skills(plant(tmp_path / "project", tree), [str(tmp_path / "shared"), "/no/such"])
+    skills, broken = find_skills(plant(tmp_path / "project", tree, [tmp_path / "shared", "/no/such"]))
     assert not broken
     assert [skill.path for skill in skills] == [
         ".settings/skills/a/SKILL.md",
@@ -88,14 +88,15 @@ def test_of_two_skills_with_one_name_the_first_place_wins(tmp_path):
 def test_a_link_may_lead_out_of_a_skill_path_but_not_out_of_the_project(tmp_path):
     link = tmp_path / "store/one"
     plant(tmp_path, {"store/one/SKILL.md": SKILL, "shared/a": link})
-    folder = plant(tmp_path / "project", {"extra/b": link, ".claude/skills": tmp_path / "store"})
-    skills, broken = find_skills(folder, [str(tmp_path / "shared"), str(tmp_path / "project/extra")])
+    tree = {"extra/b": link, ".claude/skills": tmp_path / "store"}
+    folder = plant(tmp_path / "project", tree, [tmp_path / "shared", tmp_path / "project/extra"])
+    skills, broken = find_skills(folder)
     assert [skill.name for skill in skills] == ["a"]
     assert [skill.path for skill in broken] == [".claude/skills", "extra/b/SKILL.md"]
 
 
 def test_a_folder_name_that_is_not_utf8_still_gives_a_usable_skill(tmp_path):
-    [skill], _ = find_skills(plant(tmp_path, {".agents/skills/caf\udce9/SKILL.md": SKILL}), [])
+    [skill], _ = find_skills(plant(tmp_path, {".agents/skills/caf\udce9/SKILL.md": SKILL}))
     assert skill.name == "caf\ufffd"
 
 
@@ -114,3 +115,11 @@ def test_arguments_are_put_in_or_appended(body, arguments, message):
 def test_arguments_cannot_be_multiplied_without_bound():
     with pytest.raises(Refusal, match="arguments is too long"):
         Skill("", "", "", "$ARGUMENTS" * 10_000).message("x" * 10**6)
+
+
+def test_a_skill_path_among_the_dot_entries_of_a_project_at_home_loads_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder = plant(tmp_path, {".agents/skills/mine/SKILL.md": SKILL}, [tmp_path / ".agents/skills"])
+    [skill], broken = find_skills(folder)
+    assert (skill.path, broken) == (str(tmp_path / ".agents/skills/mine/SKILL.md"), [])
+    assert not find_skills(plant(tmp_path, {}))[0]

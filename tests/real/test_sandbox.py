@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.shell import Bench, write
+from wisp.project import folder
 from wisp.project.folder import Folder
 from wisp.tools import mounts, sandbox, shell
 
@@ -64,7 +65,10 @@ async def test_the_network_is_there_only_when_asked_for(bench):
 
 @pytest.mark.parametrize(
     "name",
-    ["AGENTS.md", "CLAUDE.md", ".claude/skills/a/SKILL.md", ".git/config", "lib/dep/.git/hooks/pre-commit"],
+    [
+        *("AGENTS.md", "CLAUDE.md", ".claude/skills/a/SKILL.md", ".git/config"),
+        *("lib/dep/.git/hooks/pre-commit", ".git/modules/a/b/modules/c/config", ".git/worktrees/a/commondir"),
+    ],
 )
 async def test_a_protected_file_is_read_but_not_changed_removed_or_moved_aside(bench, name):
     file = write(bench.root / name)
@@ -93,6 +97,55 @@ async def test_a_protected_symlink_keeps_its_target_and_is_put_back(bench):
         assert "has been put back" in await bench.refusal(change)
         assert (bench.root / "AGENTS.md").read_text() == "original"
     assert [kept.read_text() for kept in bench.root.glob("AGENTS.md.refused-*")] == ["new\n"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["AGENTS.md", ".settings/skills/a", ".git/commondir", ".git/config.worktree", ".git/hooks/pre-commit"],
+)
+async def test_a_protected_path_that_appears_is_moved_aside_and_kept(bench, name):
+    write(bench.root / "CLAUDE.md")
+    write(bench.root / ".git/config")
+    said = await bench.refusal(f"mkdir -p $(dirname {name}); echo new >{name}; chmod a-w $(dirname {name})")
+    assert not (bench.root / name).exists()
+    assert await bench.run(f"grep -rh new {said.removesuffix(']').partition('moved to ')[2]}") == "new\n"
+
+
+async def test_moving_aside_takes_a_new_symlink_and_not_what_it_leads_to(bench):
+    theirs = write(bench.base / "outside/skills/a/SKILL.md")
+    assert ".claude.refused-" in await bench.refusal("ln -s ../outside .claude")
+    assert theirs.exists() and not (bench.root / ".claude").exists()
+
+
+async def test_what_a_dangling_protected_symlink_names_cannot_be_created(bench):
+    (bench.root / "AGENTS.md").symlink_to("docs/rules.md")
+    await bench.run("mkdir docs .claude; touch docs/other .claude/other")
+    assert "moved to" in await bench.refusal("echo new >docs/rules.md")
+    assert not (bench.root / "AGENTS.md").exists()
+
+
+@pytest.mark.parametrize("padded_before_the_first_call", [False, True])
+async def test_no_number_of_folders_hides_a_repository(bench, monkeypatch, padded_before_the_first_call):
+    monkeypatch.setattr(folder, "MAX_FOLDERS_SEARCHED_FOR_GIT", 10)
+    write(bench.root / "libs/dep/.git/config")
+    if padded_before_the_first_call:
+        for number in range(20):
+            write(bench.root / f"pad{number}/file")
+    await bench.run("mkdir -p pad{0..19}")
+    assert "Read-only" in await bench.refusal("echo new >libs/dep/.git/config")
+
+
+async def test_granted_paths_of_the_users_home_are_found_under_the_commands_home(bench):
+    write(bench.base / "user/.gitconfig", "[user]\nname = A\nemail = a@example.com\n")
+    write(bench.base / "user/.cargo/bin/tool")
+    write(bench.base / "user/.cargo/credentials")
+    bench.settings["bashReadPaths"] = [
+        str(bench.base / "user" / name) for name in (".gitconfig", ".cargo/bin", ".missing", "")
+    ]
+    commit = "git init -q && git commit -q --allow-empty -m a && git log --format=%ae"
+    assert await bench.run(commit) == "a@example.com\n"
+    assert await bench.run("touch ~/.cargo/new; ls ~/.cargo; cat ~/.cargo/bin/tool") == "bin\nnew\noriginal"
+    assert "Read-only" in await bench.refusal("echo new >~/.cargo/bin/tool")
 
 
 async def test_protected_names_that_lead_out_or_nowhere_show_nothing(bench):

@@ -3,7 +3,6 @@
 import shutil
 
 from tests.support.counterparts import need
-
 from wisp import config, home
 from wisp.failures import ToolError
 from wisp.project import read_project
@@ -29,8 +28,8 @@ class Bench:
             need(shutil.which("bwrap"), "bubblewrap is not installed")
         tool = await self.shell().tool()
         need(tool, "bubblewrap cannot build a sandbox here")
-        folder = Folder(str(self.root), (settings.wisp_home, settings.file))
-        project = read_project(folder, settings.skill_paths)
+        folder = Folder(str(self.root), (settings.wisp_home, settings.file), tuple(settings.skill_paths))
+        project = read_project(folder)
         return (await tool.run(project, {"command": command, **arguments})).text
 
     async def refusal(self, command, **arguments):

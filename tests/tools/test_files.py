@@ -10,6 +10,7 @@ import pytest
 from tests.support.folders import SKILL, plant
 from wisp.failures import ToolError
 from wisp.project import read_project
+from wisp.sanitize import defuse
 from wisp.tools import edit, grep, search
 from wisp.tools.files import FILE_TOOLS, SKILL_LOAD
 
@@ -20,7 +21,7 @@ TOOLS = {tool.name: tool for tool in (*FILE_TOOLS, SKILL_LOAD)}
 def call(tmp_path):
     def call(tool, tree=None, /, **arguments):
         jsonschema.validate(arguments, TOOLS[tool].parameters)
-        return anyio.run(TOOLS[tool].run, read_project(plant(tmp_path, tree or {}), []), arguments)
+        return anyio.run(TOOLS[tool].run, read_project(plant(tmp_path, tree or {})), arguments)
 
     return call
 
@@ -79,6 +80,23 @@ def test_an_edit_keeps_line_ends_and_every_other_byte(call, tmp_path, before, ol
     assert (tmp_path / "f").read_bytes() == after
 
 
+@pytest.mark.parametrize("token", ["<eos>", "</think>", "[INST]", "]~b]", "\u2039a\u203a <|im_end|>"])
+def test_a_line_copied_with_look_alikes_is_edited_and_keeps_its_own_characters(call, tmp_path, token):
+    shown = defuse(line := f"x = '{token}'  # old")
+    assert shown != line
+    call("fs_edit", {"f": line}, path="f", old=shown, new=shown.replace("old", "new"))
+    assert (tmp_path / "f").read_text() == line.replace("old", "new")
+    call("fs_edit", {"f": shown}, path="f", old=shown, new=shown + "!")
+    assert (tmp_path / "f").read_text() == shown + "!"
+
+
+def test_long_arguments_are_refused_by_the_tools_and_not_by_their_schemas(call):
+    assert not any("maxLength" in str(tool.parameters) for tool in TOOLS.values())
+    for tool, name in [("fs_read", "path"), ("fs_glob", "pattern"), ("fs_grep", "pattern")]:
+        with pytest.raises(ToolError, match=f"A {name} has at most"):
+            call(tool, **{name: "a" * 5000})
+
+
 def test_any_edit_changes_the_text_asked_for_and_nothing_around_it():
     rng = random.Random(0)
 
@@ -113,8 +131,8 @@ def test_an_edit_that_cannot_be_done_changes_nothing(call, tmp_path, arguments, 
 
 
 def test_runs_that_edit_one_file_at_once_lose_no_edit(tmp_path):
-    outer = read_project(plant(tmp_path, {"sub/f": "".join(f"<{n}>" for n in range(30))}), [])
-    inner = read_project(plant(tmp_path / "sub", {}), [])
+    outer = read_project(plant(tmp_path, {"sub/f": "".join(f"<{n}>" for n in range(30))}))
+    inner = read_project(plant(tmp_path / "sub", {}))
 
     async def race():
         async with anyio.create_task_group() as group:
@@ -127,7 +145,7 @@ def test_runs_that_edit_one_file_at_once_lose_no_edit(tmp_path):
 
 
 def test_a_cancelled_edit_returns_at_once_and_never_lands(tmp_path):
-    project = read_project(plant(tmp_path, {"f": "old"}), [])
+    project = read_project(plant(tmp_path, {"f": "old"}))
     holding, release = threading.Event(), threading.Event()
 
     def hold(data):
@@ -190,7 +208,7 @@ def test_glob_refuses_to_leave_or_to_multiply(call, pattern, cause):
 
 def test_no_glob_finds_a_path_outside(tmp_path):
     plant(tmp_path, {"secret": ""})
-    project = read_project(plant(tmp_path / "project", {"a/b": "", "b": Path("..")}), [])
+    project = read_project(plant(tmp_path / "project", {"a/b": "", "b": Path("..")}))
     rng = random.Random(0)
 
     async def attempt():

@@ -42,7 +42,7 @@ def _rule(tool: str, decision: str, root: str | None) -> Json:
 
 async def list_skills(wisp: Parts, call: Call) -> Response:
     folder = wisp.projects.folder(resolve_root(call.query["projectRoot"]))
-    skills, broken = await anyio.to_thread.run_sync(find_skills, folder, folder.skill_paths)
+    skills, broken = await anyio.to_thread.run_sync(find_skills, folder)
     rows = [{"name": skill.name, "description": skill.description, "path": skill.path} for skill in skills]
     faults = [{"name": skill.name, "path": skill.path, "error": skill.error} for skill in broken]
     return listing_by("name", call, "skills", rows, broken=faults)

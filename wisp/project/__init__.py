@@ -1,10 +1,10 @@
 """A Project as one Run sees it: its folder, its instructions and its skills."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import os
+from dataclasses import dataclass
 
 from wisp.jsontext import Json
-from wisp.project.bounds import INSTRUCTION_FILES
+from wisp.project.bounds import INSTRUCTION_FILES, SKILL_FOLDERS
 from wisp.project.folder import Folder, FolderError
 from wisp.project.skills import Skill, find_skills
 
@@ -14,23 +14,36 @@ MAX_INSTRUCTION_BYTES = 256 * 2**10
 @dataclass(frozen=True, slots=True)
 class Project:
     folder: Folder
-    instructions: str
-    skills: tuple[Skill, ...]
-    warnings: tuple[Json, ...]
+    instructions: str = ""
+    skills: tuple[Skill, ...] = ()
+    warnings: tuple[Json, ...] = ()
 
 
-def read_project(folder: Folder, skill_paths: Sequence[str]) -> Project:
+def is_bare(folder: Folder) -> bool:
+    """Whether the Project exists and has nothing for `read_project` to read. It opens nothing."""
+    inside = folder.root + "/"
+    return (
+        _exists(inside + ".")
+        and not any(_exists(inside + name) for name in INSTRUCTION_FILES + SKILL_FOLDERS)
+        and not any(map(folder.has, folder.skill_paths))
+    )
+
+
+def _exists(path: str) -> bool:
+    return os.access(path, os.F_OK, follow_symlinks=False)  # as lstat, without the cost of an exception
+
+
+def read_project(folder: Folder) -> Project:
     """Blocks. Whatever cannot be read is left out, so this does not fail."""
-    # Wherever skills are read from, this Run cannot write.
-    folder = replace(folder, skill_paths=tuple(dict.fromkeys([*folder.skill_paths, *skill_paths])))
+    reader = folder.surveyed()  # not for the Run to keep: its tools must see the disk as it then stands
     instructions = ""
     warnings: tuple[Json, ...] = ()
     if name := next(filter(folder.has, INSTRUCTION_FILES), None):
         try:
-            instructions = folder.read_text(name, MAX_INSTRUCTION_BYTES).strip()
+            instructions = reader.read_text(name, MAX_INSTRUCTION_BYTES).strip()
         except FolderError:
             warnings = ({"code": "instructions_unreadable", "name": name},)
     elif not folder.has("."):
         warnings = ({"code": "project_missing", "name": folder.root},)
-    skills, _ = find_skills(folder, skill_paths)
+    skills, _ = find_skills(reader)
     return Project(folder, instructions, tuple(skills), warnings)

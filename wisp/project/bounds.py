@@ -5,6 +5,7 @@ import pwd
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 
 INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md")
 SKILL_FOLDERS = (".settings/skills", ".agents/skills", ".claude/skills")
@@ -23,25 +24,40 @@ def key(path: str) -> str:
     return unicodedata.normalize("NFD", os.path.join(path, "")).casefold()
 
 
-class Hidden:
-    """What may not be seen under `root`, as the disk stands now: `path in hidden`."""
+class Survey:
+    """The private places of this machine. The disk is looked at once, when they are first asked for."""
 
-    def __init__(self, root: str, private: Sequence[str]) -> None:
-        top, homes = key(root), _user_homes()
-        dot_entries = [entry for home in homes for entry in _scan(home) if entry.name.startswith(".")]
+    def __init__(self, private: Sequence[str]) -> None:
+        self.private = private
+
+    @cached_property
+    def homes(self) -> set[str]:
+        return _user_homes()
+
+    @cached_property
+    def leads_to(self) -> dict[str, str]:
+        """Each place, with the key of its real path."""
+        dot_entries = [entry for home in self.homes for entry in _scan(home) if entry.name.startswith(".")]
         links = [entry.path for entry in dot_entries if entry.is_symlink()]
         # /proc holds the Runtime's own environment.
-        leads_to = {path: path for path in ["/proc", *(entry.path for entry in dot_entries)]}
-        leads_to |= {path: os.path.realpath(path) for path in [*links, *private]}
+        places = {path: key(path) for path in ["/proc", *(entry.path for entry in dot_entries)]}
+        return places | {path: key(os.path.realpath(path)) for path in [*links, *self.private]}
+
+
+class Hidden:
+    """What may not be seen under `root`: `path in hidden`."""
+
+    def __init__(self, root: str, survey: Survey) -> None:
+        top = key(root)
         # A Project inside such a place is the owner's choice. Wisp's home itself never opens.
         self.places = [
             path
-            for path, real in leads_to.items()
-            if not top.startswith(key(real)) or (path in private and top == key(real))
+            for path, real in survey.leads_to.items()
+            if not top.startswith(real) or (path in survey.private and top == real)
         ]
-        prefixes = [key(leads_to[path]) for path in self.places]
+        prefixes = [survey.leads_to[path] for path in self.places]
         # These cover the dot-entries that do not exist yet, such as a new `.bash_profile`.
-        prefixes += [key(home) + "." for home in homes]
+        prefixes += [key(home) + "." for home in survey.homes]
         self._prefixes = tuple(prefix for prefix in prefixes if prefix.startswith(top))
 
     def __contains__(self, path: str) -> bool:
@@ -58,9 +74,23 @@ def steering_places(root: str, skill_paths: Sequence[str]) -> list[str]:
 
 
 def git_places(git_dir: str) -> list[str]:
-    """What git runs or obeys in one repository's own folder."""
-    places = [os.path.join(git_dir, name) for name in ("hooks", "config", "config.worktree", "commondir")]
-    return places + [hook.path for hook in _scan(places[0]) if hook.is_symlink()]
+    """What git runs or obeys in one repository's own folder, for its submodules and worktrees too."""
+    places = []
+    for folder in (git_dir, *_submodules(os.path.join(git_dir, "modules"))):
+        hooks = os.path.join(folder, "hooks")
+        places += [hooks, os.path.join(folder, "config")]
+        places += [hook.path for hook in _scan(hooks) if hook.is_symlink()]
+        for tree in (folder, *(entry.path for entry in _scan(os.path.join(folder, "worktrees")))):
+            places += [os.path.join(tree, name) for name in ("config.worktree", "commondir")]
+    return places
+
+
+def _submodules(modules: str) -> Iterator[str]:
+    """A submodule's name may hold slashes, and it may have submodules of its own."""
+    for folder, folders, files in () if os.path.islink(modules) else os.walk(modules):
+        if "config" in files:
+            folders[:] = set(folders) - {"objects", "refs", "logs"}
+            yield folder
 
 
 def covered(path: str, places: Iterable[str]) -> bool:

@@ -9,10 +9,11 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import islice
 
+from wisp import install
 from wisp.failures import ToolError
 from wisp.jsontext import mend
 from wisp.project import bounds, nofollow
@@ -24,6 +25,8 @@ MAX_FOLDERS_SEARCHED_FOR_GIT = 2000
 
 # Shared by all Folders, because Projects can overlap. A file always maps to the same lock.
 _WRITE_LOCKS = tuple(threading.Lock() for _ in range(64))
+# The `.git` entries ever found in each Project, so that new folders cannot push one out of the search.
+_GIT_ENTRIES: dict[str, set[str]] = {}
 
 
 class FolderError(ToolError):
@@ -51,6 +54,11 @@ class Folder:
     root: str  # resolved
     private: tuple[str, ...]  # Wisp's home and config file
     skill_paths: tuple[str, ...] = ()
+    survey: bounds.Survey | None = None  # without one, each access makes its own
+
+    def surveyed(self) -> "Folder":
+        """This folder for a burst of reads, which share one look at the private places."""
+        return self if self.survey else replace(self, survey=bounds.Survey(self.private))
 
     def has(self, path: str) -> bool:
         """One system call, to spare the work of opening what is not there. It proves nothing else."""
@@ -106,24 +114,28 @@ class Folder:
                     data = nofollow.read(folder, entry.name, MAX_FILE_BYTES)
                 yield entry.path, data
 
+    def hides(self, path: str) -> bool:
+        """Whether an absolute path names a private place in the Project, its links aside."""
+        return path in self._hidden()
+
     def hidden(self) -> list[str]:
         """For the sandbox: absolute paths in the Project that exist and may not be seen."""
-        return self._existing(self._hidden().places)
+        return [*filter(os.path.lexists, self._inside(self._hidden().places))]
 
     def read_only(self) -> list[str]:
-        """For the sandbox: absolute paths in the Project that exist and may be seen, but not written."""
+        """For the sandbox: absolute paths in the Project that may be neither written nor created."""
         with self._explained("inspect", "the Project"):
-            places = bounds.steering_places(self.root, self.skill_paths)
+            places = bounds.steering_places(self.root, self.skill_paths) + install.code_places(self.root)
             for entry in self._git_entries():
                 places += self._git_places(entry)
-            if bounds.covered(self.root, places):  # the Project is itself a skill, or a folder of skills
+            if bounds.covered(self.root, places):  # the Project is itself a skill, say, or a folder of skills
                 places.append(self.root)
             hidden = self._hidden()
-            return [place for place in self._existing(places) if place not in hidden]
+            return [name for name in self._inside(places) if name not in hidden or not os.path.lexists(name)]
 
     def _hidden(self) -> bounds.Hidden:
         with self._explained("inspect", "the Project"):
-            return bounds.Hidden(self.root, self.private)
+            return bounds.Hidden(self.root, self.survey or bounds.Survey(self.private))
 
     def _resolve(self, path: str, hidden: bounds.Hidden) -> str:
         if len(path) > MAX_PATH_CHARS:
@@ -150,6 +162,8 @@ class Folder:
         with self._explained("write", path):
             if bounds.covered(real, bounds.steering_places(self.root, self.skill_paths)):
                 raise FolderError(f"{path} is protected: the agent cannot change its instructions or skills.")
+            if bounds.covered(real, install.code_places(self.root)):
+                raise FolderError(f"{path} is protected: it is part of Wisp, or of the Python that runs it.")
             if self._belongs_to_git(resolved) or "/.git/" in bounds.key("/" + os.path.normpath(path)):
                 raise FolderError(f"{path} is protected: the agent cannot change git's own files.")
             with _WRITE_LOCKS[hash(bounds.key(real)) % len(_WRITE_LOCKS)]:
@@ -192,21 +206,24 @@ class Folder:
         target = pointer.removeprefix("gitdir:").partition("\0")[0].strip()
         return [path, *bounds.git_places(os.path.join(os.path.dirname(path), target))]
 
-    def _git_entries(self) -> Iterator[str]:
-        """Every `.git` near the top. Breadth first and bounded, since each shell command waits for it."""
-        folders = [""]
-        for folder in islice(folders, MAX_FOLDERS_SEARCHED_FOR_GIT):
+    def _git_entries(self) -> list[str]:
+        """Every `.git`. Each shell command waits for this, so only the first search goes all the way down."""
+        folders, found = [""], set()
+        for folder in islice(folders, MAX_FOLDERS_SEARCHED_FOR_GIT if self.root in _GIT_ENTRIES else None):
             with suppress(OSError), self._open(folder) as parent, nofollow.open_listing(parent) as listing:
                 for item in list(os.scandir(listing)):
                     if item.name.casefold() == ".git":
-                        yield os.path.join(folder, item.name)
+                        found.add(os.path.join(folder, item.name))
                     elif item.is_dir(follow_symlinks=False) and item.name != "node_modules":
                         folders.append(os.path.join(folder, item.name))
+        known = _GIT_ENTRIES.setdefault(self.root, set())
+        known |= found
+        return [entry for entry in known.copy() if self.has(entry)]
 
-    def _existing(self, places: list[str]) -> list[str]:
+    def _inside(self, places: list[str]) -> list[str]:
         """A place behind a link comes under both names: the link must stay, as must what it leads to."""
         names = {*map(os.path.normpath, places), *map(os.path.realpath, places)}
-        return sorted(name for name in names if bounds.within(name, self.root) and os.path.lexists(name))
+        return sorted(name for name in names if bounds.within(name, self.root))
 
     def _check_root(self) -> None:
         if os.path.realpath(self.root) != self.root or not os.path.isdir(self.root):

@@ -1,8 +1,8 @@
 """Skills: named procedures in the Agent Skills format, from the Project and from `skillPaths`."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from wisp.failures import invalid
 from wisp.jsontext import mend
@@ -40,11 +40,13 @@ class BrokenSkill:
     error: str
 
 
-def find_skills(folder: Folder, skill_paths: Sequence[str]) -> tuple[list[Skill], list[BrokenSkill]]:
+def find_skills(folder: Folder) -> tuple[list[Skill], list[BrokenSkill]]:
     """Blocks. Skills come sorted by name, and of two that share one, the first found is kept."""
     skills: dict[str, Skill] = {}
     broken = []
-    for place in filter(folder.has, [*SKILL_FOLDERS, *skill_paths]):
+    folder = folder.surveyed()
+    places = (os.path.join(folder.root, place) for place in (*SKILL_FOLDERS, *folder.skill_paths))
+    for place in filter(folder.has, dict.fromkeys(places)):
         for found in _search(folder, place):
             if isinstance(found, Skill):
                 skills.setdefault(found.name, found)
@@ -54,15 +56,16 @@ def find_skills(folder: Folder, skill_paths: Sequence[str]) -> tuple[list[Skill]
 
 
 def _search(project: Folder, place: str) -> Iterator[Skill | BrokenSkill]:
-    named = os.path.join(project.root, place)
-    inside = within(named, project.root) or within(os.path.realpath(named), project.root)
-
     def opener(path: str) -> tuple[Folder, str]:
-        # Outside the Project, the links are the owner's own: each skill is confined to where it leads.
-        return (project, path) if inside else (Folder(os.path.realpath(path), project.private), "")
+        # Out of the agent's reach, the links are the owner's own: each skill is confined to where it leads.
+        return (project, path) if inside else (replace(project, root=os.path.realpath(path)), "")
 
-    place = place.removeprefix(os.path.join(project.root, ""))
     try:
+        inside = within(place, project.root) or within(os.path.realpath(place), project.root)
+        if inside and place in project.skill_paths and project.hides(place):
+            inside = False  # such as ~/.agents/skills, when the Project is the user's home
+        if inside:
+            place = place.removeprefix(os.path.join(project.root, ""))
         folder, start = opener(place)
         entries = [entry for entry in folder.walk(start) if entry.kind in (Kind.FOLDER, Kind.LINK)]
     except FolderError as fault:

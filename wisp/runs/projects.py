@@ -6,7 +6,7 @@ import anyio
 
 from wisp.config import Config
 from wisp.failures import Refusal, invalid
-from wisp.project import Project, read_project
+from wisp.project import Project, is_bare, read_project
 from wisp.project.folder import Folder
 
 
@@ -19,9 +19,9 @@ class Projects:
         return Folder(root, self._private, self._skill_paths)
 
     async def read(self, root: str) -> Project:
-        return await anyio.to_thread.run_sync(
-            read_project, self.folder(root), self._skill_paths, abandon_on_cancel=True
-        )
+        if is_bare(folder := self.folder(root)):
+            return Project(folder)
+        return await anyio.to_thread.run_sync(read_project, folder, abandon_on_cancel=True)
 
 
 def resolve_root(path: str, must_exist: bool = True) -> str:

@@ -3,11 +3,16 @@
 import io
 
 from wisp.failures import ToolError
+from wisp.sanitize import defuse
+
+_ORIGINALS = str.maketrans("\u2039\u27e6\u27e7", "<[]")
 
 
 def replace(data: bytes, old: bytes, new: bytes, *, everywhere: bool, limit: int) -> bytes:
     """`data` with `old` replaced. A result that would pass `limit` bytes is refused before it is built."""
     plain, old, new = (text.replace(b"\r\n", b"\n") for text in (data, old, new))
+    if old not in plain and (meant := _as_in_file(old)) != old:
+        old, new = meant, _as_in_file(new)
     if old == new:
         raise ToolError("old and new are the same, line ends aside, so nothing would change.")
     if not (count := plain.count(old)):
@@ -22,6 +27,15 @@ def replace(data: bytes, old: bytes, new: bytes, *, everywhere: bool, limit: int
     if plain.count(b"\n") == len(data) - len(plain):
         return plain.replace(old, new).replace(b"\n", b"\r\n")
     return _replace_in_mixed(data, plain, old, new)
+
+
+def _as_in_file(copied: bytes) -> bytes:
+    """Text that the model copied from a result, with the look-alikes that `defuse` put there swapped back."""
+    text = copied.decode()
+    if (swapped := text.translate(_ORIGINALS)) == text:
+        return copied
+    spellings = zip(text, defuse(swapped), swapped, strict=True)
+    return "".join(original if given == shown else given for given, shown, original in spellings).encode()
 
 
 def _replace_in_mixed(data: bytes, plain: bytes, old: bytes, new: bytes) -> bytes:

@@ -11,12 +11,10 @@ from anyio.from_thread import check_cancelled
 from wisp.failures import ToolError
 from wisp.jsontext import Json, mend
 from wisp.project import Project
-from wisp.project.folder import MAX_FILE_BYTES, MAX_PATH_CHARS
+from wisp.project.folder import MAX_FILE_BYTES
 from wisp.tools import edit, search
 from wisp.tools.globs import SKIPPED
 from wisp.tools.tool import Result, Tool
-
-MAX_PATTERN_CHARS = 1024
 
 
 def _read(project: Project, arguments: Json) -> Result:
@@ -95,8 +93,9 @@ def _parameters(required: Json, **optional: Json) -> Json:
     }
 
 
-_PATH = {"type": "string", "description": "Relative to the Project.", "maxLength": MAX_PATH_CHARS}
-_PATTERN = {"type": "string", "minLength": 1, "maxLength": MAX_PATTERN_CHARS}
+# No maxLength: llama.cpp spells one out in its grammar, and fails on a large one. The tools check instead.
+_PATH = {"type": "string", "description": "Relative to the Project."}
+_PATTERN = {"type": "string", "minLength": 1}
 
 FILE_TOOLS = (
     Tool(

@@ -33,12 +33,13 @@ def search(folder: Folder, pattern: str, path: str) -> Iterator[str]:
     except (re.error, OverflowError, RecursionError, ValueError) as fault:
         raise ToolError(f"pattern is not a valid regular expression: {fault}.") from None
     matches = unread = 0
+    only_words = _WORDS.fullmatch(pattern)
     for name, data in folder.contents(path, lambda entry: entry.name not in SKIPPED):
         if data is None or b"\0" in data:
             unread += 1
             continue
         text = data.decode("utf-8-sig", "replace")
-        if _WORDS.fullmatch(pattern) and not find(text):
+        if only_words and not find(text):
             continue
         for number, line in enumerate(io.StringIO(text), 1):
             if match := find(line := line.rstrip("\r\n")):

@@ -13,10 +13,11 @@ from pathlib import Path
 from wisp import log
 from wisp.config import Config
 from wisp.failures import ToolError
-from wisp.project import bounds
+from wisp.project import bounds, nofollow
 from wisp.project.folder import Folder
 
 MAX_MOUNTS = 500
+HOME = "/tmp"
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _ETC = (
@@ -40,7 +41,7 @@ class Mounts:
 
     def __init__(self, stack: ExitStack) -> None:
         self.descriptors: list[int] = []
-        self.restored: list[Path] = []  # known once `stack` has closed
+        self.undone: list[str] = []  # for the model, known once `stack` has closed
         self._stack = stack
         self._access: dict[Path, _Access] = {}
         self._pinned: set[Path] = set()
@@ -56,7 +57,10 @@ class Mounts:
             _check_reachable(root / name)
         self._access[root] = _Access.WRITE
         self._protect(folder.hidden(), _Access.NONE)
-        self._protect(folder.read_only(), _Access.READ)
+        places = set(folder.read_only())
+        present = set(filter(os.path.lexists, places))
+        self._protect([*present], _Access.READ)
+        self._keep_absent([*places - present])
 
     def add_extras(self, config: Config) -> None:
         """Parts of /etc and `bashReadPaths`, less the secrets among them. Call it after `add_project`."""
@@ -64,17 +68,22 @@ class Mounts:
             for path in Path("/etc").glob(pattern):
                 self._show(path)
         own = [config.wisp_home, config.file]
+        granted = []
         for path in sorted(map(Path, config.bash_read_paths), key=_real):
             real = _real(path)
             # A command could point a symlink of the Project's anywhere.
             steerable = any(self._at(link.parent) is _Access.WRITE for link in _links_to(path))
             secret = any(real.is_relative_to(_real(name)) for name in own)
-            if not steerable and not secret and self._show(path):
+            if steerable or secret or not os.path.exists(real):
+                continue
+            granted.append(path)
+            if self._show(path):
                 private = Folder(str(real), ()).hidden()
                 self._protect([name for name in private if Path(name) not in self._access], _Access.NONE)
         for name in own:
             _check_reachable(Path(name))
         self._protect([*own, *(str(_real(name)) for name in own)], _Access.NONE)
+        self._link_from_home(granted)
 
     def arguments(self) -> list[str]:
         # A mount point cannot be renamed, which is what stops `mv .git old && mkdir .git`.
@@ -111,6 +120,14 @@ class Mounts:
         self._access[real] = _Access.READ
         return True
 
+    def _link_from_home(self, paths: list[Path]) -> None:
+        """Programs look for ~/.gitconfig and the like under the command's HOME, which is not the user's."""
+        for path in paths:
+            with suppress(ValueError):  # it is not in the user's home
+                name = HOME / path.relative_to(os.path.expanduser("~"))
+                if name != Path(HOME) and not any(place.is_relative_to(name) for place in self._access):
+                    self._aliases.setdefault(name, _real(path))
+
     def _protect(self, names: list[str], access: _Access) -> None:
         """Lower the access to the real paths among `names`, and hold in place the way to each name."""
         for path in sorted(map(Path, names)):
@@ -118,7 +135,10 @@ class Mounts:
             if visible and path == _real(path) and os.path.exists(path):
                 self._pinned.update(path.parents)
                 self._access[path] = access
-        # Nothing can be mounted on a symlink, so those are put back afterwards.
+        self._keep_links(names)
+
+    def _keep_links(self, names: list[str]) -> None:
+        """Nothing can be mounted on a symlink, so those are put back afterwards."""
         for link in {link for name in names for link in _links_to(Path(name))}:
             if self._at(link.parent) is _Access.WRITE:
                 self._pinned.update(link.parents)
@@ -128,13 +148,35 @@ class Mounts:
         with suppress(OSError):
             if os.readlink(link) == target:
                 return
-        self.restored.append(link)
+        self.undone.append(f"{link} is protected, and has been put back")
         try:
-            with suppress(FileNotFoundError):  # what took its place may be the owner's work, so it is kept
-                link.rename(f"{link}.refused-{os.urandom(4).hex()}")
+            with suppress(FileNotFoundError):
+                _move_aside(link)
             link.symlink_to(target)
         except OSError as error:
             log.error("sandbox.symlink_not_restored", error)
+
+    def _keep_absent(self, names: list[str]) -> None:
+        """Nor can anything be mounted on a name that is not there, so what takes it is moved afterwards."""
+        self._keep_links(names)
+        for path in set(map(_real, names)):
+            missing = [step for step in (path, *path.parents) if not os.path.lexists(step)]
+            if missing and self._at(path) is _Access.WRITE:
+                self._pinned.update(missing[-1].parents)
+                self._stack.callback(self._vacate, missing)
+
+    def _vacate(self, missing: list[Path]) -> None:
+        """Free the first path. If a new folder on the way is a symlink or is closed, that goes instead."""
+        with suppress(OSError):
+            try:
+                missing[0].lstat()
+            except (FileNotFoundError, NotADirectoryError):
+                return
+        for path in missing:
+            with suppress(OSError):
+                self.undone.append(f"{missing[0]} is protected, and has been moved to {_move_aside(path)}")
+                return
+        log.error("sandbox.new_path_not_moved")
 
     def _hold(self, path: Path) -> int:
         """Open what is to be mounted, since another command could swap a name for a symlink meanwhile."""
@@ -150,6 +192,14 @@ class Mounts:
 
 def _real(path: Path | str) -> Path:
     return Path(os.path.realpath(path))
+
+
+def _move_aside(path: Path) -> Path:
+    """It may be the owner's work, so it is kept. A symlink on the way could lead out, so none is followed."""
+    aside = path.with_name(f"{path.name}.refused-{os.urandom(4).hex()}")
+    with nofollow.open_folder(str(path.parent)) as folder:
+        os.rename(path.name, aside.name, src_dir_fd=folder, dst_dir_fd=folder)
+    return aside
 
 
 def _check_reachable(path: Path) -> None:

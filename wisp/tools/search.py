@@ -18,6 +18,7 @@ from wisp.tools import globs, grep
 from wisp.tools.tool import Result
 
 MAX_ENTRIES = 2000
+MAX_PATTERN_CHARS = 1024
 TIMEOUT_SECONDS = 10
 
 # What the child needs to start, to spell file names as the Runtime does, and to find the same home folder.
@@ -42,7 +43,7 @@ def find_names(project: Project, arguments: Json) -> Result:
 
     paths: list[str] = []
     try:
-        for entry in globs.search(project.folder, arguments["pattern"], checkpoint):
+        for entry in globs.search(project.folder, _pattern(arguments), checkpoint):
             if len(paths) == MAX_ENTRIES:
                 paths.append(f"[Stopped at {MAX_ENTRIES} paths. Narrow the pattern.]")
                 break
@@ -54,7 +55,7 @@ def find_names(project: Project, arguments: Json) -> Result:
 
 
 async def find_text(project: Project, arguments: Json) -> Result:
-    request = [project.folder.root, project.folder.private, arguments["pattern"], arguments.get("path", "")]
+    request = [project.folder.root, project.folder.private, _pattern(arguments), arguments.get("path", "")]
     env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     output, status = bytearray(), None
     try:
@@ -76,6 +77,13 @@ async def find_text(project: Project, arguments: Json) -> Result:
     if status:
         raise ToolError(text if status == grep.REFUSED else "The search broke off. Try a simpler pattern.")
     return Result(text)
+
+
+def _pattern(arguments: Json) -> str:
+    pattern: str = arguments["pattern"]
+    if len(pattern) > MAX_PATTERN_CHARS:
+        raise ToolError(f"A pattern has at most {MAX_PATTERN_CHARS} characters.")
+    return pattern
 
 
 def _too_slow(found: str) -> ToolError:

@@ -19,6 +19,7 @@ from wisp.jsontext import Json, mend
 from wisp.project import Project
 from wisp.project.folder import Folder
 from wisp.tools import sandbox
+from wisp.tools.mounts import HOME
 from wisp.tools.tool import Result, Tool
 
 MAX_COMMAND_BYTES = 2**20
@@ -120,12 +121,12 @@ class Shell:
         finally:
             with anyio.CancelScope(shield=True):
                 await run_sync(stack.close)
-        faults += (mend(f"{link} is protected, and has been put back") for link in mounts.restored)
+        faults += map(mend, mounts.undone)
 
     def _confined_env(self) -> dict[str, str]:
         granted = tuple(os.path.join(path, "") for path in self._config.bash_read_paths)
         extra = [folder for folder in os.get_exec_path() if os.path.join(folder, "").startswith(granted)]
-        return _common_env() | {"PATH": os.pathsep.join([*extra, *sandbox.SYSTEM_BIN]), "HOME": "/tmp"}
+        return _common_env() | {"PATH": os.pathsep.join([*extra, *sandbox.SYSTEM_BIN]), "HOME": HOME}
 
 
 async def _converse(shell: Process, command: bytes, output: "_Output") -> int:
