@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
@@ -129,8 +128,7 @@ class Memory(NamedTuple):
     bare: int = 0  # images and files before this one are sent as placeholders
 
 
-@dataclass(frozen=True, slots=True)
-class Rule:
+class Rule(NamedTuple):
     tool: str
     decision: Decision
     project_root: str | None = None

@@ -4,11 +4,12 @@ import json
 import os
 import resource
 import signal
+import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 
 import anyio
-from anyio.abc import SocketAttribute, SocketListener, TaskGroup
+from anyio.abc import TaskGroup
 
 from wisp import __version__, home, log, schema
 from wisp.api.app import App
@@ -16,8 +17,9 @@ from wisp.api.call import Parts
 from wisp.config import Config
 from wisp.connectors.registry import Connectors
 from wisp.failures import ConfigError, StorageError
+from wisp.http import tcp
 from wisp.http.client import Client, Origin
-from wisp.http.server import Server, listen
+from wisp.http.server import Server
 from wisp.proxy.channel import Channel
 from wisp.proxy.login import Login
 from wisp.runs.executor import Executor
@@ -50,7 +52,7 @@ async def serve(config: Config, kind: str) -> None:
             storage.start_soon(store.db.run)
             await recover(store)
             async with _background() as services, anyio.create_task_group() as runs:
-                listener = await _listen(config)
+                listener = _listen(config)
                 executor = Executor(Agent(config, store, channel, projects, supply), runs)
                 await services.start(login.run)
                 await services.start(connectors.run)
@@ -101,9 +103,9 @@ async def _background() -> AsyncIterator[TaskGroup]:
         tasks.cancel_scope.cancel()
 
 
-async def _listen(config: Config) -> SocketListener:
+def _listen(config: Config) -> socket.socket:
     try:
-        return await listen(config.host, config.port)
+        return tcp.listen(config.host, config.port)
     except OSError as error:
         cause = os.strerror(error.errno or 0).lower()
         raise ConfigError(
@@ -111,8 +113,8 @@ async def _listen(config: Config) -> SocketListener:
         ) from None
 
 
-def _announce(config: Config, kind: str, listener: SocketListener) -> None:
-    host, port = listener.extra(SocketAttribute.raw_socket).getsockname()[:2]
+def _announce(config: Config, kind: str, listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
     address = {"url": str(Origin("http", host, port)), "pid": os.getpid(), "version": __version__}
     try:
         home.announce(config.wisp_home, address | {"token": config.agent_token, "kind": kind})

@@ -10,7 +10,8 @@ from anyio.abc import SocketAttribute
 
 from tests.support.wire import head, post
 from wisp.http import server
-from wisp.http.server import Response, Server, listen
+from wisp.http.server import Response, Server
+from wisp.http.tcp import listen
 
 pytestmark = pytest.mark.anyio
 LIMIT = 0.3
@@ -27,11 +28,11 @@ async def echo(request):
 
 @asynccontextmanager
 async def connected(handler=echo):
-    listener = await listen("127.0.0.1", 0)
+    listener = listen("127.0.0.1", 0)
     with anyio.fail_after(30):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(Server(handler).serve, listener)
-            async with await anyio.connect_tcp(*listener.extra(SocketAttribute.local_address)) as stream:
+            async with await anyio.connect_tcp(*listener.getsockname()) as stream:
                 yield stream
             tasks.cancel_scope.cancel()
 

@@ -41,7 +41,7 @@ class App:
                 self._parts, Call(operation, path, query, request.headers, body)
             )
         except StorageError as error:
-            raise Refusal(507, "storage_failed", f"Nothing was changed, because {error}") from None
+            raise Refusal(507, "storage_failed", f"The change was not stored, because {error}.") from None
 
     def _authorised(self, request: Request) -> bool:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")

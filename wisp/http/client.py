@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import anyio
@@ -14,6 +15,7 @@ from anyio.abc import ByteStream
 from anyio.streams.tls import TLSAttribute, TLSStream
 
 from wisp import __version__
+from wisp.http import tcp
 
 CONNECT_TIMEOUT = 15
 IDLE_SECONDS = 30  # past this, a NAT may have dropped the connection without telling either end
@@ -64,9 +66,10 @@ class Origin:
 
 
 class _Connection:
-    def __init__(self, stream: ByteStream, certificate: bytes | None = None) -> None:
-        self.stream = stream
-        self.certificate = certificate
+    def __init__(self, socket: tcp.Socket, tls: TLSStream | None = None) -> None:
+        self.socket = socket
+        self.stream = tls or socket
+        self.certificate = tls.extra(TLSAttribute.peer_certificate_binary) if tls else None
         self.http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_BYTES)
         self.idle_since = 0.0
         self.all_sent = False
@@ -121,7 +124,7 @@ class _Connection:
             raise TransportError("the connection was reset", sent=True) from None
 
     async def close(self) -> None:
-        await anyio.aclose_forcefully(self.stream)
+        await self.socket.aclose()
 
 
 class Response:
@@ -188,6 +191,7 @@ class Client:
         A server may close an idle connection at any moment, so a request that gets no answer on a reused
         one is sent again on a new one. `at_most_once` rules that out by starting on a new one.
         """
+        await anyio.lowlevel.checkpoint_if_cancelled()
         origin, request = _prepare(method, url, headers or {}, len(body))
         connection = None if at_most_once else await self._reuse(origin)
         try:
@@ -197,7 +201,7 @@ class Client:
                     check_peer(connection.certificate)
                 with suppress(TransportError):
                     response = await connection.exchange(request, body)
-            if response is None or response.status == 408:  # how some servers close an idle connection
+            if response is None:
                 if connection:
                     await connection.close()
                 connection = await self._connect(origin)
@@ -220,6 +224,8 @@ class Client:
         idle = self._idle.get(origin)
         while idle and idle[0].idle_since < time.monotonic() - IDLE_SECONDS:
             await idle.pop(0).close()
+        while idle and idle[-1].socket.has_spoken:  # it can only have said goodbye, perhaps with a 408
+            await idle.pop().close()
         return idle.pop() if idle else None
 
     async def _release(self, origin: Origin, connection: _Connection) -> None:
@@ -237,7 +243,7 @@ class Client:
             with anyio.fail_after(CONNECT_TIMEOUT):
                 if origin.scheme == "https":
                     return await self._connect_tls(origin)
-                return _Connection(await anyio.connect_tcp(origin.host, origin.port))
+                return _Connection(await tcp.connect(origin.host, origin.port))
         except TimeoutError:
             raise TransportError("connecting timed out", sent=False) from None
         except ssl.SSLCertVerificationError as error:
@@ -253,21 +259,20 @@ class Client:
         relay = _relay_for(origin)
         hop = Origin.of(relay.geturl()) if relay else origin
         try:
-            stream: ByteStream = await anyio.connect_tcp(hop.host, hop.port)
+            socket = await tcp.connect(hop.host, hop.port)
         except OSError:
             if relay:
                 raise TransportError("HTTPS_PROXY did not answer", sent=False) from None
             raise
         try:
-            if relay:
-                if hop.scheme == "https":
-                    stream = await self._secure(stream, hop)
-                await _tunnel(stream, origin, relay)
-            secured = await self._secure(stream, origin)
+            to_hop = _Connection(socket, await self._secure(socket, hop) if hop.scheme == "https" else None)
+            if not relay:
+                return to_hop
+            await _tunnel(to_hop, origin, relay)
+            return _Connection(socket, await self._secure(to_hop.stream, origin))
         except BaseException:
-            await anyio.aclose_forcefully(stream)
+            await socket.aclose()
             raise
-        return _Connection(secured, secured.extra(TLSAttribute.peer_certificate_binary))
 
     async def _secure(self, stream: ByteStream, origin: Origin) -> TLSStream:
         # HTTP frames its own messages, so a missing TLS close is no fault.
@@ -278,18 +283,24 @@ class Client:
 
 def _prepare(method: str, url: str, headers: Mapping[str, str], length: int) -> tuple[Origin, h11.Request]:
     try:
-        origin, parts = Origin.of(url), urlsplit(url)
+        origin, host, target = _split(url)
         fields = {
-            "host": origin.authority.removesuffix(":443" if origin.scheme == "https" else ":80"),
+            "host": host,
             "user-agent": f"wisp/{__version__}",
             **{name.lower(): value for name, value in headers.items()},
         }
         if length or method == "POST":
             fields["content-length"] = str(length)
-        target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
         return origin, h11.Request(method=method, target=target, headers=list(fields.items()))
     except (h11.LocalProtocolError, ValueError):
         raise TransportError("the URL or a header is malformed", sent=False) from None
+
+
+@lru_cache(maxsize=16)
+def _split(url: str) -> tuple[Origin, str, str]:
+    origin, parts = Origin.of(url), urlsplit(url)
+    host = origin.authority.removesuffix(":443" if origin.scheme == "https" else ":80")
+    return origin, host, (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
 
 
 def _relay_for(origin: Origin) -> SplitResult | None:
@@ -304,14 +315,14 @@ def _relay_for(origin: Origin) -> SplitResult | None:
     return relay
 
 
-async def _tunnel(stream: ByteStream, origin: Origin, relay: SplitResult) -> None:
+async def _tunnel(connection: _Connection, origin: Origin, relay: SplitResult) -> None:
     headers = [("host", origin.authority)]
     if relay.username:
         secret = base64.b64encode(unquote(f"{relay.username}:{relay.password or ''}").encode())
         headers.append(("proxy-authorization", f"Basic {secret.decode()}"))
     request = h11.Request(method="CONNECT", target=origin.authority, headers=headers)
     try:
-        status = (await _Connection(stream).exchange(request, b"")).status
+        status = (await connection.exchange(request, b"")).status
     except TransportError:
         raise TransportError("HTTPS_PROXY did not answer", sent=False) from None
     if status >= 300:

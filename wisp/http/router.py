@@ -32,7 +32,7 @@ class Operation:
         """The query's parameters, typed and checked, with their defaults."""
         schemas: dict[str, Json] = self._query.schema["properties"]
         values: Json = {}
-        for name, text in parse_qsl(query, keep_blank_values=True):
+        for name, text in parse_qsl(query, keep_blank_values=True) if query else ():
             if name in values and name in schemas:
                 raise invalid(f"{name} must be given once.")
             is_integer = schemas.get(name, {}).get("type") == "integer" and _INTEGER.fullmatch(text)

@@ -8,17 +8,16 @@ from http import HTTPStatus
 
 import anyio
 import h11
-from anyio.abc import SocketListener, SocketStream
 
 from wisp import jsontext, log
 from wisp.failures import Refusal
+from wisp.http import tcp
 
 MAX_HEAD_BYTES = 64 * 2**10
 MAX_BODY_BYTES = 32 * 2**20
 PROGRESS_SECONDS = 30
 IDLE_SECONDS = 300
 LINGER_SECONDS = 5
-_PIECE = 256 * 2**10
 
 _GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream, TimeoutError)
 
@@ -53,11 +52,6 @@ def error_response(refusal: Refusal) -> Response:
     return json_response({"error": str(refusal), "code": refusal.code}, refusal.status, refusal.headers)
 
 
-async def listen(host: str, port: int) -> SocketListener:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return await SocketListener.from_socket(socket.create_server((host, port), family=family, backlog=4096))
-
-
 class Server:
     """A handler may raise Refusal. Any other exception is logged and answered with a 500."""
 
@@ -66,17 +60,12 @@ class Server:
         self._accepting = anyio.CancelScope()
         self._connections: set[_Connection] = set()
 
-    async def serve(self, listener: SocketListener) -> None:
+    async def serve(self, listener: socket.socket) -> None:
         """Serve until `close`, then return once the requests in hand are answered."""
-        async with anyio.create_task_group() as tasks, listener:
-            with self._accepting:
+        async with anyio.create_task_group() as tasks:
+            with listener, self._accepting:
                 while True:
-                    try:
-                        connection = _Connection(await listener.accept(), self._handler)
-                    except OSError as error:  # out of descriptors: the backlog holds callers meanwhile
-                        log.warning("http.accept_failed", errno=error.errno)
-                        await anyio.sleep(0.25)
-                        continue
+                    connection = _Connection(await tcp.accept(listener), self._handler)
                     self._connections.add(connection)
                     if self._accepting.cancel_called:
                         connection.close_when_idle()
@@ -97,7 +86,7 @@ class Server:
 
 
 class _Connection:
-    def __init__(self, stream: SocketStream, handler: Handler) -> None:
+    def __init__(self, stream: tcp.Socket, handler: Handler) -> None:
         self._stream = stream
         self._handler = handler
         self._http = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
@@ -106,9 +95,6 @@ class _Connection:
         self._busy = False
         self._declared_length = 0
         self._head_only = False
-        # anyio reads a new connection without limit until a `receive` has had to wait, which may be never.
-        if transport := getattr(stream, "_transport", None):
-            transport.pause_reading()
 
     def close_when_idle(self) -> None:
         self._closing = True
@@ -120,6 +106,8 @@ class _Connection:
             with self._scope, suppress(*_GONE):
                 while await self._exchange():
                     self._http.start_next_cycle()
+                    if self._http.trailing_data[0]:  # a long pipeline must not keep others waiting
+                        await anyio.lowlevel.checkpoint()
 
     async def _exchange(self) -> bool:
         """Answer one request, and say whether the connection can carry another."""
@@ -174,14 +162,14 @@ class _Connection:
         try:
             while (event := self._http.next_event()) is h11.NEED_DATA:
                 begun = self._busy or bool(self._http.trailing_data[0])
-                with anyio.move_on_after(PROGRESS_SECONDS if begun else IDLE_SECONDS):
-                    self._http.receive_data(await self._stream.receive())
-                    continue
-                if not begun:
-                    raise _Hangup
-                raise Refusal(
-                    408, "request_timeout", f"The request made no progress for {PROGRESS_SECONDS} s."
-                )
+                patience = PROGRESS_SECONDS if begun else IDLE_SECONDS
+                self._http.receive_data(await self._stream.receive(patience=patience))
+        except TimeoutError:
+            if not begun:
+                raise _Hangup from None
+            raise Refusal(
+                408, "request_timeout", f"The request made no progress for {PROGRESS_SECONDS} s."
+            ) from None
         except _GONE:
             raise _Hangup from None
         except h11.RemoteProtocolError as error:
@@ -220,9 +208,7 @@ class _Connection:
         return b"".join([self._http.send(event) or b"" for event in events])
 
     async def _send(self, data: bytes) -> None:
-        for start in range(0, len(data), _PIECE):
-            with anyio.fail_after(PROGRESS_SECONDS):
-                await self._stream.send(data[start : start + _PIECE])
+        await self._stream.send(data, PROGRESS_SECONDS)
 
     async def _linger(self) -> None:
         # Closing on unread input resets the connection, and a client that is still sending loses the answer.

@@ -4,9 +4,11 @@ Stores describe their writes as `Change`s, so that a caller can commit several s
 Reads are indexed, see only what is on disk, and run on the event loop; `scan` is for those that are not.
 """
 
+import asyncio
 import os
 import sqlite3
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -64,13 +66,14 @@ class Database:
         self.owed = 0
         self._forgetting = False
         self._wake = anyio.Event()
-        # Its own limiter, so that commits never wait for threads that are stuck in a Project.
-        self._thread = anyio.CapacityLimiter(1)
+        # Its own, so that commits never wait for threads that are stuck in a Project.
+        self._thread = ThreadPoolExecutor(1)
 
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
 
     def close(self) -> None:
+        self._thread.shutdown()
         self._reader.close()
         self._writer.close()
 
@@ -175,7 +178,7 @@ class Database:
         self._queue[:0] = kept
 
     async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
-        return await anyio.to_thread.run_sync(work, *arguments, limiter=self._thread)
+        return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 
     def _commit(self, batch: list[Write]) -> list[Exception | None]:
         """Each write's fault, if it has one. One that is too large or malformed does not fail the others."""

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import NamedTuple
 
 from wisp import jsontext
@@ -39,7 +38,6 @@ def make_offer(decisions: Mapping[Tool, Decision], max_chars: int) -> Offer:
     return Offer(f"[{','.join(entries.values())}]" if entries else "", sorted(short_changed))
 
 
-@lru_cache(maxsize=1024)
 def _entry(tool: Tool) -> str:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return jsontext.dumps({"type": "function", "function": function})

@@ -13,7 +13,7 @@ from wisp import jsontext, log
 from wisp.failures import ToolError
 from wisp.jsontext import Json
 from wisp.project import Project
-from wisp.records import CallRecord, Decision, Run, ToolCall, now
+from wisp.records import CallRecord, Decision, Rule, Run, ToolCall, now
 from wisp.sanitize import clip, defuse, sanitize
 from wisp.schema import Checker
 from wisp.store import Store
@@ -63,7 +63,9 @@ class Toolbox:
         self._max_chars = max_chars
 
     def offer(self, max_chars: int) -> Offer:
-        return make_offer({tool: self._decide(tool) for tool in self._tools.values()}, max_chars)
+        return _offer(
+            tuple(self._tools.values()), self._store.rules.all, self._project.folder.root, max_chars
+        )
 
     async def call(self, calls: Sequence[ToolCall], recorder: Recorder) -> None:
         """Give each call its result, in order. Raises only for a cancel or a home that cannot be written."""
@@ -145,6 +147,11 @@ class Toolbox:
             )
         clean = sanitize if tool.connector else defuse
         attempt.result = clean(jsontext.mend(clip(text, self._max_chars)))
+
+
+@lru_cache(maxsize=32)
+def _offer(tools: tuple[Tool, ...], rules: tuple[Rule, ...], project_root: str, max_chars: int) -> Offer:
+    return make_offer({tool: decide(rules, tool.name, project_root) for tool in tools}, max_chars)
 
 
 @lru_cache(maxsize=32)

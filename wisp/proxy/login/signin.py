@@ -1,18 +1,20 @@
 """A login at the issuer, from the link that the user opens to the redirect that ends it."""
 
 import os
+import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 import anyio
-from anyio.abc import SocketListener, TaskGroup
+from anyio.abc import TaskGroup
 
 from wisp import log
 from wisp.config import Config
 from wisp.failures import Refusal, WispError, invalid
+from wisp.http import tcp
 from wisp.http.client import Client, Origin
-from wisp.http.server import Request, Response, Server, listen
+from wisp.http.server import Request, Response, Server
 from wisp.jsontext import Json
 from wisp.proxy.login import oauth
 from wisp.proxy.login.credential import Credential
@@ -64,7 +66,7 @@ class SignIn:
             self.abandon()
             if self._latest:
                 await self._latest.port_free.wait()
-            listener = None if manual else await self._listen()
+            listener = None if manual else self._listen()
             self._latest = _Pending(attempt)
             tasks.start_soon(self._await_redirect, self._latest, listener)
         return attempt.url
@@ -91,10 +93,10 @@ class SignIn:
             await self._adopt(credential)
             pending.over.set()
 
-    async def _listen(self) -> SocketListener:
+    def _listen(self) -> socket.socket:
         at = Origin.of(self._redirect_uri)
         try:
-            return await listen(at.host, at.port)
+            return tcp.listen(at.host, at.port)
         except OSError as error:
             cause = os.strerror(error.errno or 0)
             raise invalid(
@@ -102,7 +104,7 @@ class SignIn:
                 "use `wisp login --manual`, or change loginRedirectUri."
             ) from None
 
-    async def _await_redirect(self, pending: _Pending, listener: SocketListener | None) -> None:
+    async def _await_redirect(self, pending: _Pending, listener: socket.socket | None) -> None:
         server = Server(self._answer_browser)
         async with anyio.create_task_group() as tasks:
             if listener:
