@@ -45,6 +45,7 @@ def test_the_interpreter_and_the_import_path_are_protected_but_not_what_lies_bes
     monkeypatch.setattr(sys, "prefix", str(tmp_path / "project/.venv"))
     monkeypatch.setattr(sys, "base_prefix", str(tmp_path / "project"))
     monkeypatch.syspath_prepend(tmp_path / "project/plugins")
+    monkeypatch.syspath_prepend("/")
     folder = plant(tmp_path / "project", {})
     for path in (".venv/pyvenv.cfg", ".venv/etc/x", "lib/python3/os.py", "bin/python3", "plugins/h11.py"):
         with pytest.raises(FolderError, match="part of Wisp"):

@@ -20,7 +20,8 @@ def leave_checkout() -> None:
 
 def code_places(root: str) -> list[str]:
     """What the Project at `root` must not write, whether or not it exists. Any may be a link."""
-    places = [PACKAGE_DIR, sys.executable, *map(os.path.abspath, _import_path())]
+    places = [PACKAGE_DIR, sys.executable]
+    places += [os.path.abspath(entry) for entry in _import_path() if not _is_far_above(entry, root)]
     if _CHECKOUT:
         places += [os.path.join(_BESIDE, name) for name in ("schemas", "wisp.py")]
     elif os.path.basename(_BESIDE) == "vendor":
@@ -31,6 +32,12 @@ def code_places(root: str) -> list[str]:
         else:
             places.append(prefix)
     return places
+
+
+def _is_far_above(entry: str, root: str) -> bool:
+    """Whether no package leads down to the Project, as from the `/` that a stray colon in PYTHONPATH adds."""
+    top, _, rest = os.path.relpath(root, os.path.realpath(entry)).partition("/")
+    return bool(rest) and top != os.pardir and not os.path.exists(os.path.join(entry, top, "__init__.py"))
 
 
 def _import_path() -> list[str]:
