@@ -1,15 +1,10 @@
 import json
+import time
 
-import pytest
-
-from tests.support import enclave as enclaves
 from tests.support.enclave import PINS
+from tests.support.runtime import eventually
 
-
-@pytest.fixture
-def enclave(tmp_path):
-    with enclaves.serve(tmp_path) as server:
-        yield server
+pytest_plugins = ["tests.support.enclave"]
 
 
 def test_with_nothing_pinned_it_prints_a_set_that_can_be_pasted(start, enclave):
@@ -39,3 +34,35 @@ def test_off_is_shown_and_is_no_failure(wisp):
     shown = wisp.cli("attestation")
     assert (shown.returncode, shown.stdout.split()[:2]) == (0, ["verdict", "off"])
     assert "Attestation is off" in wisp.cli("status").stderr
+
+
+def slow_down(enclave):
+    enclave.report = lambda nonce, key: time.sleep(1) or enclave.honest_report(nonce, key)
+
+
+def test_a_wrong_key_is_found_out_while_a_rejection_stands(start, enclave):
+    wisp = start(
+        "attestation_failed", env=enclave.environment, **enclave.config | {"attestationMeasurements": []}
+    )
+    slow_down(enclave)
+    asked = len(enclave.reports)
+    eventually(lambda: len(enclave.reports) > asked)  # so the 401 has to wait its turn
+    enclave.bearer = "sk-right"
+    wrong = wisp.cli("login", "--api-key-stdin", input="sk-wrong")
+    assert (wrong.returncode, wrong.stdout) == (1, "") and "HTTP 401" in wrong.stderr
+    right = wisp.cli("login", "--api-key-stdin", input="sk-right")
+    assert (right.returncode, right.stdout) == (0, "logged in\n") and "attestation_failed" in right.stderr
+
+
+def test_up_does_not_report_a_rejection_that_the_new_pins_end(start, enclave):
+    wisp = start(
+        "attestation_failed", env=enclave.environment, **enclave.config | {"attestationMeasurements": []}
+    )
+    wisp.stop()
+    wisp.configure(attestationMeasurements=[PINS])
+    slow_down(enclave)
+    try:
+        done = wisp.cli("up")
+    finally:
+        wisp.cli("stop")
+    assert (done.returncode, done.stdout.split()[0]) == (0, "ready")

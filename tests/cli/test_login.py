@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.issuer import Issuer, free_redirect_uri
 from tests.support.proxy import error
-from tests.support.runtime import WISP, in_background
+from tests.support.runtime import WISP, eventually, in_background
 
 
 @pytest.fixture
@@ -85,13 +85,34 @@ def test_the_environments_key_is_a_login_that_logout_points_out(start, proxy):
     assert wisp.run()["status"] == "completed"
 
 
-def test_a_passing_401_heals_without_a_person(start, proxy):
+def test_a_401_that_the_catalog_gave_too_heals_without_a_person(start, proxy):
     proxy.key = "sk-env"
     wisp = start(env={"WISP_API_KEY": "sk-env"})
+    refusals = []
     proxy.key = "sk-other"
+    proxy.catalog_step = lambda exchange: refusals.append(exchange.authorised())
     assert wisp.run()["failure"]["reason"] == "not_entitled" and wisp.state == "login_required"
-    proxy.key = "sk-env"
+    eventually(lambda: refusals)
+    proxy.key, proxy.catalog_step = "sk-env", None
     wisp.wait_for("ready")
+
+
+@pytest.mark.parametrize("remedy", ["login", "restart"])
+def test_a_public_catalog_does_not_end_a_401_from_a_chat_request(start, proxy, remedy):
+    probes = []
+    proxy.catalog_step = lambda exchange: probes.append(exchange.answer(200, {"data": proxy.models}))
+    wisp = start(env={"WISP_API_KEY": "sk-env"})
+    proxy.script(error(401))
+    assert wisp.run()["failure"]["reason"] == "not_entitled"
+    probes.clear()
+    eventually(lambda: len(probes) >= 2)
+    assert (wisp.state, wisp.run()["failure"]["reason"]) == ("login_required", "not_entitled")
+    assert len(proxy.requests) == 1
+    if remedy == "login":
+        wisp.cli("login", input="sk-env")
+    else:
+        wisp.restart()
+    assert wisp.run()["status"] == "completed"
 
 
 def test_a_browser_logs_in_and_a_later_denial_is_not_taken_for_success(wisp, issuer, proxy):

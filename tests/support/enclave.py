@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
+import pytest
 import trustme
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
@@ -197,3 +198,9 @@ def serve(folder):
         finally:
             enclave.shutdown()
             enclave.hang_up()
+
+
+@pytest.fixture
+def enclave(tmp_path):
+    with serve(tmp_path) as server:
+        yield server

@@ -7,9 +7,10 @@ from wisp.api import attestation
 from wisp.api.call import Call, Parts, listing_by
 from wisp.http.server import Response, json_response
 from wisp.jsontext import Json
+from wisp.proxy.attestation.gate import Verdict
 from wisp.records import State
 
-_VERDICTS = ("off", "pending", "verified", "graced", "unreachable", "rejected")
+_VERDICTS = ("off", *Verdict)
 
 
 async def get_health(wisp: Parts, _: Call) -> Response:

@@ -18,6 +18,12 @@ def define_attestation(parser: ArgumentParser) -> None:
     parser.set_defaults(act=_show)
 
 
+def renew_failure(client: Client) -> None:
+    """Attest again after a failed verdict, which may date from before this start or this login."""
+    if client.call("GET", "/v1/health")["status"] == "attestation_failed":
+        client.call("POST", "/v1/attestation/refresh")
+
+
 def _show(args: Namespace) -> int:
     client = Client(args)
     found = (

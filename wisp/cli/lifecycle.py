@@ -9,7 +9,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
 from wisp import home
-from wisp.cli import init, status
+from wisp.cli import attestation, init, status
 from wisp.cli.client import Client, find_home
 from wisp.cli.output import EX_CONFIG, FAILED, NO_RUNTIME, USAGE, Exit, answer, note
 from wisp.cli.serve import refuse_address
@@ -39,6 +39,8 @@ def _up(args: Namespace) -> int:
     _refuse_other_choices(args, location)
     with Spinner("starting") as spinner:
         _bring_up(args, location.home, spinner)
+        with suppress(Exit):  # the report says what is wrong
+            attestation.renew_failure(Client(args))
     if not (code := status.report(args)):
         for doubt in status.doubts(Client(args).collect("/v1/models", "models")):
             note(" ".join(doubt))

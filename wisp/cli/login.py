@@ -5,6 +5,7 @@ import sys
 import time
 from argparse import ArgumentParser, Namespace
 
+from wisp.cli.attestation import renew_failure
 from wisp.cli.client import Client, Refused
 from wisp.cli.output import FAILED, USAGE, Exit, answer, note
 
@@ -39,13 +40,16 @@ def _login(args: Namespace) -> None:
             _open_browser(url)
             _await_redirect(client)
     # The Runtime tries a new login on the proxy at once, and a mistyped key is best found now.
+    renew_failure(client)
     deadline = time.monotonic() + VERDICT_SECONDS
-    while client.call("GET", "/v1/health")["status"] == "booting" and time.monotonic() < deadline:
+    while (state := client.call("GET", "/v1/health")["status"]) == "booting" and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     status = client.call("GET", "/v1/auth/status")
     answer(args, status, "logged in" if status["loggedIn"] else "")
     if not status["loggedIn"]:
         raise Exit(FAILED, "the proxy refuses this login (HTTP 401)")
+    if state != "ready":
+        note(f"The Runtime is {state}, so the proxy may not have tried this login yet: see `wisp status`.")
 
 
 def _logout(args: Namespace) -> None:

@@ -6,19 +6,14 @@ import threading
 
 import pytest
 
-from tests.support import enclave as enclaves
-from tests.support.enclave import MODEL, OUTSIDE_MODEL, PINS, Backend
+from tests.support.enclave import CUT_OFF, MODEL, OUTSIDE_MODEL, PINS, Backend
 from tests.support.mint import Mint
 from tests.support.runtime import eventually, in_background
 
 SECRET = "the vault code is 7-3-9"
 LIST_FILES = {"tool_calls": [{"index": 0, "id": "c1", "function": {"name": "fs_list", "arguments": "{}"}}]}
 
-
-@pytest.fixture
-def enclave(tmp_path):
-    with enclaves.serve(tmp_path) as server:
-        yield server
+pytest_plugins = ["tests.support.enclave"]
 
 
 @pytest.fixture
@@ -329,7 +324,7 @@ OUTAGES = {
     "stale collateral": collateral(expired=True),
     "report 429": answering(429),
     "report 500": answering(500),
-    "report cut off": answering(enclaves.CUT_OFF),
+    "report cut off": answering(CUT_OFF),
 }
 
 
@@ -356,6 +351,23 @@ def test_scheduled_attestations_use_up_the_grace_and_the_runtime_recovers_by_its
     enclave.pccs.fail_with = None
     wisp.wait_for("ready")
     assert (verdict(wisp)["transportFailures"], result(wisp.run())) == (0, "completed")
+
+
+def test_a_round_that_meets_silence_is_counted_when_the_route_next_answers(attested, enclave):
+    wisp, drops = attested(reAttestTransientGrace=1), []
+
+    def flaky(nonce, key):
+        if drops:
+            raise drops.pop()
+        return 503
+
+    enclave.report = flaky
+    for failures, expected in [(1, "graced"), (2, "unreachable")]:
+        drops.extend([ConnectionResetError] * 2)  # one may go to a quick retry
+        refresh(wisp)
+        eventually(lambda: not drops and verdict(wisp)["verdict"] != "pending")
+        assert (verdict(wisp)["verdict"], verdict(wisp)["transportFailures"]) == (expected, failures)
+    assert result(wisp.run()) == "attestation_blocked"
 
 
 def test_grace_does_not_cover_a_new_key(attested, enclave):
@@ -437,10 +449,20 @@ def test_behind_a_gateway_only_verifiable_models_are_used_and_never_by_alias(att
     assert enclave.chats[0].headers["x-no-aliasing"] == "true"
     assert len(enclave.seen("model/list")) == 1
 
-    for enclave.model_list in (404, 500, {MODEL: False}):
+    for enclave.model_list in (404, 403, {MODEL: False}):
         refresh(wisp)
         assert result(wisp.run()) == "attestation_blocked"
     assert len(enclave.chats) == 1
+
+
+def test_a_passing_error_from_the_gateways_list_is_retried_and_keeps_its_reason(attested, enclave):
+    enclave.gateway = True
+    wisp = attested(llmMaxRetries=1)
+    for enclave.model_list, reason in [(503, "server_error"), (408, "server_error"), (429, "rate_limit")]:
+        enclave.requests.clear()
+        assert (result(wisp.run()), len(enclave.seen("model/list")), enclave.chats) == (reason, 2, [])
+    enclave.model_list = {MODEL: True}
+    assert result(wisp.run()) == "completed"
 
 
 def test_a_stop_does_not_wait_for_a_slow_attestation(attested, enclave):

@@ -3,14 +3,9 @@ import ssl
 import anyio
 import pytest
 
-from tests.support import enclave as enclaves
 from wisp.proxy.attestation.ledger import Entry, Ledger
 
-
-@pytest.fixture
-def enclave(tmp_path):
-    with enclaves.serve(tmp_path) as server:
-        yield server
+pytest_plugins = ["tests.support.enclave"]
 
 
 def refusal(wisp):

@@ -125,7 +125,7 @@ class Attestor:
                 body = await self.guard(partial(exchange.fetch, self._client, report.MODEL_LIST), None, route)
                 self._verifiable = report.verifiable_models(body)
             except (ProxyError, ValueError) as error:
-                if isinstance(error, ProxyError) and (error.reason is Reason.NETWORK or error.status == 401):
+                if isinstance(error, ProxyError) and not _is_final(error.status):
                     raise
                 raise RunFailure(
                     Reason.ATTESTATION_BLOCKED, "the gateway's model list cannot be read"
@@ -179,6 +179,7 @@ class Attestor:
             await self._accept(finding, is_round)
         if attestation.silence:
             self._move(self.gate.after_silence(attestation.silence.detail))
+            self._next.is_round |= is_round  # still owed, or silences could keep grace from running out
         if is_round:
             self._last_round = (time.monotonic(), time.time())
         self.on_attested(attestation.silence)
@@ -237,3 +238,8 @@ class Attestor:
         if self._unsaved:
             warnings.append(f"The verdict is not on disk yet, since {self._unsaved}.")
         return warnings
+
+
+def _is_final(status: int) -> bool:
+    """Whether an answer came that neither a retry nor a login would change."""
+    return 0 < status < 500 and status not in (401, 408, 429)

@@ -21,7 +21,6 @@ from enum import StrEnum
 
 
 class Verdict(StrEnum):
-    OFF = "off"
     PENDING = "pending"
     VERIFIED = "verified"
     GRACED = "graced"
