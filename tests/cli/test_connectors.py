@@ -101,3 +101,18 @@ def test_a_command_line_that_cannot_work_is_explained_without_its_secrets(prepar
     assert done.returncode == 2
     assert words in done.stderr
     assert "s3cret" not in done.stderr
+
+
+def test_allow_connector_leaves_denied_tools_denied_and_says_so(wisp, project, tmp_path):
+    def allow(*flags):
+        done = wisp.cli("permissions", "allow-connector", "demo", "--all", *flags)
+        assert done.returncode == 0 and "mcp__demo__ask" in done.stdout
+        return done.stderr.removeprefix("Skipped, since a Rule denies them: ").replace("mcp__demo__", "")
+
+    wisp.post("/v1/connectors", scripted(tmp_path))
+    wisp.rule("mcp__demo__echo", "deny")
+    wisp.rule("mcp__demo__f*", "deny")
+    wisp.rule("mcp__demo__die", "deny", projectRoot=str(project))
+    assert allow() == "echo, flood, freeze.\n"
+    assert allow("--project", ".") == "die, echo, flood, freeze.\n"
+    assert [rule["decision"] for rule in wisp.get("/v1/permissions")["rules"]].count("deny") == 3

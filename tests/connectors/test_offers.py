@@ -101,3 +101,12 @@ def test_what_is_offered_is_bounded():
 )
 def test_only_a_true_hint_marks_a_tool_read_only(hint, read_only):
     assert offer(annotations={"readOnlyHint": hint}).read_only is read_only
+
+
+@pytest.mark.parametrize("keyword", ["minLength", "maxLength", "minItems", "maxItems"])
+def test_a_bound_too_large_for_a_grammar_is_dropped_at_every_depth(keyword):
+    def schema(*children):
+        return {"type": "object", "properties": {keyword: {"anyOf": list(children), "maximum": 4096}}}
+
+    given = schema({keyword: 1999}, {keyword: 2000}, {"items": {keyword: 4096.0}})
+    assert offer(inputSchema=given).parameters == schema({keyword: 1999}, {}, {"items": {}})

@@ -119,6 +119,21 @@ async def test_only_a_change_to_how_it_is_reached_restarts_a_server(tmp_path):
         assert (view["transport"], "command" in view) == ("http", False)
 
 
+@pytest.mark.parametrize(
+    ("change", "names"),
+    [
+        ({"url": URL + "/v2"}, ["Authorization"]),
+        ({"url": "http://127.0.0.1:2/mcp"}, []),
+        ({"url": "https://127.0.0.1:1/mcp"}, []),
+        ({"url": "http://localhost:1/mcp", "headers": {"X-Key": "new"}}, ["X-Key"]),
+    ],
+)
+async def test_headers_do_not_follow_a_url_to_another_origin(tmp_path, change, names):
+    async with registry(tmp_path) as connectors:
+        await connectors.add({"name": "web", "url": URL, "headers": {"Authorization": "Bearer s3cret"}})
+        assert (await connectors.update("web", change))["headerNames"] == names
+
+
 async def test_removing_a_connector_stops_its_server(tmp_path):
     async with registry(tmp_path) as connectors:
         await callers(connectors, scripted(tmp_path))

@@ -1,7 +1,7 @@
 import pytest
 
 from wisp.connectors.mcp import Refused
-from wisp.connectors.results import refusal, text_of
+from wisp.connectors.results import MAX_COMPARED_CHARS, refusal, text_of
 from wisp.failures import ToolError
 
 
@@ -64,3 +64,8 @@ def test_an_error_result_is_a_tool_error_with_its_text():
 def test_a_refusal_carries_the_caution_unless_nothing_ran(code, status, cautious):
     text = refusal(Refused({"code": code, "message": "why"}, status), "Careful.")
     assert text.endswith(": why\nCareful." if cautious else ": why")
+
+
+def test_text_that_will_be_clipped_is_not_parsed_in_search_of_a_repeat():
+    text = "[1]" + " " * MAX_COMPARED_CHARS
+    assert text_of({"content": texts(text), "structuredContent": [1]}) == f"{text}\n[1]"

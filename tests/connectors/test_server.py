@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from tests.support.mcp import alive, callers, journal, registry, scripted, until
-from wisp.connectors import server
+from wisp.connectors import link, server
 from wisp.failures import ToolError
 
 pytestmark = pytest.mark.anyio
@@ -61,7 +61,7 @@ async def test_a_server_that_is_down_costs_only_its_own_tools_and_comes_back(tmp
         await connectors.add(scripted(tmp_path))
         await connectors.add(scripted(other, name="other", projects=[str(tmp_path)]))
         tools, down = await connectors.tools_for(str(tmp_path))
-        assert ({tool.name.split("__")[1] for tool in tools}, down) == ({"other"}, ["demo"])
+        assert ({tool.connector for tool in tools}, down) == ({"other"}, ["demo"])
         assert connectors.view("demo")["error"] == "it exited with code 1"
         assert connectors.view("demo")["stderr"] == "cannot open the store\n"
 
@@ -115,6 +115,33 @@ async def test_a_timeout_costs_one_call_and_restarts_only_a_server_that_is_stuck
         assert [alive(entry["pid"]) for entry in journal(tmp_path, "started")] == [False, True][-processes:]
 
 
+async def cancel_call(call, folder):
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(call, {})
+        await until(lambda: journal(folder, "tools/call"))
+        tasks.cancel_scope.cancel()
+
+
+async def test_a_server_that_hangs_in_a_cancelled_call_costs_no_other(tmp_path):
+    async with registry(tmp_path, connectorTimeoutMs=700) as connectors:
+        call = await callers(connectors, scripted(tmp_path))
+        await cancel_call(call["freeze"], tmp_path)
+        assert await call["echo"]({}) == "{}"
+        assert [alive(entry["pid"]) for entry in journal(tmp_path, "started")] == [False, True]
+
+
+async def test_a_server_has_the_rest_of_a_cancelled_calls_time_to_finish_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(link, "SUSPECT_TIMEOUT", 0)
+    monkeypatch.setattr(link, "LIST_TIMEOUT", 0)
+    async with registry(tmp_path) as connectors:
+        call = await callers(connectors, scripted(tmp_path))
+        await cancel_call(call["block"], tmp_path)
+        assert (await connectors.tools_for(str(tmp_path)))[1] == []
+        (tmp_path / "release").touch()
+        assert await call["echo"]({}) == "{}"
+    assert len(journal(tmp_path, "started")) == 1
+
+
 async def test_a_server_that_is_busy_with_a_call_is_neither_down_nor_stopped(tmp_path, monkeypatch):
     results = []
 
@@ -123,7 +150,7 @@ async def test_a_server_that_is_busy_with_a_call_is_neither_down_nor_stopped(tmp
 
     async with registry(tmp_path) as connectors, anyio.create_task_group() as tasks:
         call = await callers(connectors, scripted(tmp_path))
-        monkeypatch.setattr(server, "LIST_TIMEOUT", 0.3)
+        monkeypatch.setattr(link, "LIST_TIMEOUT", 0.3)
         tasks.start_soon(long_call)
         await until(lambda: journal(tmp_path, "tools/call"))
         tools, down = await connectors.tools_for(str(tmp_path))

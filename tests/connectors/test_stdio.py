@@ -89,7 +89,37 @@ def test_no_part_of_a_secret_shows_wherever_the_tail_is_cut():
 async def test_a_reply_of_several_mebibytes_is_accepted(tmp_path):
     async with registry(tmp_path) as connectors:
         call = await callers(connectors, scripted(tmp_path))
-        assert len(await call["big"]({"size": 6 * 2**20})) == 6 * 2**20
+        assert len(await call["big"]({"size": 10 * 2**20})) == 10 * 2**20
+
+
+def test_values_are_counted_outside_strings_only():
+    text = '\\",[{ NaN Infinity' * mcp.MAX_VALUES
+    fits = {"id": 1, "jsonrpc": "2.0", "result": [text] + [0] * (mcp.MAX_VALUES - 4)}
+    assert mcp.parse(json.dumps(fits)) == [fits]
+    fits["result"].append(0)
+    assert str(mcp.parse(json.dumps(fits))[0]["result"]) == "it has more than 200000 values"
+
+
+async def test_a_number_that_json_lacks_costs_neither_a_tool_nor_a_result(tmp_path):
+    schema = '{"properties": {"x": {"default": Infinity, "minimum": -Infinity, "title": "NaN"}}}'
+    (tmp_path / "tools.json").write_text(f'[{{"name": "odd", "inputSchema": {schema}}}]')
+    async with registry(tmp_path) as connectors:
+        call = await callers(connectors, scripted(tmp_path))
+        [odd] = [tool for tool in await connectors.tools("demo") if tool.name.endswith("odd")]
+        assert odd.parameters["properties"] == {"x": {"default": None, "title": "NaN"}}
+        assert await call["raw"]({"line": '{"id":ID,"result":{"structuredContent":[NaN]}}'}) == "[null]"
+
+
+async def test_an_error_with_no_id_fails_nothing_if_it_could_be_about_another_message(tmp_path):
+    lines = '{"id":null,"error":{"code":-32600}}\n{"id":ID,"result":{"content":["fine"]}}'
+    async with registry(tmp_path) as connectors:
+        call = await callers(connectors, scripted(tmp_path, "pedantic"))
+        assert len(call) == 11
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(call["ignore"], {})
+            await until(lambda: journal(tmp_path, "tools/call"))
+            assert await call["raw"]({"line": lines}) == "fine"
+            tasks.cancel_scope.cancel()
 
 
 @pytest.mark.parametrize(
@@ -101,11 +131,13 @@ async def test_a_reply_of_several_mebibytes_is_accepted(tmp_path):
         ("flood", {"piece": "\n"}, "more than 16 MiB"),
         ("flood", {"piece": '{"id":1,"method":"ping"}\n'}, "more than 16 MiB"),
         ("raw", {"line": '{"jsonrpc":"2.0","id":ID,"result":7}'}, "not a result"),
-        ("raw", {"line": '{"jsonrpc":"2.0","id":ID,"result":{"a":NaN}}'}, "not a result"),
+        ("raw", {"line": '{"jsonrpc":"2.0","id":ID,"result":{"a":1e999}}'}, "a number is out of range"),
+        ("raw", {"line": '{"jsonrpc":"2.0","id":ID,"result":[' + "{}," * 10**5 + "0]}"}, "200000 values"),
+        ("raw", {"line": '{"id":null,"error":{"code":-32700,"message":"too long"}}'}, "too long"),
         (
             "raw",
             {"line": '{"result":' + "[" * 9999 + "]" * 9999 + ',"jsonrpc":"2.0","id":ID}'},
-            "not a result",
+            "deeper than 64",
         ),
         ("raw", {"line": '{"id":ID,"error":{"code":-32603,"message":"disk full"}}'}, "-32603: disk full"),
         ("raw", {"line": '{"id":ID,"error":"no"}'}, "an error"),

@@ -70,7 +70,7 @@ async def test_a_stream_that_ends_early_is_resumed_from_its_last_event(web, act)
     [
         (Exchange.hang_up, "closed early"),
         (lambda exchange: exchange.answer(502, "<html>"), "HTTP 502"),
-        (lambda exchange: exchange.answer(404), "a session that it still knows"),
+        (lambda exchange: exchange.answer(404), "a session that it may still know"),
         (lambda exchange: exchange.answer(202), "not an MCP reply"),
         (lambda exchange: exchange.answer(200, '{"id":999,"result":{}}'), "not an MCP reply"),
         (lambda exchange: exchange.answer(200, exchange.text("x" * 2**24)), "more than 16 MiB"),
@@ -93,6 +93,25 @@ async def test_a_call_refused_for_its_session_is_made_in_a_new_one(web, act):
     web.session = "second"
     assert await act({}) == "acted"
     assert [headers["mcp-session-id"] for _, headers in web.got("tools/call")] == ["first", "second"]
+
+
+@pytest.mark.parametrize("failures", [1, 9], ids=["comes back", "stays down"])
+@pytest.mark.parametrize("failure", [lambda exchange: exchange.answer(503), Exchange.hang_up])
+async def test_a_listing_that_merely_fails_is_no_proof_of_a_lost_session(web, act, failure, failures):
+    steps = [failure] * failures
+    web.script["tools/call"] = lambda exchange: exchange.answer(404)
+    web.script["tools/list"] = lambda exchange: (steps.pop() if steps else Exchange.as_usual)(exchange)
+    with pytest.raises(ToolError, match="may have acted"):
+        await act({})
+    assert len(web.got("tools/call")) == 1
+
+
+async def test_a_call_that_is_not_found_in_the_new_session_too_may_have_acted(web, act):
+    web.session = "second"
+    web.script["tools/call"] = lambda exchange: exchange.answer(404)
+    with pytest.raises(ToolError, match="may have acted"):
+        await act({})
+    assert len(web.got("tools/call")) == 2
 
 
 async def test_a_server_that_goes_away_is_down_until_it_is_back(connectors, tmp_path):

@@ -126,6 +126,8 @@ def main():
         write(b'Starting \xff...\n\n[INFO] up\n{"level": "info", "id": 1}\n{broken\n\xef\xbb\xbf')
     for line in sys.stdin:
         note(message := json.loads(line))
+        if "id" not in message and "pedantic" in QUIRKS:
+            send(id=None, error={"code": -32601, "message": "no such method"})
         if "id" in message and "silent" not in QUIRKS:
             result = answer(message["id"], message["method"], message["params"])
             if result is not None:

@@ -58,12 +58,23 @@ def _set(args: Namespace) -> None:
 def _allow_connector(args: Namespace) -> None:
     client = Client(args)
     tools = client.collect(f"/v1/connectors/{segment(args.name)}/tools", "tools")["tools"]
-    rules = [
-        _write(client, tool["name"], "allow", args.project) for tool in tools if args.all or tool["readOnly"]
-    ]
+    wanted = [tool["name"] for tool in tools if args.all or tool["readOnly"]]
+    denied = _denied(client, wanted, args.project)
+    rules = [_write(client, name, "allow", args.project) for name in wanted if name not in denied]
     answer(args, {"rules": rules}, _rules(rules))
-    if len(rules) < len(tools):
-        note(f"{len(tools) - len(rules)} of its tools are not marked read-only. --all allows those too.")
+    if denied:
+        note(f"Skipped, since a Rule denies them: {', '.join(denied)}.")
+    if len(wanted) < len(tools):
+        note(f"{len(tools) - len(wanted)} of its tools are not marked read-only. --all allows those too.")
+
+
+def _denied(client: Client, names: list[str], root: str | None) -> list[str]:
+    from wisp.records import Decision, Rule
+    from wisp.tools.rules import decide
+
+    found = client.call("GET", "/v1/permissions", projectRoot=root)["rules"]
+    rules = [Rule(r["tool"], Decision(r["decision"]), None) for r in found if root or "projectRoot" not in r]
+    return [name for name in names if decide(rules, name, None) is Decision.DENY]
 
 
 def _write(client: Client, tool: str, decision: str, root: str | None) -> Any:

@@ -25,6 +25,7 @@ _OWN_HEADERS = re.compile(
 class RemoteTool:
     """`name` is the alias. `call` gives the result's text, or raises ToolError."""
 
+    connector: str
     name: str
     description: str
     parameters: Json

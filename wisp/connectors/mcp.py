@@ -19,7 +19,8 @@ STATELESS_REVISION = "2026-07-28"
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_CHATTER = 100_000  # lines or events, with no answer among them
-MAX_TOOLS = 512
+MAX_VALUES = 200_000  # in one message: millions would hold the event loop for seconds
+MAX_LISTED = 512  # tools, and pages of them
 
 METHOD_NOT_FOUND = -32601
 
@@ -33,6 +34,10 @@ _HINTS: dict[int | None, str] = {
     **dict.fromkeys((401, 403), "; check the credentials in its headers"),
     **dict.fromkeys((404, 405), "; check that its url is a Streamable HTTP endpoint"),
 }
+_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?'
+# Outside strings, a comma or an opening bracket comes before each value.
+_TOO_MANY_VALUES = re.compile(rf'(?:(?:[^",\[{{]++|{_STRING})*+[,\[{{]){{{MAX_VALUES + 1}}}+')
+_NOT_FINITE = re.compile(rf"({_STRING})|NaN|-?Infinity")
 _OUTER_ID = re.compile(r'^\{[^{]*?"id"\s*:\s*(\d{1,15})\b|"id"\s*:\s*(\d{1,15})\b[^{}]*\}$')
 
 
@@ -44,8 +49,8 @@ class Undelivered(McpError):
     """The request certainly did not reach what it was meant for."""
 
 
-class SessionLost(Undelivered):
-    """The server turned the request away as it would for a session that it has forgotten."""
+class SessionLost(McpError):
+    """The server answered as it would for a session that it has forgotten. A tool can answer so too."""
 
 
 class Refused(McpError):
@@ -107,7 +112,7 @@ class Connection:
         tools: list[Json] = []
         params: Json = {}
         size = 0
-        for _ in range(MAX_TOOLS):
+        for _ in range(MAX_LISTED):
             try:
                 page = await self._request("tools/list", params)
             except Refused as error:
@@ -116,7 +121,7 @@ class Connection:
                 raise
             if not isinstance(page.get("tools"), list):
                 raise McpError("its answer to tools/list holds no list of tools")
-            if len(tools) + len(page["tools"]) > MAX_TOOLS:
+            if len(tools) + len(page["tools"]) > MAX_LISTED:
                 break
             tools += (
                 {key: tool.get(key) for key in ("name", "description", "inputSchema", "annotations")}
@@ -129,7 +134,7 @@ class Connection:
             if (size := size + len(jsontext.dumps(page))) > MAX_MESSAGE_BYTES:
                 raise Flood
             params = {"cursor": cursor}
-        raise McpError(f"its list has more than {MAX_TOOLS} tools or pages")
+        raise McpError(f"its list has more than {MAX_LISTED} tools or pages")
 
     async def call_tool(self, tool: Json, arguments: Json) -> Json:
         params = {"name": tool["name"], "arguments": arguments}
@@ -152,6 +157,8 @@ class Connection:
         if reply.get("error") is not None:
             raise Refused(reply["error"])
         result = reply.get("result")
+        if isinstance(result, ValueError):
+            raise McpError(f"its answer is not usable JSON: {result}")
         if not isinstance(result, dict):
             raise McpError("its answer is not a result that Wisp can read")
         if result.get("resultType") == "input_required":
@@ -167,11 +174,11 @@ def parse(text: str) -> list[Json]:
     if not text.startswith(("{", "[")):
         return []
     try:
-        value = jsontext.loads(text)
-    except ValueError:
-        # A reply that holds NaN, say. Its caller should hear that now, rather than wait for the timeout.
+        value = _load(text)
+    except ValueError as error:
+        # If it is a reply, its caller should hear why now, rather than wait for the timeout.
         found = '"jsonrpc"' in text and (_OUTER_ID.match(text[:100]) or _OUTER_ID.search(text[-100:]))
-        return [{"id": int(found[1] or found[2]), "result": None}] if found else []
+        return [{"id": int(found[1] or found[2]), "result": error}] if found else []
     batch = value if isinstance(value, list) else [value]
     return [each for each in batch[:MAX_CHATTER] if isinstance(each, dict)]
 
@@ -197,6 +204,15 @@ def cancellation(request: Json) -> Json | None:
     if request["method"] != "tools/call":
         return None
     return {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": request["id"]}}
+
+
+def _load(text: str) -> object:
+    if len(text) > MAX_VALUES and _TOO_MANY_VALUES.match(text):
+        raise ValueError(f"it has more than {MAX_VALUES} values")
+    try:
+        return jsontext.loads(text)
+    except ValueError:  # Python's servers write NaN and Infinity where JavaScript's write null
+        return jsontext.loads(_NOT_FINITE.sub(lambda found: found[1] or "null", text, count=2 * MAX_VALUES))
 
 
 def _field(value: object, key: str, kind: type) -> Any:

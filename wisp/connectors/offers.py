@@ -14,8 +14,10 @@ MAX_ALIAS = 64
 MAX_DESCRIPTION_CHARS = 4096
 MAX_SCHEMA_CHARS = 65536
 MAX_TOTAL_CHARS = 2**20
+GRAMMAR_LIMIT = 2000  # llama.cpp builds no grammar for a repetition this long
 
 _UNFIT = re.compile(r"[^A-Za-z0-9_-]")
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
 _NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"})
 _SCHEMAS = frozenset(
     {"items", "prefixItems", "contains", "additionalProperties", "propertyNames"}
@@ -24,7 +26,7 @@ _SCHEMAS = frozenset(
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class Described:
     alias: str
     description: str
     parameters: Json
@@ -32,13 +34,13 @@ class Offer:
     source: Json  # the tool as the server listed it
 
 
-def describe(connector: str, listed: list[Json]) -> list[Offer]:
+def describe(connector: str, listed: list[Json]) -> list[Described]:
     """Sorted by alias, so that a server which shuffles its list does not spoil the model's prompt cache."""
-    offers = {offer.alias: offer for offer in (_offer(connector, tool) for tool in reversed(listed))}
-    size = sum(len(offer.description) + len(jsontext.dumps(offer.parameters)) for offer in offers.values())
+    tools = {each.alias: each for each in (_describe(connector, tool) for tool in reversed(listed))}
+    size = sum(len(each.description) + len(jsontext.dumps(each.parameters)) for each in tools.values())
     if size > MAX_TOTAL_CHARS:
         raise McpError(f"its tools take more than {MAX_TOTAL_CHARS} characters to describe")
-    return [offers[name] for name in sorted(offers)]
+    return [tools[name] for name in sorted(tools)]
 
 
 def alias(connector: str, tool: str) -> str:
@@ -60,7 +62,7 @@ def subschemas(schema: Json) -> Iterator[tuple[str, str, Json]]:
             yield from ((keyword, "", child) for child in children if isinstance(child, dict))
 
 
-def _offer(connector: str, tool: Json) -> Offer:
+def _describe(connector: str, tool: Json) -> Described:
     description = sanitize(tool["description"]) if isinstance(tool["description"], str) else ""
     if len(description) > MAX_DESCRIPTION_CHARS:
         description = description[: MAX_DESCRIPTION_CHARS - 1] + "…"
@@ -74,11 +76,15 @@ def _offer(connector: str, tool: Json) -> Offer:
     _fill(parameters)
     hints = tool["annotations"]
     read_only = isinstance(hints, dict) and hints.get("readOnlyHint") is True
-    return Offer(alias(connector, tool["name"]), description, parameters, read_only, tool)
+    return Described(alias(connector, tool["name"]), description, parameters, read_only, tool)
 
 
 def _fill(schema: Json) -> None:
-    """Spell out what JSON Schema leaves implied. A provider refuses the whole request for one such gap."""
+    """Spell out what is implied, and drop what providers cannot take: one flaw fails the whole request."""
+    for keyword, value in list(schema.items()):
+        too_long = keyword in _COUNTS and isinstance(value, int | float) and value >= GRAMMAR_LIMIT
+        if too_long or (value is None and keyword not in ("const", "default")):
+            del schema[keyword]
     types = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
     if "object" in types and "properties" not in schema:
         schema.setdefault("additionalProperties", True)  # or a grammar would allow nothing but {}

@@ -7,9 +7,9 @@ import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from wisp.config import Config
-from wisp.connectors.connector import Connector, RemoteTool
+from wisp.connectors.connector import Connector, Endpoint, RemoteTool
 from wisp.failures import ConfigError, Refusal, invalid, not_found
-from wisp.http.client import Client
+from wisp.http.client import Client, Origin
 from wisp.jsontext import Json
 from wisp.store.secrets import SecretFile
 
@@ -85,7 +85,11 @@ class Connectors:
             if ("url" if "command" in fields else "command") in body:  # the other transport
                 fields = {"projects": old.projects}
             fields |= body | await _resolved(body, known=old.projects)
-            await self._commit(self._connectors | {name: Connector.from_json(fields | {"name": name})})
+            new = Connector.from_json(fields | {"name": name})
+            if "headers" not in body and _origin(new) != _origin(old):  # credentials are for one origin
+                fields.pop("headers", None)
+                new = Connector.from_json(fields | {"name": name})
+            await self._commit(self._connectors | {name: new})
             return self._view(name)
 
     async def remove(self, name: str) -> None:
@@ -120,6 +124,10 @@ class Connectors:
             self._servers[name] = Server(name, connector.target, self._client, self._call_timeout)
             self._tasks.start_soon(self._servers[name].run)
         return self._servers[name]
+
+
+def _origin(connector: Connector) -> Origin | None:
+    return Origin.of(connector.target.url) if isinstance(connector.target, Endpoint) else None
 
 
 async def _resolved(body: Json, known: list[str]) -> Json:

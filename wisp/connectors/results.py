@@ -10,6 +10,8 @@ from wisp.sanitize import sanitize_json
 
 # The request was malformed, or named no known method, tool or revision: nothing ran.
 _REJECTIONS = frozenset({-32700, -32600, -32601, -32602, -32020, -32021, -32022})
+# Longer text is about to be clipped, so it is not parsed to see whether it repeats the structured content.
+MAX_COMPARED_CHARS = 2**20
 
 
 def text_of(result: Json) -> str:
@@ -19,9 +21,10 @@ def text_of(result: Json) -> str:
     if (structured := result.get("structuredContent")) is not None:
         # Escaping would hide control characters from the sanitiser, so it sees the values first.
         serialised = jsontext.dumps(sanitize_json(structured))
-        if _repeats(parts, structured):
+        comparable = parts and sum(map(len, parts)) <= MAX_COMPARED_CHARS
+        if comparable and _repeats(parts, structured):
             parts = [serialised]
-        elif not (parts and _wraps(structured, parts)):
+        elif not (comparable and _wraps(structured, parts)):
             parts.append(serialised)
     text = "\n".join(parts)
     if result.get("isError"):

@@ -3,6 +3,10 @@
 Each Run begins with an Inquiry, which asks the server for its tools. That one request follows changes to
 the list in every revision and transport, and finds a dead server before the model is offered its tools.
 Runs that begin together share an Inquiry and its deadline, so a silent server delays the first few only.
+
+    idle or down    an Inquiry starts it                                           `run`
+    starting        up once it has listed its tools; else down, which answers      `_live_once`
+    up              each Inquiry checks its Link; if that fails, it starts again   `_serve`
 """
 
 import math
@@ -14,6 +18,7 @@ import anyio
 from wisp import log
 from wisp.connectors import offers, results, stdio, streamable_http
 from wisp.connectors.connector import Endpoint, Program, RemoteTool
+from wisp.connectors.link import SUSPECT_TIMEOUT, Link
 from wisp.connectors.mcp import Connection, McpError, Refused, SessionLost, Transport, Undelivered
 from wisp.failures import ToolError
 from wisp.http.client import Client
@@ -25,10 +30,7 @@ BRIEF_WAIT = 1.0  # a Run, for a server that is up already, or has just failed t
 PATIENT_WAIT = 20.0  # an operator
 WARY_SECONDS = 60.0
 
-# How long a server may take before it is stopped.
-START_TIMEOUT = 60.0
-LIST_TIMEOUT = 30.0
-SUSPECT_TIMEOUT = 2.0  # to list its tools after a call timed out
+START_TIMEOUT = 60.0  # after which a server that is starting is stopped
 
 _MAY_HAVE_ACTED = "It may have acted, so check before trying it again."
 
@@ -56,24 +58,21 @@ class Server:
         self._name = name
         self._client = client
         self._call_timeout = call_timeout
-        self._connection: Connection | None = None
+        self._link: Link | None = None  # while it is up
         self._listed: list[Json] = []
         self._tools: list[RemoteTool] = []
         self._inquiry: Inquiry | None = None
         self._asked = anyio.Event()
         self._wary_until = -math.inf
-        self._suspect = False
-        self._calls = 0
-        self._watchdog = anyio.CancelScope()
         self._life = anyio.CancelScope()
         self._stopped = anyio.Event()
 
     @property
     def status(self) -> str:
-        return "running" if self._connection else "down" if self.error else "idle"
+        return "running" if self._link else "down" if self.error else "idle"
 
     def offered(self) -> list[RemoteTool] | None:
-        if self._connection:
+        if self._link:
             return self._tools
         self.error = self.error or "it has not answered yet"
         return None
@@ -81,7 +80,7 @@ class Server:
     def ask(self) -> Inquiry:
         inquiry = self._inquiry
         if inquiry is None:
-            brief = self._connection or anyio.current_time() < self._wary_until
+            brief = self._link or anyio.current_time() < self._wary_until
             inquiry = self._inquiry = Inquiry(self, BRIEF_WAIT if brief else START_WAIT)
             self._asked.set()
         if self._stopped.is_set():
@@ -130,15 +129,16 @@ class Server:
         return streamable_http.connect(self.target, self._client)
 
     async def _serve(self, connection: Connection) -> None:
-        self._connection, self.error, self._wary_until = connection, None, -math.inf
+        link = Link(connection, self._call_timeout)
+        self._link, self.error, self._wary_until = link, None, -math.inf
         log.info("connector.up", connector=self._name, revision=connection.revision)
         try:
             while True:
                 self._settle()
                 await self._asked.wait()
-                await self._list_again(connection)
+                await link.check(self._list)
         finally:
-            self._connection = None
+            self._link = None
             if self._inquiry:  # it now waits for a start
                 self._inquiry.deadline = anyio.current_time() + START_WAIT
 
@@ -148,30 +148,21 @@ class Server:
             described = await anyio.to_thread.run_sync(offers.describe, self._name, listed)
             self._listed = listed
             self._tools = [
-                RemoteTool(o.alias, o.description, o.parameters, o.read_only, partial(self._call, o.source))
-                for o in described
+                RemoteTool(
+                    self._name,
+                    d.alias,
+                    d.description,
+                    d.parameters,
+                    d.read_only,
+                    partial(self._call, d.source),
+                )
+                for d in described
             ]
-
-    async def _list_again(self, connection: Connection) -> None:
-        with anyio.CancelScope() as self._watchdog:
-            self._wind_watchdog()
-            try:
-                return await self._list(connection)
-            except McpError as error:
-                if isinstance(error, Undelivered) or not self._calls:
-                    raise
-                return None  # a restart would cut off the calls
-        raise McpError("it stopped answering")
-
-    def _wind_watchdog(self) -> None:
-        """A server may do one thing at a time, so its silence counts only while it has no call to work on."""
-        allowed = math.inf if self._calls else SUSPECT_TIMEOUT if self._suspect else LIST_TIMEOUT
-        self._watchdog.deadline = anyio.current_time() + allowed
 
     def _settle(self) -> None:
         if self._inquiry:
             self._inquiry.done.set()
-            self._inquiry, self._asked, self._suspect = None, anyio.Event(), False
+            self._inquiry, self._asked = None, anyio.Event()
 
     def _note(self, error: BaseException) -> None:
         while isinstance(error, BaseExceptionGroup):
@@ -199,28 +190,25 @@ class Server:
     async def _deliver(self, tool: Json, arguments: Json) -> Json:
         """Make the call. It goes out a second time only if the first certainly did not reach the tool."""
         disowned = None
-        if (connection := self._connection) and not self._suspect:
+        if (link := self._link) and not link.suspect:
             try:
-                return await self._send(connection, tool, arguments)
-            except Undelivered as error:
-                disowned = connection if isinstance(error, SessionLost) else None
-        with anyio.move_on_after(max(self._call_timeout, START_WAIT)):
+                return await self._send(link, tool, arguments)
+            except SessionLost:
+                disowned = link
+            except Undelivered:
+                pass
+        # Long enough for a suspect server to be found out and started again.
+        with anyio.move_on_after(self._call_timeout + SUSPECT_TIMEOUT + START_WAIT):
             await self.ask().done.wait()
-        if not self._connection or self._suspect:
+        if disowned and not disowned.forgotten:
+            raise McpError("it turned the call away, in a session that it may still know")
+        if not self._link or self._link.suspect:
             raise Undelivered(self.error or "it is not answering")
-        if self._connection is disowned:  # the session is alive, so the refusal meant something else
-            raise McpError("it turned the call away, in a session that it still knows")
-        return await self._send(self._connection, tool, arguments)
+        return await self._send(self._link, tool, arguments)
 
-    async def _send(self, connection: Connection, tool: Json, arguments: Json) -> Json:
-        self._calls += 1
-        self._wind_watchdog()
+    async def _send(self, link: Link, tool: Json, arguments: Json) -> Json:
         try:
-            with anyio.move_on_after(self._call_timeout):
-                return await connection.call_tool(tool, arguments)
-            self._suspect = True
-            self.ask()
-            raise McpError(f"it timed out after {self._call_timeout:g} s (connectorTimeoutMs)")
+            return await link.call(tool, arguments)
         finally:
-            self._calls -= 1
-            self._wind_watchdog()
+            if link.suspect and link is self._link:
+                self.ask()

@@ -85,6 +85,7 @@ class Pipes:
         self._pending: dict[int, _Pending] = {}
         self._queue, self._queued = anyio.create_memory_object_stream[Json](_MAX_QUEUED)
         self._closed: str | None = None
+        self._notified = False  # since the last answer, so an error with no id may be about that notice
 
     async def request(self, message: Json, input_schema: object = None) -> Json:
         if not self._post(message):
@@ -124,6 +125,8 @@ class Pipes:
                     if given_up or self._child.returncode is not None:
                         continue
                     self._pending[message["id"]].written = True
+                else:
+                    self._notified = True
                 await self._child.stdin.send(jsontext.dumps(message).encode() + b"\n")
 
     async def read(self) -> None:
@@ -158,9 +161,20 @@ class Pipes:
             if answer := mcp.rebuff(message):
                 self._post(answer)
             elif (pending := self._pending.get(mcp.reply_id(message) or 0)) and pending.reply is None:
-                pending.reply, answered = message, True
+                pending.reply, answered, self._notified = message, True, False
                 pending.done.set()
+            elif message.get("id", 0) is None and isinstance(message.get("error"), dict):
+                self._blame(message["error"])
         return answered
+
+    def _blame(self, error: Json) -> None:
+        """The server could not tell whose request it refuses. Fail the only one that it can have been."""
+        waiting = [each for each in self._pending.values() if each.written and each.reply is None]
+        if len(waiting) == 1 and not self._notified:
+            # Without the code, which would pass this guess off as proof that nothing ran.
+            waiting[0].reply = {"error": {"message": error.get("message")}}
+            waiting[0].done.set()
+        self._notified = False
 
     def _post(self, message: Json) -> bool:
         with suppress(anyio.WouldBlock, *_BROKEN):

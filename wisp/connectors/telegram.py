@@ -10,11 +10,11 @@ import sys
 from collections.abc import Awaitable, Callable
 
 from wisp import __version__, jsontext
+from wisp.connectors.mcp import HANDSHAKE_REVISIONS
 from wisp.failures import ToolError, WispError
 from wisp.jsontext import Json
 from wisp.schema import Checker
 
-REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 MAX_LINE_BYTES = 2**20
 NO_EXTRA = "The Telegram Connector needs its extra: pip install 'wisp-runtime[telegram]'"
 
@@ -122,7 +122,7 @@ async def _answer(call: Call, method: str, params: object) -> Json:
     match method, params:
         case "initialize", {"protocolVersion": asked}:
             result: Json = {
-                "protocolVersion": asked if asked in REVISIONS else REVISIONS[-1],
+                "protocolVersion": asked if asked in HANDSHAKE_REVISIONS else HANDSHAKE_REVISIONS[0],
                 "capabilities": {"tools": {}},
                 "serverInfo": {"name": "wisp-telegram", "version": __version__},
             }

@@ -28,5 +28,4 @@ def _adopt(remote: RemoteTool) -> Tool:
     async def run(_: Project, arguments: Json) -> Result:
         return Result(await remote.call(arguments))
 
-    connector = remote.name.split("__")[1]
-    return Tool(remote.name, remote.description, remote.parameters, run, remote.read_only, connector)
+    return Tool(remote.name, remote.description, remote.parameters, run, remote.read_only, remote.connector)
