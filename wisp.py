@@ -1,8 +1,12 @@
 """Launcher for a vendored copy: `pip install --target APP/vendor .`, then copy this file into APP/."""
 
+import sys
+
+if not getattr(sys.flags, "safe_path", False):
+    del sys.path[0]  # this file's folder, where an agent may have written
+
 import importlib
 import os
-import sys
 
 if __name__ == "__main__":
     if sys.hexversion < 0x030B0000:

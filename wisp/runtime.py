@@ -1,5 +1,6 @@
 """Builds every part of the Runtime, serves, and drains: the only place that wires things together."""
 
+import gc
 import json
 import os
 import resource
@@ -22,6 +23,7 @@ from wisp.http.client import Client, Origin
 from wisp.http.server import Server
 from wisp.proxy.channel import Channel
 from wisp.proxy.login import Login
+from wisp.runs.contexts import Contexts
 from wisp.runs.executor import Executor
 from wisp.runs.projects import Projects
 from wisp.runs.recovery import recover
@@ -53,7 +55,7 @@ async def serve(config: Config, kind: str) -> None:
             await recover(store)
             async with _background() as services, anyio.create_task_group() as runs:
                 listener = _listen(config)
-                executor = Executor(Agent(config, store, channel, projects, supply), runs)
+                executor = Executor(Agent(config, store, channel, projects, supply, Contexts(store)), runs)
                 await services.start(login.run)
                 await services.start(connectors.run)
                 services.start_soon(channel.run)
@@ -83,6 +85,7 @@ async def serve(config: Config, kind: str) -> None:
                 async with anyio.create_task_group() as connections:
                     connections.start_soon(server.serve, listener)
                     _announce(config, kind, listener)
+                    gc.freeze()  # what start-up built lives for ever, so no collection need look at it
                     await stop.wait()
                     log.info("runtime.draining", running=executor.running, queued=executor.queued)
                     server.close()

@@ -1,5 +1,6 @@
 """Whatever history holds, and however it is compacted, a strict provider takes the request."""
 
+import json
 import random
 
 import pytest
@@ -38,10 +39,11 @@ async def test_every_request_is_well_formed_and_a_reload_sees_what_compaction_le
         stored, turns = [], rng.randint(1, 8)
         for number in range(turns):
             turn(rng, stored, number, live=number == turns - 1)
-        context = Context("system", "model", Memory(), visible(stored))
+        context = Context(Memory(), visible(stored), "system", "model")
         opening = context.messages[context.opening].text
         for _ in range(3):
             request = context.render()
+            assert json.loads(f"[{context.encode().json}]") == request
             assert objection({"messages": request}) is None
             assert any(opening in (message["content"] or "") for message in request)
             memory = context.memory

@@ -159,3 +159,17 @@ def test_a_large_collection_of_skills_is_listed_briefly_and_leaves_room_to_work(
         (folder / "SKILL.md").write_text(f"---\ndescription: {'Does much. ' * 70}\n---\nDo it.")
     assert start(contextWindowTokens=8000).run()["status"] == "completed"
     assert all(f"skill-{number}: Does much." in proxy.messages[0]["content"] for number in range(60))
+
+
+def test_a_long_session_is_sent_the_same_from_memory_as_from_disk(wisp, proxy, project):
+    session = wisp.session()
+    for number in range(12):
+        proxy.script(call("fs_list"), error(402) if number == 9 else "")
+        wisp.run(f"turn {number}", session)
+    (project / "AGENTS.md").write_text("New instructions.")
+    wisp.run("from memory", session)
+    from_memory = proxy.messages
+    wisp.restart().run("from disk", session)
+    assert (
+        proxy.messages[: len(from_memory)] == from_memory and "New instructions." in from_memory[0]["content"]
+    )

@@ -15,7 +15,7 @@ def tools(connector, number, words=1, decision=Decision.ASK):
 
 
 def names(offer):
-    return [entry["function"]["name"] for entry in json.loads(offer.json)]
+    return [entry["function"]["name"] for entry in json.loads(f"[{offer.json}]")]
 
 
 def test_a_wordy_connector_crowds_out_neither_a_modest_one_nor_its_own_allowed_tool():

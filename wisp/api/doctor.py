@@ -13,7 +13,7 @@ from wisp.proxy.errors import ProxyError
 
 _PATIENCE = 120
 _MAX_ERROR_CHARS = 4000
-_MESSAGES = [{"role": "user", "content": "Call the ping tool. If you have no tools, answer with one word."}]
+_MESSAGE = {"role": "user", "content": "Call the ping tool. If you have no tools, answer with one word."}
 _PING = {
     "name": "ping",
     "description": "Checks that tools work.",
@@ -31,8 +31,10 @@ async def _try_model(wisp: Parts) -> Json:
         with anyio.fail_after(_PATIENCE):
             model = await wisp.channel.choose(None)
             found["model"] = model.id
-            tools = jsontext.dumps([{"type": "function", "function": _PING}]) if model.supports_tools else ""
-            found["calledTool"] = bool((await wisp.channel.complete(model, _MESSAGES, tools)).calls)
+            tools = jsontext.dumps({"type": "function", "function": _PING}) if model.supports_tools else ""
+            found["calledTool"] = bool(
+                (await wisp.channel.complete(model, jsontext.dumps(_MESSAGE), tools)).calls
+            )
     except TimeoutError:
         found["modelFault"] = f"The model did not answer within {_PATIENCE} s."
     except RunFailure as failure:

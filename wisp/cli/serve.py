@@ -6,6 +6,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
+from wisp import install
 from wisp.cli.output import FAILED, USAGE, Exit
 from wisp.failures import WispError
 
@@ -47,6 +48,8 @@ def _serve(args: Namespace) -> int:
     for number in (signal.SIGTERM, signal.SIGINT):  # until the Runtime takes them, there is nothing to drain
         signal.signal(number, lambda *_: sys.exit(0))
     refuse_address(args)
+
+    install.leave_checkout()
 
     import anyio
 

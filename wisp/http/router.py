@@ -64,7 +64,7 @@ class Operation:
         )
 
     def _inline(self, node: Any) -> Any:
-        """Replace each `$ref` with its target, which makes validating several times faster."""
+        """Replace each `$ref` with its target and drop the prose, which makes validating much faster."""
         if isinstance(node, list):
             return [self._inline(item) for item in node]
         if not isinstance(node, dict):
@@ -72,7 +72,7 @@ class Operation:
         if "$ref" in node:
             _, group, kind, name = node["$ref"].split("/")
             return self._inline(self._document[group][kind][name])
-        return {key: self._inline(value) for key, value in node.items()}
+        return {key: self._inline(value) for key, value in node.items() if not _is_annotation(key, value)}
 
 
 class Router:
@@ -121,6 +121,12 @@ def parse_body(data: bytes) -> Any:
         return jsontext.loads(data or b"{}")
     except ValueError as error:
         raise Refusal(400, "invalid_json", f"The body is not usable JSON: {error}.") from None
+
+
+def _is_annotation(key: str, value: Any) -> bool:
+    return key in ("description", "examples") and not isinstance(
+        value, dict
+    )  # a dict is a field of that name
 
 
 def _check(checker: Checker, value: Any) -> None:

@@ -5,7 +5,7 @@ A request needs a Route, and gets one only from `_send`. So the gate is asked at
 
 import random
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
@@ -99,15 +99,16 @@ class Channel:
         return (self.catalog or Catalog(self._config, {})).choose(preference)
 
     async def complete(
-        self, model: Model, messages: Sequence[Json], tools: str = "", listener: Listener | None = None
+        self, model: Model, messages: str, tools: str = "", listener: Listener | None = None
     ) -> Reply:
-        """Ask the model. `tools` is a JSON array, or empty for none. Raises RunFailure."""
-        fields = {"stream_options": {"include_usage": True}, **self._config.model_params}
+        """Ask the model. `messages` and `tools` are JSON objects joined by commas. Raises RunFailure."""
+        fields: Json = {"model": model.id, "stream": True, "stream_options": {"include_usage": True}}
+        fields |= self._config.model_params
         if not tools:  # providers refuse these without tools
             fields |= {"tool_choice": None, "parallel_tool_calls": None}
-        request = {"model": model.id, "messages": messages, "stream": True}
-        text = jsontext.dumps(request | {name: value for name, value in fields.items() if value is not None})
-        body = (f'{text[:-1]},"tools":{tools}}}' if tools else text).encode()
+        head = jsontext.dumps({name: value for name, value in fields.items() if value is not None})[:-1]
+        tail = f',"tools":[{tools}]' if tools else ""
+        body = f'{head},"messages":[{messages}]{tail}}}'.encode()
         stall, say = self._config.llm_stall_timeout_ms / 1000, listener.say if listener else _ignore
 
         async def attempt(route: Route) -> Reply:

@@ -6,10 +6,11 @@ well-formed here, each time, so no way of ending a Run can leave a Session that 
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
-from wisp.jsontext import Json
+from wisp.jsontext import Json, dumps
 from wisp.records import Memory, Message, Role, ToolCall
 from wisp.sanitize import clip, frame
 
@@ -23,18 +24,43 @@ _WITHHELD = "[This result is withheld, because the provider refused it. The call
 _SILENCE = "(no reply)"  # providers refuse an empty message, and some refuse two from the user in a row
 
 
+class Encoded(NamedTuple):
+    """A provider's messages as JSON, without the array's brackets, and their size as `tokens` counts it."""
+
+    json: str = ""
+    size: int = 0
+
+    def plus(self, messages: Sequence[Json]) -> "Encoded":
+        more = dumps(messages)[1:-1]
+        return Encoded(
+            f"{self.json},{more}" if self.json and more else self.json + more, self.size + _size(messages)
+        )
+
+    @property
+    def tokens(self) -> int:
+        return self.size // BYTES_PER_TOKEN
+
+
 @dataclass(slots=True)
 class Context:
-    system: str
-    model: str
     memory: Memory
     messages: list[Message]
+    system: str = ""
+    model: str = ""
     squeeze: int | None = None  # a limit on the summary and the latest results, for one request
+    faithful: bool = True  # whether the store would give the same, with nothing withheld or stood in for
+    _encoded: Encoded = field(default_factory=Encoded)
+    _encoded_from: tuple[object, Sequence[Message]] = (None, ())
 
-    def __post_init__(self) -> None:
-        # A large image counts few tokens, so the window alone would let them pile up without bound.
-        earlier = (part for message in self.messages[: self.opening] for part in message.parts)
-        if sum(len(str(part)) for part in earlier) > MAX_EARLIER_ATTACHMENT_CHARS:
+    @property
+    def chars(self) -> int:
+        """Roughly what it holds in memory."""
+        return 2 * len(self._encoded.json) + sum([len(message.text) for message in self.messages])
+
+    def limit_attachments(self) -> None:
+        """A large image counts few tokens, so the window alone would let them pile up without bound."""
+        earlier = [message.parts for message in self.messages[: self.opening] if message.parts]
+        if earlier and len(dumps(earlier)) > MAX_EARLIER_ATTACHMENT_CHARS:
             self.drop_attachments()
             self.memory = self.memory._replace(bare=self.messages[self.opening].position)
 
@@ -59,12 +85,25 @@ class Context:
                 self.messages[index], found = message._replace(text=_WITHHELD), True
         return found
 
+    def encode(self) -> Encoded:
+        """`render`, serialised. While messages are only added, each is serialised once."""
+        terms, (before, done) = (self.system, self.model, self.memory, self.squeeze), self._encoded_from
+        if terms == before and done == self.messages[: len(done)]:
+            self._encoded = self._encoded.plus(self._convert(self.messages[len(done) :]))
+        else:
+            self._encoded = Encoded().plus(self.render())
+        self._encoded_from = terms, self.messages.copy()
+        return self._encoded
+
     def render(self) -> list[Json]:
         """The request's messages: the system prompt, then one for each of `messages`."""
         summary = clip(self.memory.summary, self.squeeze) if self.squeeze else self.memory.summary
-        wire = [{"role": "system", "content": self.system}, _user(self.messages[0], summary)]
-        convert = {Role.ASSISTANT.value: self._assistant, Role.TOOL.value: self._result}.get
-        return wire + [convert(message.role, _user)(message) for message in self.messages[1:]]
+        system = {"role": "system", "content": self.system}
+        return [system, _user(self.messages[0], summary), *self._convert(self.messages[1:])]
+
+    def _convert(self, messages: Sequence[Message]) -> list[Json]:
+        converter = {Role.ASSISTANT.value: self._assistant, Role.TOOL.value: self._result}.get
+        return [converter(message.role, _user)(message) for message in messages]
 
     def _assistant(self, message: Message) -> Json:
         own = message.model == self.model

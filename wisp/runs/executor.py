@@ -57,7 +57,7 @@ class Executor:
         self._keys: dict[str, Run] = {}  # bound here before they reach the disk
         self._deleting: set[str] = set()
         self._draining = False
-        self.recent = RecentLogs()
+        self._recent = RecentLogs()
 
     @property
     def running(self) -> int:
@@ -79,7 +79,7 @@ class Executor:
         job = self._jobs.get(run.turn_id)
         if job and job.journal.run.id == run.id:
             return job.journal.events
-        return self.recent.get(run)
+        return self._recent.get(run)
 
     async def submit(self, session_id: str, request: Json) -> Ticket:
         key = request.get("idempotencyKey")
@@ -125,8 +125,13 @@ class Executor:
             )
         finally:
             self._deleting.discard(session_id)
-        self.recent.erase(session_id)
+        self.forget(session_id)
         await self._store.db.forget()
+
+    def forget(self, session_id: str) -> None:
+        """Drop what memory holds of a Session's conversation."""
+        self._recent.erase(session_id)
+        self._agent.contexts.erase(session_id)
 
     async def drain(self, window: anyio.CancelScope) -> None:
         """End queued Runs at once, and live ones when `window` closes."""
@@ -204,7 +209,7 @@ class Executor:
             del self._jobs[run.turn_id]
             self._keys.pop(run.key or "", None)
             self._scheduler.leave(run.session_id, job)
-            self.recent.add(run, job.journal.events)
+            self._recent.add(run, job.journal.events)
             job.done.set()
 
 

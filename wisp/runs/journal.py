@@ -40,12 +40,9 @@ class Journal:
     async def queue(self) -> None:
         await self._accept(self.run, *self._held_message())
 
-    async def start(self) -> tuple[Memory, list[Message]]:
-        """Put the message in history, and return what the Session remembers, that message included."""
-        run, store = self.run, self._store
-        await store.db.catch_up()
-        self._memory, stored = store.history.recall(run.session_id)
-        last = stored[-1] if stored else None
+    async def start(self, memory: Memory, last: Message | None) -> None:
+        """Put the turn's message in history, after `last`."""
+        run, store, self._memory = self.run, self._store, memory
         self._position = last.position + 1 if last else 0
         changes = []
         if not self._content:
@@ -58,7 +55,6 @@ class Journal:
             changes.append(history.pass_over(run.session_id, last.position))
         await self._accept(run._replace(status=Status.RUNNING), *changes)
         self.events.emit("run.started", {"runId": run.id, "sessionId": run.session_id})
-        return self._memory, stored + self.take_messages()
 
     def take_messages(self) -> list[Message]:
         """Those that were added since the last call."""

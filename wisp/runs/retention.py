@@ -42,7 +42,7 @@ async def _erase_histories(store: Store, executor: Executor, cutoff: int) -> int
     erased = 0
     while idle := list(filter(still_idle, await store.sessions.idle_with_history(cutoff, _BATCH))):
         for session_id in idle:
-            executor.recent.erase(session_id)
+            executor.forget(session_id)
         # Owed, so that a Run which starts now waits for it, and never reads what is about to go.
         await store.db.owe(*(change for session_id in idle for change in history.erase(session_id))).wait()
         erased += len(idle)

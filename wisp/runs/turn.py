@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from wisp.config import Config
 from wisp.failures import Reason, RunFailure
 from wisp.proxy.channel import Channel
-from wisp.runs.context import BYTES_PER_TOKEN, Context, visible
+from wisp.runs.context import BYTES_PER_TOKEN
+from wisp.runs.contexts import Contexts
 from wisp.runs.journal import Journal
 from wisp.runs.projects import Projects
 from wisp.runs.prompt import system_prompt
@@ -22,11 +23,12 @@ class Agent:
     channel: Channel
     projects: Projects
     supply: Supply
+    contexts: Contexts
 
     async def take_turn(self, journal: Journal, project_root: str) -> None:
         """Returns when the model has answered. Raises RunFailure or StorageError."""
         config = self.config
-        memory, stored = await journal.start()
+        context = await self.contexts.open(journal)
         model = await self.channel.choose(journal.run.model_preference)
         project = await self.projects.read(project_root)
         tools, down = await self.supply.tools_for(project_root) if model.supports_tools else ([], [])
@@ -37,15 +39,15 @@ class Agent:
         journal.tally.warn("connector_unavailable", down)
         journal.tally.warn("tools_omitted", offer.short_changed)
 
-        system = system_prompt(project, bool(offer.json), window_chars // 5)
-        context = Context(system, model.id, memory, visible(stored))
+        context.model = model.id
+        context.system = system_prompt(project, bool(offer.json), window_chars // 5)
         window = Window(config, self.channel, model, offer.json, context, journal)
         calls_left = config.tool_call_limit
         for _ in range(config.graph_recursion_limit):
             reply = await window.ask()
             await journal.replied(reply, model.id)
             if not reply.calls:
-                return
+                return self.contexts.keep(journal, context)
             await toolbox.call(reply.calls[:calls_left], journal)
             if (calls_left := calls_left - len(reply.calls)) < 0:
                 raise RunFailure(Reason.STEP_CEILING, f"toolCallLimit is {config.tool_call_limit}")

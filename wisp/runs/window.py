@@ -9,7 +9,7 @@ from wisp.proxy.channel import Channel
 from wisp.proxy.errors import ProxyError
 from wisp.proxy.stream import Reply
 from wisp.runs.compaction import compact
-from wisp.runs.context import Context, tokens
+from wisp.runs.context import Context, Encoded, tokens
 from wisp.runs.journal import Journal
 
 MAX_OVERFLOWS = 3
@@ -25,7 +25,7 @@ class Window:
         self._tools = tools
         self._context = context
         self._journal = journal
-        self._worth_storing = True
+        self._summary_is_real = True
         self._fixed = tokens(context.system) + tokens(context.messages[context.opening].text)
         asked = config.model_params.get("max_completion_tokens") or config.model_params.get("max_tokens")
         reserve = asked if type(asked) is int and asked > 0 else min(model.window // 5, _MAX_ANSWER_RESERVE)
@@ -39,7 +39,7 @@ class Window:
         self._context.squeeze = None
         reply = await self._ask_until_it_fits()
         # Only now, so that a message which could never fit has not cost the Session its detail.
-        if self._worth_storing:
+        if self._summary_is_real:
             await self._journal.remember(self._context.memory)
         return reply
 
@@ -47,13 +47,13 @@ class Window:
         messages, overflows = await self._fit(), 0
         while True:
             try:
-                return await self._channel.complete(self._model, messages, self._tools, self._journal)
+                return await self._channel.complete(self._model, messages.json, self._tools, self._journal)
             except ProxyError as refusal:
                 if not self._withhold(refusal):
                     if refusal.reason is not Reason.CONTEXT_OVERFLOW or overflows == MAX_OVERFLOWS:
                         raise
                     # The window or our count of tokens is wrong, by an unknown amount.
-                    overflows, self._budget = overflows + 1, min(self._budget, tokens(messages)) // 2
+                    overflows, self._budget = overflows + 1, min(self._budget, messages.tokens) // 2
                 refused, messages = messages, await self._fit()
                 if messages == refused:
                     raise
@@ -67,16 +67,17 @@ class Window:
             self._journal.tally.warn("history_withheld", ["results"])
         else:
             return False
+        self._context.faithful = False
         return True
 
-    async def _fit(self) -> list[Json]:
-        messages = self._context.render()
-        if (before := tokens(messages)) > self._budget:
+    async def _fit(self) -> Encoded:
+        messages = self._context.encode()
+        if (before := messages.tokens) > self._budget:
             self._refuse_if_hopeless(self._fixed)
             await compact(self._context, self._budget, self._summarise)
-            messages = self._context.render()
-            log.info("run.compacted", tokensBefore=before, tokensAfter=tokens(messages))
-            self._refuse_if_hopeless(tokens(messages))
+            messages = self._context.encode()
+            log.info("run.compacted", tokensBefore=before, tokensAfter=messages.tokens)
+            self._refuse_if_hopeless(messages.tokens)
         return messages
 
     def _refuse_if_hopeless(self, size: int) -> None:
@@ -87,11 +88,12 @@ class Window:
 
     async def _summarise(self, request: list[Json]) -> str:
         try:
-            reply = await self._channel.complete(self._model, request)
+            reply = await self._channel.complete(self._model, Encoded().plus(request).json)
         except ProxyError as refusal:
             if not _objects_to_content(refusal):
                 raise
-            self._worth_storing &= not refusal.passing  # the next Run may get a real summary
+            if refusal.passing:  # the next Run may get a real summary
+                self._summary_is_real = self._context.faithful = False
             return ""
         self._journal.count(reply)
         return reply.text

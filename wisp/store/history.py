@@ -46,6 +46,10 @@ class History:
         row = self._db.row(sql, run.session_id, run.turn_id)
         return _message(row) if row else None
 
+    def ends_with(self, session_id: str, message: Message) -> bool:
+        sql = "SELECT position, turn_id FROM messages WHERE session_id = ? ORDER BY position DESC LIMIT 1"
+        return self._db.row(sql, session_id) == (message.position, message.turn_id)
+
     def next_position(self, session_id: str) -> int:
         rows = self._db.rows(
             "SELECT coalesce(max(position) + 1, 0) FROM messages WHERE session_id = ?", session_id

@@ -12,7 +12,7 @@ MAX_TOOLS = 128  # OpenAI refuses a request with more
 
 
 class Offer(NamedTuple):
-    json: str  # a request's `tools` array, or "" for none
+    json: str  # the entries of a request's `tools`, joined by commas
     short_changed: list[str]  # the Connectors that had tools left out
 
 
@@ -35,7 +35,7 @@ def make_offer(decisions: Mapping[Tool, Decision], max_chars: int) -> Offer:
         else:
             del entries[tool]
             short_changed.add(str(tool.connector))
-    return Offer(f"[{','.join(entries.values())}]" if entries else "", sorted(short_changed))
+    return Offer(",".join(entries.values()), sorted(short_changed))
 
 
 def _entry(tool: Tool) -> str:

@@ -1,0 +1,262 @@
+"""Wisp alone, under age, long use, many connections and large inputs. Usage: strain.py WORK_DIR [PHASE...]"""
+
+import argparse
+import hashlib
+import json
+import os
+import resource
+import signal
+import socket
+import sqlite3
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
+from statistics import median
+from time import perf_counter as now
+
+import harness
+import mock_model
+from harness import Http, report, server, timed_run, usage
+
+MB = 10**6
+ROOMY = {"WISP_CONTEXT_WINDOW_TOKENS": str(10**8), "WISP_MAX_TOOL_RESULT_CHARS": str(10**8)}
+
+
+def milliseconds(action):
+    start = now()
+    action()
+    return 1000 * (now() - start)
+
+
+def status_field(pid, name):
+    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{name}:")[2].split()[0])
+
+
+def fill(home, sessions, audit_rows):
+    """Grow a home by copying its one Session, Run and audit row. Making them all for real would take an hour."""
+    with closing(sqlite3.connect(home / "wisp.db")) as db, db:
+        (session,) = db.execute("SELECT session_id FROM audit").fetchone()
+        copies = f"WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {sessions})"
+        for table, owner in (("sessions", "id"), ("runs", "session_id"), ("messages", "session_id")):
+            names = [row[1] for row in db.execute(f"PRAGMA table_info({table})") if row[1] != "seq"]
+            values = [f"{name} || i" if name.endswith(("id", "key")) else name for name in names]
+            select = f"SELECT {', '.join(values)} FROM n CROSS JOIN {table} WHERE {owner} = ?"
+            db.execute(f"{copies} INSERT INTO {table} ({', '.join(names)}) {select}", (session,))
+        (line,) = db.execute("SELECT line FROM audit").fetchone()
+        for first in range(0, audit_rows, 100_000):
+            with open(home / f"audit/{first // 100_000 + 1:06}.jsonl", "a") as file:
+                for seq in range(max(first + 1, 2), first + 100_001):
+                    row = {"seq": seq, "sessionId": f"{session}{seq % sessions + 1}"}
+                    line = json.dumps(
+                        json.loads(line) | row | {"prevHash": hashlib.sha256(line.encode()).hexdigest()}
+                    )
+                    db.execute("INSERT INTO audit VALUES (?, ?, ?)", (seq, row["sessionId"], line))
+                    print(line, file=file)
+        db.execute("UPDATE audit_written SET seq = ?", (audit_rows,))
+
+
+def age(start, work):
+    """A young home has just enough rows to fill each page, so that like is compared with like."""
+
+    def use(state, runs):
+        with start(state=state) as (peer, pid, _):
+            http = Http(peer.port, peer.headers)
+            for _ in range(runs):
+                peer.run(http, session := peer.session(http), "!read missing")
+            os.kill(pid, signal.SIGTERM)
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        return session
+
+    def measure(state, session, middle):
+        with start(state=state) as (peer, pid, started):
+            http, project = Http(peer.port, peer.headers), state / "project"
+            row = {"start_ms": started, "run_ms": median(timed_run(peer, http) for _ in range(100))}
+            for name, path in {
+                "sessions": "sessions?",
+                "sessions_deep": f"sessions?cursor={middle}",
+                "sessions_by_project": f"sessions?origin=desktop&projectRoot={project}",
+                "sessions_none": "sessions?origin=cli",
+                "history": f"sessions/{session}/history?",
+                "runs": "runs?",
+                "runs_deep": f"runs?status=completed&cursor={middle}",
+                "runs_none": "runs?status=failed",
+                "audit": "audit?",
+                "audit_deep": f"audit?cursor={middle}",
+                "audit_by_session": f"audit?sessionId={session}",
+            }.items():
+                row[f"{name}_ms"] = median(
+                    milliseconds(partial(http.call, "GET", f"/v1/{path}")) for _ in range(50)
+                )
+            return row | {"rss_mib": usage(pid)[1]}
+
+    with tempfile.TemporaryDirectory(dir=work) as young, tempfile.TemporaryDirectory(dir=work) as old:
+        use(Path(old), 1)
+        fill(Path(old, ".wisp"), 100_000, 1_000_000)
+        os.sync()
+        homes = [(Path(young), use(Path(young), 120), 60), (Path(old), use(Path(old), 120), 50_000)]
+        rounds = [[measure(*home) for home in homes] for _ in range(7)]
+        for key in rounds[0][0]:
+            before, after = (median(rows[side][key] for rows in rounds) for side in (0, 1))
+            report(phase="age", figure=key, young=before, old=after, ratio=after / before)
+        with start(state=Path(old)) as (peer, _, _):
+            began, result = now(), Http(peer.port, peer.headers).call("GET", "/v1/audit/verify")
+            report(phase="age", figure="verify", ok=result["ok"], rows=result["rows"], seconds=now() - began)
+
+
+def endurance(start, _):
+    def client(_):
+        http = Http(peer.port, peer.headers)
+        for _ in range(125):
+            path = f"/v1/sessions/{peer.session(http)}/runs"
+            for turn in range(5):
+                outcome = http.post(path, {"input": "!read data", "idempotencyKey": f"{path}{turn}"})
+                assert outcome["toolCalls"][0]["ok"] and outcome["output"]["text"] == mock_model.TEXT
+
+    with start() as (peer, pid, _), ThreadPoolExecutor(8) as pool:
+        (peer.state / "project/data").write_text("a line of data\n" * 20)
+        for runs in range(5000, 50_001, 5000):
+            list(pool.map(client, range(8)))
+            children = sum(
+                len(task.read_text().split()) for task in Path(f"/proc/{pid}/task").glob("*/children")
+            )
+            descriptors, threads = len(os.listdir(f"/proc/{pid}/fd")), status_field(pid, "Threads")
+            report(
+                phase="endurance",
+                runs=runs,
+                rss_mib=usage(pid)[1],
+                descriptors=descriptors,
+                threads=threads,
+                children=children,
+            )
+
+
+def hold(peer, session):
+    """Send a Run's request, and return the connection that waits for its outcome."""
+    http = Http(peer.port)
+    http.conn.request("POST", f"/v1/sessions/{session}/runs", b'{"input": "Say hello."}', peer.headers)
+    return http.conn
+
+
+def load(start, _):
+    with start() as (peer, pid, _), ThreadPoolExecutor(1) as pool:
+        http, health = Http(peer.port, peer.headers), []
+        sessions = [peer.session(http) for _ in range(1000)]
+        os.kill(pid, signal.SIGSTOP)  # so that all arrive in the same instant
+        held = [hold(peer, session) for session in sessions]
+        os.kill(pid, signal.SIGCONT)
+        answers = pool.submit(lambda: [json.load(each.getresponse())["output"]["text"] for each in held])
+        while not answers.done():
+            health.append(milliseconds(partial(http.call, "GET", "/v1/health")))
+            time.sleep(0.002)
+        health.sort()
+        completed, p99 = answers.result().count(mock_model.TEXT), health[int(0.99 * len(health))]
+        report(
+            phase="load",
+            held=1000,
+            completed=completed,
+            probes=len(health),
+            health_p99_ms=p99,
+            health_max_ms=health[-1],
+        )
+    with start(wrapper=["prlimit", "--nofile=64"]) as (peer, pid, _):
+        with ExitStack() as flood:
+            for _ in range(200):
+                flood.enter_context(socket.create_connection(("127.0.0.1", int(peer.port))))
+            while len(os.listdir(f"/proc/{pid}/fd")) < 64:
+                time.sleep(0.01)
+        report(
+            phase="load",
+            descriptors=64,
+            connections=200,
+            next_run_ms=timed_run(peer, Http(peer.port, peer.headers)),
+        )
+
+
+def size(start, _):
+    def measure(kind, length):
+        with start(**ROOMY) as (peer, pid, _):
+            (peer.state / "project/data").write_text(("word " * 2000 + "\n") * (length // 10_000))
+            text = {"message": "word " * (length // 5), "result": "!read data", "answer": f"!say {length}"}[
+                kind
+            ]
+            http, before = Http(peer.port, peer.headers), status_field(pid, "VmHWM")
+            took = milliseconds(partial(peer.run, http, session := peer.session(http), text))
+            peak = (status_field(pid, "VmHWM") - before) / 1024
+            stored = http.call("GET", f"/v1/sessions/{session}/history")["messages"]
+            assert max(len(message["text"]) for message in stored) >= 0.99 * length
+            return took, peak
+
+    for kind in ("message", "result", "answer"):
+        for length in (MB, 10 * MB):
+            times, peaks = zip(*(measure(kind, length) for _ in range(3)), strict=True)
+            report(phase="size", kind=kind, mb=length // MB, ms=median(times), more_peak_mib=median(peaks))
+
+
+def limits(start, _):
+    """Each is refused by a Runtime that may map only 256 MiB of data."""
+    with start(wrapper=["prlimit", f"--data={256 * 2**20}"], **ROOMY) as (peer, pid, _):
+        http = Http(peer.port, peer.headers)
+        path = f"/v1/sessions/{peer.session(http)}/runs"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {peer.token}\r\n".encode()
+
+        def sized(body):
+            return [head, b"Content-Length: %d\r\n\r\n" % len(body), body]
+
+        for name, pieces in {
+            "head": [head, *[b"X: " + b"x" * MB + b"\r\n"] * 1000],
+            "declared body": [head, b"Content-Length: 1000000000\r\n\r\n"],
+            "chunked body": [
+                head,
+                b"Transfer-Encoding: chunked\r\n\r\n",
+                *[b"%x\r\n%s\r\n" % (MB, b"x" * MB)] * 1000,
+            ],
+            "depth": sized(b"[" * 30 * MB),
+            "blocks": sized(b'{"input": [' + b"{}," * 10 * MB + b"{}]}"),
+        }.items():
+            began = now()
+            with socket.create_connection(("127.0.0.1", int(peer.port))) as caller:
+                for piece in pieces:
+                    caller.sendall(piece)
+                    with suppress(BlockingIOError):
+                        if caller.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
+                            break
+                report(phase="limits", limit=name, status=int(caller.recv(12)[9:]), ms=1000 * (now() - began))
+        with open(peer.state / "project/huge", "wb") as file:
+            file.truncate(2**33)
+        for name, text in (("file", "!read huge"), ("answer", f"!say {40 * MB}")):
+            began, outcome = now(), http.post(path, {"input": text})
+            result = outcome["failure"]["message"] if "failure" in outcome else outcome["toolCalls"][0]["ok"]
+            report(phase="limits", limit=name, result=result, ms=1000 * (now() - began))
+        report(phase="limits", peak_mib=status_field(pid, "VmHWM") / 1024, next_run_ms=timed_run(peer, http))
+
+
+def cli(start, _):
+    with start() as (peer, _, _):
+        run = partial(subprocess.run, env={"HOME": str(peer.state)}, check=True, capture_output=True)
+        commands = (
+            [peer.root / "bin/wisp", "status"],
+            [peer.root / "bin/python", "-c", "import http.client, json, argparse"],
+        )
+        times = [[milliseconds(partial(run, command)) for command in commands] for _ in range(40)]
+        status, bare = map(median, zip(*times, strict=True))
+        report(phase="cli", status_ms=status, bare_ms=bare, ratio=status / bare)
+
+
+def main():
+    phases = {phase.__name__: phase for phase in (age, endurance, load, size, limits, cli)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=lambda path: Path(path).resolve())
+    parser.add_argument("phases", nargs="*", help=f"of {', '.join(phases)}; by default all")
+    args = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with harness.model() as port:
+        for name in args.phases or phases:
+            phases[name](partial(server, "wisp", args.work, port), args.work)
+
+
+if __name__ == "__main__":
+    main()
