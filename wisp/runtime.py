@@ -7,7 +7,7 @@ import resource
 import signal
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import aclosing, closing, suppress
 
 import anyio
 from anyio.abc import TaskGroup
@@ -41,69 +41,61 @@ async def serve(config: Config, kind: str) -> None:
     _allow_descriptors()
     client, store = Client(), Store(config.wisp_home)
     with closing(store.db), anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        login = Login(config, client, Origin.of(config.proxy_url) if config.proxy_url else None)
-        channel, connectors = Channel(config, client, login), Connectors(config, client)
-        projects, supply, updates = (
-            Projects(config),
-            Supply(config, connectors),
-            Updates(config.update_url, client),
-        )
-
-        # Each group outlives the ones inside it: Runs need the services, and everything needs the database.
-        async with _background() as storage:
-            storage.start_soon(store.db.run)
+        async with aclosing(client), anyio.create_task_group() as tasks:
+            wisp = _build(config, kind, client, store, tasks)
             await recover(store)
-            async with _background() as services, anyio.create_task_group() as runs:
-                listener = _listen(config)
-                executor = Executor(Agent(config, store, channel, projects, supply, Contexts(store)), runs)
-                await services.start(login.run)
-                await services.start(connectors.run)
-                services.start_soon(channel.run)
-                services.start_soon(updates.run)
-                services.start_soon(keep_tidy, config, store, executor)
+            listener = _listen(config)
+            await tasks.start(wisp.login.run)
+            await tasks.start(wisp.connectors.run)
+            tasks.start_soon(wisp.channel.run)
+            tasks.start_soon(wisp.updates.run)
+            tasks.start_soon(keep_tidy, config, store, wisp.executor)
 
-                stop, window = anyio.Event(), anyio.CancelScope()
-                services.start_soon(_watch_signals, signals, stop, window)
-                if kind == "desktop":
-                    services.start_soon(_watch_stdin, stop)
-
-                document = schema.load("openapi.json")
-                parts = Parts(
-                    config,
-                    kind,
-                    document,
-                    store,
-                    executor,
-                    channel,
-                    login,
-                    connectors,
-                    projects,
-                    supply,
-                    updates,
-                )
-                server = Server(App(parts))
-                async with anyio.create_task_group() as connections:
-                    connections.start_soon(server.serve, listener)
-                    _announce(config, kind, listener)
-                    gc.freeze()  # what start-up built lives for ever, so no collection need look at it
-                    await stop.wait()
-                    log.info("runtime.draining", running=executor.running, queued=executor.queued)
-                    server.close()
-                    window.deadline = anyio.current_time() + config.shutdown_drain_timeout_ms / 1000
-                    await executor.drain(window)
-                    connections.cancel_scope.deadline = anyio.current_time() + FAREWELL_SECONDS
-            with suppress(StorageError):
-                await store.db.write()
-        await client.aclose()
+            stop, window = anyio.Event(), anyio.CancelScope()
+            tasks.start_soon(_watch_signals, signals, stop, window)
+            if kind == "desktop":
+                tasks.start_soon(_watch_stdin, stop)
+            await _answer_until(stop, window, wisp, listener)
+            tasks.cancel_scope.cancel()
+        with suppress(StorageError):
+            await store.db.write()
     log.info("runtime.stopped")
 
 
-@asynccontextmanager
-async def _background() -> AsyncIterator[TaskGroup]:
-    """A group for tasks that run until the block ends."""
-    async with anyio.create_task_group() as tasks:
-        yield tasks
-        tasks.cancel_scope.cancel()
+def _build(config: Config, kind: str, client: Client, store: Store, tasks: TaskGroup) -> Parts:
+    login = Login(config, client, Origin.of(config.proxy_url) if config.proxy_url else None)
+    channel, connectors = Channel(config, client, login), Connectors(config, client)
+    projects, supply = Projects(config), Supply(config, connectors)
+    return Parts(
+        config=config,
+        kind=kind,
+        document=schema.load("openapi.json"),
+        store=store,
+        executor=Executor(Agent(config, store, channel, projects, supply, Contexts(store)), tasks),
+        channel=channel,
+        login=login,
+        connectors=connectors,
+        projects=projects,
+        supply=supply,
+        updates=Updates(config.update_url, client),
+    )
+
+
+async def _answer_until(
+    stop: anyio.Event, window: anyio.CancelScope, wisp: Parts, listener: socket.socket
+) -> None:
+    """Answer requests, and after `stop` drain. Live Runs may go on until `window` closes."""
+    server, executor = Server(App(wisp)), wisp.executor
+    async with anyio.create_task_group() as connections:
+        connections.start_soon(server.serve, listener)
+        _announce(wisp.config, wisp.kind, listener)
+        gc.freeze()  # what start-up built lives for ever, so no collection need look at it
+        await stop.wait()
+        log.info("runtime.draining", running=executor.running, queued=executor.queued)
+        server.close()
+        window.deadline = anyio.current_time() + wisp.config.shutdown_drain_timeout_ms / 1000
+        await executor.drain(window)
+        connections.cancel_scope.deadline = anyio.current_time() + FAREWELL_SECONDS
 
 
 def _listen(config: Config) -> socket.socket:

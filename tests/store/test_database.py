@@ -61,12 +61,10 @@ async def test_a_faulty_write_fails_whole_and_alone_in_a_shared_commit(tmp_path,
             await database.write(rule("b"), rule(tool))
 
     with closing(Database(str(tmp_path))) as database:
-        database._writer.execute("PRAGMA max_page_count = 100")
-        async with anyio.create_task_group() as writer:
-            writer.start_soon(database.run)
-            async with anyio.create_task_group() as callers:
-                callers.start_soon(database.write, rule("a"))
-                callers.start_soon(faulty)
-                callers.start_soon(database.write, rule("c"))
-            writer.cancel_scope.cancel()
+        await database.write(("PRAGMA max_page_count = 100", ()))
+        async with anyio.create_task_group() as callers:
+            callers.start_soon(database.write)  # keeps the thread busy, so that the rest share a commit
+            callers.start_soon(database.write, rule("a"))
+            callers.start_soon(faulty)
+            callers.start_soon(database.write, rule("c"))
         assert database.rows("SELECT tool FROM rules WHERE project_root = '/p'") == [("a",), ("c",)]

@@ -18,7 +18,8 @@ from wisp.failures import StorageError
 from wisp.jsontext import Json
 from wisp.records import CallRecord, rfc3339
 from wisp.store.audit_files import GENESIS, AuditFiles, digest, parse
-from wisp.store.database import Change, Database, Page
+from wisp.store.database import Database, Page
+from wisp.store.writer import Change
 
 T = TypeVar("T")
 

@@ -1,7 +1,8 @@
 """The Rules. They are few and are read at every tool call, so a copy stays in memory."""
 
 from wisp.records import Decision, Rule
-from wisp.store.database import Change, Database
+from wisp.store.database import Database
+from wisp.store.writer import Change
 
 
 class Rules:

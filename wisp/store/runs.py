@@ -4,7 +4,8 @@ import json
 
 from wisp import jsontext
 from wisp.records import CallRecord, Content, Run
-from wisp.store.database import Change, Database, Page, Row
+from wisp.store.database import Database, Page, Row
+from wisp.store.writer import Change
 
 _COLUMNS = ", ".join(Run._fields)
 _SAVE = f"""INSERT INTO runs ({_COLUMNS}) VALUES ({", ".join("?" * len(Run._fields))})
@@ -49,7 +50,7 @@ class Runs:
 
     def end_later(self, run: Run, *along: Change) -> None:
         """For an ending that the disk would not take. Reads show it from now on."""
-        if not self._db.owed:
+        if not self._db.behind:
             self._unwritten.clear()
         self._unwritten[run.id] = run
         self._db.owe(save(run), *along)

@@ -3,7 +3,8 @@
 import hashlib
 
 from wisp.records import Session
-from wisp.store.database import Change, Database, Page
+from wisp.store.database import Database, Page
+from wisp.store.writer import Change
 
 _COLUMNS = ", ".join(Session._fields)
 
