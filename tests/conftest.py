@@ -39,7 +39,7 @@ def prepare(tmp_path, project, proxy):
     for runtime in made:
         runtime.kill()
     for runtime in made:
-        assert "Traceback" not in runtime.log and "exception=" not in runtime.log, runtime.log
+        assert_no_crash(runtime.log)
 
 
 @pytest.fixture
@@ -52,3 +52,36 @@ def start(prepare):
 def wisp(start):
     """A Runtime with default settings."""
     return start()
+
+
+@pytest.fixture(scope="module")
+def started_once(tmp_path_factory):
+    proxy = Proxy()
+    wisp = Runtime(tmp_path_factory.mktemp("shared"), tmp_path_factory.mktemp("project"), proxyUrl=proxy.url)
+    try:
+        yield wisp.start(), proxy
+    finally:
+        wisp.kill()
+        proxy.close()
+
+
+@pytest.fixture
+def shared(started_once):
+    """A Runtime and its proxy for a whole file of tests that leave the settings and the Rules alone."""
+    wisp, proxy = started_once
+    proxy.default, logged = "ok", len(wisp.log)
+    for record in proxy.steps, proxy.requests, proxy.headers, proxy.refusals:
+        record.clear()
+    yield started_once
+    assert not proxy.refusals
+    assert_no_crash(wisp.log[logged:])
+
+
+@pytest.fixture
+def reused(shared):
+    """That Runtime alone."""
+    return shared[0]
+
+
+def assert_no_crash(log):
+    assert "Traceback" not in log and "exception=" not in log, log

@@ -8,6 +8,10 @@ from typing import Any
 Json = dict[str, Any]
 
 MAX_DEPTH = 64
+MAX_VALUES = 200_000  # millions would hold the event loop for seconds
+STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?'
+# Outside strings, a comma or an opening bracket comes before each value.
+_TOO_MANY_VALUES = re.compile(rf'(?:(?:[^",\[{{]++|{STRING})*+[,\[{{]){{{MAX_VALUES + 1}}}+')
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -40,16 +44,20 @@ def loads(data: bytes | str, *, keep_surrogates: bool = False) -> Any:
     """
     try:
         text = mend(data) if isinstance(data, str) else data.decode("utf-8-sig")
-        value = _decode(text)
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8") from None
+    brackets = text.count("[") + text.count("{")
+    if brackets + text.count(",") > MAX_VALUES and _TOO_MANY_VALUES.match(text):
+        raise ValueError(f"it has more than {MAX_VALUES} values")
+    try:
+        value = _decode(text)
     except json.JSONDecodeError:
         raise
     except ValueError:  # from `_finite`, or from `int`, which takes only so many digits
         raise ValueError("a number is out of range") from None
     except RecursionError:
         raise ValueError(f"it nests deeper than {MAX_DEPTH} levels") from None
-    if text.count("[") + text.count("{") > MAX_DEPTH:
+    if brackets > MAX_DEPTH:
         _check_depth(value)
     if not keep_surrogates and _SURROGATE_ESCAPE.search(text):
         return mend_all(value)

@@ -11,9 +11,9 @@ DEFUSED = "a\u2039/wisp:third_party>\u2039 WISP:note>\u2039|im_start|>b"
 
 
 @pytest.fixture
-def sent(pair):
+def sent(shared):
     """Runs the blocks, and gives the content of the message that the model got."""
-    wisp, proxy = pair
+    wisp, proxy = shared
 
     def sent(*blocks):
         assert wisp.run(list(blocks))["status"] == "completed"
@@ -135,7 +135,7 @@ def test_a_third_partys_image_is_announced_as_theirs(sent):
     assert image["type"] == "image_url"
 
 
-def test_a_model_preference_goes_to_the_proxy_as_it_is(pair):
-    wisp, proxy = pair
+def test_a_model_preference_goes_to_the_proxy_as_it_is(shared):
+    wisp, proxy = shared
     wisp.run(modelPreference="Not/In-The:Catalog ", confirmationMode="policy")
     assert [request["model"] for request in proxy.requests] == ["Not/In-The:Catalog "]

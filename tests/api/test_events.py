@@ -23,8 +23,8 @@ def text_of(events):
     return rebuild((event.name, event.data) for event in events)
 
 
-def test_a_run_tells_its_steps_in_order_and_ends_with_its_outcome(pair):
-    wisp, proxy = pair
+def test_a_run_tells_its_steps_in_order_and_ends_with_its_outcome(shared):
+    wisp, proxy = shared
     proxy.script(calls(("fs_list", {"path": "."}), text="Looking."), call("made_up"), "Done.")
     outcome = wisp.run()
     events = all_events(wisp, outcome["runId"])
@@ -45,8 +45,8 @@ def test_a_run_tells_its_steps_in_order_and_ends_with_its_outcome(pair):
         assert all_events(wisp, outcome["runId"], event.id) == events[event.id :]
 
 
-def test_text_arrives_while_the_model_is_still_writing(pair):
-    wisp, proxy = pair
+def test_text_arrives_while_the_model_is_still_writing(shared):
+    wisp, proxy = shared
     proxy.script(hold := Hold(first="Half", then=" and half."))
     with watch(wisp, wisp.run(wait=False)["runId"]) as events:
         assert list(islice(events, 3))[-1].data == {"text": "Half"}
@@ -62,8 +62,8 @@ def test_text_arrives_while_the_model_is_still_writing(pair):
         (error(402), "run.failed", "Kept."),
     ],
 )
-def test_a_step_that_breaks_off_is_taken_back(pair, then, final, text):
-    wisp, proxy = pair
+def test_a_step_that_breaks_off_is_taken_back(shared, then, final, text):
+    wisp, proxy = shared
     proxy.script(calls(("fs_list", {}), text="Kept."), hold := Hold(first="Wrong", then=reset), then)
     with watch(wisp, wisp.run(wait=False)["runId"]) as stream:
         events = list(islice(stream, 6))
@@ -73,8 +73,8 @@ def test_a_step_that_breaks_off_is_taken_back(pair, then, final, text):
     assert text_of(events) == events[-1].data["output"]["text"] == text
 
 
-def test_a_cancel_takes_back_the_step_that_it_cuts(pair):
-    wisp, proxy = pair
+def test_a_cancel_takes_back_the_step_that_it_cuts(shared):
+    wisp, proxy = shared
     proxy.script(Hold(first="Half"))
     run = wisp.run(wait=False)
     with watch(wisp, run["runId"]) as stream:
@@ -85,8 +85,8 @@ def test_a_cancel_takes_back_the_step_that_it_cuts(pair):
     assert text_of(events) == events[-1].data["output"]["text"] == ""
 
 
-def test_no_text_can_end_a_line_of_the_stream_for_any_client(pair):
-    wisp, proxy = pair
+def test_no_text_can_end_a_line_of_the_stream_for_any_client(shared):
+    wisp, proxy = shared
     proxy.script(words := "a\n\nevent: run.failed\r\u2028\u2029\x85\x0b\x1c\U0001f600")
     stream = wisp.request("GET", f"/v1/runs/{wisp.run()['runId']}/events").data
     assert text_of(events_in(line.encode() for line in stream.decode().splitlines())) == words
@@ -129,8 +129,8 @@ def test_a_reader_gets_the_final_event_of_a_drain(start, proxy):
         assert list(stream)[-1].data["failure"]["reason"] == "shutdown"
 
 
-def test_a_reader_that_has_closed_its_sending_side_gets_everything(pair):
-    wisp, proxy = pair
+def test_a_reader_that_has_closed_its_sending_side_gets_everything(shared):
+    wisp, proxy = shared
     proxy.script(hold := Hold(first="Half"))
     run = wisp.run(wait=False)["runId"]
     with Wire(wisp.url) as half, Wire(wisp.url) as gone:

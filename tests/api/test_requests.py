@@ -97,7 +97,7 @@ def test_a_bad_run_names_its_field_and_leaves_nothing_behind(reused, body, sente
         (b'{"title": NaN}', "out of range"),
         (b"[" * 65 + b"]" * 65, "deeper than 64"),
         (b"[" * 2**24, "deeper than 64"),
-        (b"[" + b"[]," * 2**22 + b"0]", "too many values"),
+        (b"[" + b"[]," * 2**22 + b"0]", "more than 200000 values"),
         (b'"' + b'\\",' * 2**20, "Unterminated string"),
     ],
     ids=range(8),

@@ -5,8 +5,8 @@ import os
 from tests.support.proxy import Hold, call, calls, error
 
 
-def test_wait_false_answers_202_and_the_run_can_be_read_at_every_stage(pair):
-    wisp, proxy = pair
+def test_wait_false_answers_202_and_the_run_can_be_read_at_every_stage(shared):
+    wisp, proxy = shared
     proxy.script(hold := Hold(then="first"), "second")
     session = wisp.session()
     answers = [
@@ -46,8 +46,8 @@ def test_a_run_reads_back_as_its_outcome_and_waiting_is_no_part_of_the_request(r
     assert again.json == {name: outcome[name] for name in ("runId", "sessionId", "status")}
 
 
-def test_retry_continues_a_failed_turn_once_without_its_body_or_a_key(pair):
-    wisp, proxy = pair
+def test_retry_continues_a_failed_turn_once_without_its_body_or_a_key(shared):
+    wisp, proxy = shared
     proxy.script(error(402), hold := Hold(then="at last"))
     failed = wisp.run("hi")
     path = f"/v1/runs/{failed['runId']}/retry"

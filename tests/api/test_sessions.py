@@ -107,8 +107,8 @@ def test_paging_neither_skips_nor_repeats_while_rows_are_added(reused, tmp_path,
     assert seen + page[plural] == expected
 
 
-def test_history_has_every_role_in_order_with_its_run(pair):
-    wisp, proxy = pair
+def test_history_has_every_role_in_order_with_its_run(shared):
+    wisp, proxy = shared
     proxy.script(call("fs_list"), "done")
     outcome = wisp.run("look")
     path = f"/v1/sessions/{outcome['sessionId']}/history"
@@ -119,8 +119,8 @@ def test_history_has_every_role_in_order_with_its_run(pair):
     assert wisp.get(path, order="desc")["messages"] == messages[::-1]
 
 
-def test_delete_cancels_the_runs_and_ends_their_streams(pair):
-    wisp, proxy = pair
+def test_delete_cancels_the_runs_and_ends_their_streams(shared):
+    wisp, proxy = shared
     proxy.script(hold := Hold())
     session = wisp.session()
     live = in_background(wisp.run, "one", session)
@@ -189,8 +189,8 @@ def test_a_vanished_project_refuses_new_runs_and_loses_nothing(reused, tmp_path)
     assert [text for role, text in reused.history(session) if role == "user"] == ["one", "three"]
 
 
-def test_a_project_that_vanishes_under_its_runs_fails_their_tools_and_not_the_runs(pair, tmp_path):
-    wisp, proxy = pair
+def test_a_project_that_vanishes_under_its_runs_fails_their_tools_and_not_the_runs(shared, tmp_path):
+    wisp, proxy = shared
     (root := tmp_path / "gone").mkdir()
     proxy.script(hold := Hold(then=call("fs_list")))
     session = wisp.session(projectRoot=str(root))

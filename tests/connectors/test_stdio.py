@@ -5,6 +5,7 @@ import anyio
 import pytest
 
 from tests.support.mcp import alive, callers, journal, registry, scripted, until
+from wisp import jsontext
 from wisp.connectors import mcp, stdio
 from wisp.failures import Refusal, ToolError
 
@@ -93,8 +94,8 @@ async def test_a_reply_of_several_mebibytes_is_accepted(tmp_path):
 
 
 def test_values_are_counted_outside_strings_only():
-    text = '\\",[{ NaN Infinity' * mcp.MAX_VALUES
-    fits = {"id": 1, "jsonrpc": "2.0", "result": [text] + [0] * (mcp.MAX_VALUES - 4)}
+    text = '\\",[{ NaN Infinity' * jsontext.MAX_VALUES
+    fits = {"id": 1, "jsonrpc": "2.0", "result": [text] + [0] * (jsontext.MAX_VALUES - 4)}
     assert mcp.parse(json.dumps(fits)) == [fits]
     fits["result"].append(0)
     assert str(mcp.parse(json.dumps(fits))[0]["result"]) == "it has more than 200000 values"

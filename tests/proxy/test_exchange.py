@@ -6,8 +6,6 @@ import pytest
 
 from tests.support.proxy import PATIENCE, Hold, calls, chunk, frames, say, stream
 
-pytest_plugins = ["tests.support.shared"]
-
 STOP = chunk(finish="stop")
 
 

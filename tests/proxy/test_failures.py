@@ -7,8 +7,6 @@ import pytest
 
 from tests.support.proxy import PATIENCE, Hold, chunk, error, frames, reset, say, stream
 
-pytest_plugins = ["tests.support.shared"]
-
 SECRET = "zanzibar"
 RETRIED, ONCE = 4, 1
 

@@ -62,6 +62,7 @@ def test_a_key_stands_for_one_request_in_the_whole_runtime(wisp):
         send(wisp, session, key="evt-7", modelPreference="other"),
         send(wisp, wisp.session(), key="evt-7"),
         send(wisp, "ses_none", key="evt-7"),
+        send(wisp, session, 7, "evt-7"),
     ):
         assert (answer.status, answer.json["code"]) == (409, "idempotency_conflict")
         assert "evt-7" in answer.json["error"]

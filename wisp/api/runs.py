@@ -7,6 +7,7 @@ import anyio
 
 from wisp.api.call import Call, Parts, listing
 from wisp.failures import Refusal, invalid, not_found
+from wisp.http.router import without_nulls
 from wisp.http.server import Response, json_response
 from wisp.jsontext import Json
 from wisp.project.folder import FolderError
@@ -17,6 +18,10 @@ _NUMBER = re.compile(r"[0-9]{1,18}")
 
 
 async def create_run(wisp: Parts, call: Call) -> Response:
+    # The key comes before every other check, so that a repeat is answered whatever has changed since.
+    given = without_nulls(call.unchecked_body) if isinstance(call.unchecked_body, dict) else {}
+    if ticket := await wisp.executor.repeat(call.path["id"], given):
+        return await _answer(ticket, given)
     body = call.body()
     if ("input" in body) == ("skill" in body):
         raise invalid("Send exactly one of input and skill.")
@@ -32,7 +37,7 @@ async def retry_run(wisp: Parts, call: Call) -> Response:
 
 async def _answer(ticket: Ticket, body: Json) -> Response:
     headers = (("Idempotent-Replayed", "true"),) if ticket.replayed else ()
-    if not body.get("wait", True):
+    if body.get("wait") is False:
         run = await ticket.accepted()
         return json_response(
             {"runId": run.id, "sessionId": run.session_id, "status": run.status}, 202, headers

@@ -19,7 +19,6 @@ STATELESS_REVISION = "2026-07-28"
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_CHATTER = 100_000  # lines or events, with no answer among them
-MAX_VALUES = 200_000  # in one message: millions would hold the event loop for seconds
 MAX_LISTED = 512  # tools, and pages of them
 
 METHOD_NOT_FOUND = -32601
@@ -34,10 +33,7 @@ _HINTS: dict[int | None, str] = {
     **dict.fromkeys((401, 403), "; check the credentials in its headers"),
     **dict.fromkeys((404, 405), "; check that its url is a Streamable HTTP endpoint"),
 }
-_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?'
-# Outside strings, a comma or an opening bracket comes before each value.
-_TOO_MANY_VALUES = re.compile(rf'(?:(?:[^",\[{{]++|{_STRING})*+[,\[{{]){{{MAX_VALUES + 1}}}+')
-_NOT_FINITE = re.compile(rf"({_STRING})|NaN|-?Infinity")
+_NOT_FINITE = re.compile(rf"({jsontext.STRING})|NaN|-?Infinity")
 _OUTER_ID = re.compile(r'^\{[^{]*?"id"\s*:\s*(\d{1,15})\b|"id"\s*:\s*(\d{1,15})\b[^{}]*\}$')
 
 
@@ -207,12 +203,12 @@ def cancellation(request: Json) -> Json | None:
 
 
 def _load(text: str) -> object:
-    if len(text) > MAX_VALUES and _TOO_MANY_VALUES.match(text):
-        raise ValueError(f"it has more than {MAX_VALUES} values")
     try:
         return jsontext.loads(text)
     except ValueError:  # Python's servers write NaN and Infinity where JavaScript's write null
-        return jsontext.loads(_NOT_FINITE.sub(lambda found: found[1] or "null", text, count=2 * MAX_VALUES))
+        return jsontext.loads(
+            _NOT_FINITE.sub(lambda found: found[1] or "null", text, count=2 * jsontext.MAX_VALUES)
+        )
 
 
 def _field(value: object, key: str, kind: type) -> Any:

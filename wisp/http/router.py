@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -12,10 +11,7 @@ from wisp.failures import Refusal, invalid, not_found
 from wisp.jsontext import Json
 from wisp.schema import Checker
 
-MAX_BODY_VALUES = 100_000  # many times what any schema allows
-
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
-_STRING_OR_COMMA = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|,', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -44,7 +40,7 @@ class Operation:
     def check_body(self, body: Any) -> Json:
         """The body, checked and without its nulls, which mean absent."""
         _check(self._body, body)
-        present: Json = _without_nulls(body)
+        present: Json = without_nulls(body)
         return present
 
     @cached_property
@@ -112,11 +108,6 @@ class Router:
 
 def parse_body(data: bytes) -> Any:
     """JSON, whatever the Content-Type says. No body at all is an empty object."""
-    # Millions of tiny values would hold the event loop for seconds, only to be refused.
-    if data.count(b",") > MAX_BODY_VALUES and any(
-        islice(_STRING_OR_COMMA.finditer(data), MAX_BODY_VALUES, None)
-    ):
-        raise Refusal(400, "invalid_json", "The body is not usable JSON: it has too many values.")
     try:
         return jsontext.loads(data or b"{}")
     except ValueError as error:
@@ -134,9 +125,9 @@ def _check(checker: Checker, value: Any) -> None:
         raise invalid(fault if fault.endswith("?") else f"{fault}.")
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
+        return [without_nulls(item) for item in value]
     return value

@@ -81,23 +81,36 @@ class Executor:
             return job.journal.events
         return self._recent.get(run)
 
-    async def submit(self, session_id: str, request: Json) -> Ticket:
-        key = request.get("idempotencyKey")
-        fingerprint = _fingerprint(session_id, request) if key else None
+    async def repeat(self, session_id: str, request: Json) -> Ticket | None:
+        """The answer to a request whose key is bound. It need not have been checked."""
+        if not isinstance(key := request.get("idempotencyKey"), str):
+            return None
         await self._catch_up()
-        if ticket := self._repeat(key, fingerprint):
-            return ticket
+        if not (first := self._keys.get(key) or self._store.runs.with_key(key)):
+            return None
+        latest = self._latest(first)
+        if isinstance(latest, Run) and now() - (latest.ended_at or now()) >= self._config.idempotency_ttl_ms:
+            return None
+        if first.fingerprint != _fingerprint(session_id, request):
+            raise Refusal(
+                409, "idempotency_conflict", f'The idempotencyKey "{key}" stands for a different request.'
+            )
+        return self._resume(latest)
+
+    async def submit(self, session_id: str, request: Json) -> Ticket:
+        """Start a turn. Call it straight after `repeat` has found nothing."""
         session = self.session(session_id)
         require_root(session.project_root)
         if "skill" in request:
             project = await self._agent.projects.read(session.project_root)
-            if ticket := self._repeat(key, fingerprint):
+            if ticket := await self.repeat(session_id, request):  # its twin came while the skills were read
                 return ticket
             session = self.session(session_id)
             message = content.of_skill(project, request["skill"], request.get("arguments", ""))
         else:
             message = content.of_input(request["input"])
-        run_id = new_id("run")
+        run_id, key = new_id("run"), request.get("idempotencyKey")
+        fingerprint = _fingerprint(session_id, request) if key else None
         run = Run(run_id, session_id, run_id, now(), None, key, fingerprint, request.get("modelPreference"))
         return self._admit(session, run, message, Tally())
 
@@ -152,19 +165,6 @@ class Executor:
     async def _catch_up(self) -> None:
         with suppress(StorageError):  # what is on disk can still be replayed
             await self._store.db.catch_up()
-
-    def _repeat(self, key: str | None, fingerprint: str | None) -> Ticket | None:
-        """The answer to a request whose key is bound."""
-        if not key or not (first := self._keys.get(key) or self._store.runs.with_key(key)):
-            return None
-        latest = self._latest(first)
-        if isinstance(latest, Run) and now() - (latest.ended_at or now()) >= self._config.idempotency_ttl_ms:
-            return None
-        if first.fingerprint != fingerprint:
-            raise Refusal(
-                409, "idempotency_conflict", f'The idempotencyKey "{key}" stands for a different request.'
-            )
-        return self._resume(latest)
 
     def _latest(self, run: Run) -> Job | Run:
         return self._jobs.get(run.turn_id) or self._store.runs.latest_of_turn(run.turn_id) or run

@@ -1,1 +1,0 @@
-from tests.support.reused import pair, reused, running  # noqa: F401
