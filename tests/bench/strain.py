@@ -37,7 +37,7 @@ def status_field(pid, name):
 
 
 def fill(home, sessions, audit_rows):
-    """Grow a home by copying its one Session, Run and audit row. Making them all for real would take an hour."""
+    """Grow a home by copying its one Session, Run and audit row, since real ones would take an hour."""
     with closing(sqlite3.connect(home / "wisp.db")) as db, db:
         (session,) = db.execute("SELECT session_id FROM audit").fetchone()
         copies = f"WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {sessions})"

@@ -15,7 +15,7 @@ from wisp.cli.watch import Spinner, show_live
 
 MAX_INPUT_BYTES = 23 * 2**20  # base64 makes this just under the Runtime's limit on a body
 _WARNINGS = {
-    "connector_unavailable": "The Connector {0} is down, so the Run lacked its tools: see `wisp connectors show {0}`.",
+    "connector_unavailable": "The Connector {0} was down: see `wisp connectors show {0}`.",
     "tools_omitted": "The Connector {0} has more tools than fit: deny those that the agent does not need.",
     "history_withheld": "The proxy refused the {0} of earlier turns, so the Run went without them.",
     "instructions_unreadable": "{} could not be read, so the Run had no instructions: is it a UTF-8 file?",
