@@ -48,7 +48,7 @@ def loads(data: bytes | str, *, keep_surrogates: bool = False) -> Any:
         raise ValueError("it is not UTF-8") from None
     brackets = text.count("[") + text.count("{")
     if brackets + text.count(",") > MAX_VALUES and _TOO_MANY_VALUES.match(text):
-        raise ValueError(f"it has more than {MAX_VALUES} values")
+        raise ValueError(f"it has more than {MAX_VALUES} values, or nests deeper than {MAX_DEPTH} levels")
     try:
         value = _decode(text)
     except json.JSONDecodeError:
