@@ -289,4 +289,4 @@ def test_an_endless_answer_is_given_up(start, again):
     with pytest.raises(ProxyError) as caught:
         for _ in range(MAX_ANSWER_CHARS // len(FILLER) + 1):
             answer.feed(again)
-    assert caught.value.reason == "server_error"
+    assert caught.value.reason == "server_error" and not caught.value.passing

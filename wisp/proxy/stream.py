@@ -1,5 +1,6 @@
 """A chat completion's bytes in, the model's reply out. No I/O."""
 
+import math
 from collections.abc import Sequence
 from io import StringIO
 from typing import Any, NamedTuple
@@ -61,7 +62,7 @@ class Assembler:
         except (ValueError, TypeError, AttributeError, LookupError):
             raise ProxyError(Reason.SERVER_ERROR, "its answer cannot be read") from None
         if self._produced + len(self._whole) > MAX_ANSWER_CHARS:
-            raise ProxyError(Reason.SERVER_ERROR, "its answer is too large")
+            raise ProxyError(Reason.SERVER_ERROR, "its answer is too large", wait=math.inf)  # no retry
         return self._speech.take(self.done)
 
     def reply(self) -> Reply:
