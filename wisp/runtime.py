@@ -1,4 +1,4 @@
-"""Builds every part of the Runtime, serves, and drains: the only place that wires things together."""
+"""Builds and connects every part of the Runtime, serves, and drains."""
 
 import gc
 import json
@@ -6,8 +6,8 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import AsyncIterator
-from contextlib import aclosing, closing, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, closing, contextmanager, suppress
 
 import anyio
 from anyio.abc import TaskGroup
@@ -40,7 +40,7 @@ async def serve(config: Config, kind: str) -> None:
     """Serve until told to stop. The caller holds the home."""
     _allow_descriptors()
     client, store = Client(), Store(config.wisp_home)
-    with closing(store.db), anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+    with closing(store.db), _stop_signals() as signals:
         async with aclosing(client), anyio.create_task_group() as tasks:
             wisp = _build(config, kind, client, store, tasks)
             await recover(store)
@@ -60,6 +60,17 @@ async def serve(config: Config, kind: str) -> None:
         with suppress(StorageError):
             await store.db.write()
     log.info("runtime.stopped")
+
+
+@contextmanager
+def _stop_signals() -> Iterator[AsyncIterator[signal.Signals]]:
+    numbers = signal.SIGTERM, signal.SIGINT
+    try:
+        with anyio.open_signal_receiver(*numbers) as signals:
+            yield signals
+    finally:
+        for number in numbers:  # a late one must not cut short a clean exit
+            signal.signal(number, signal.SIG_IGN)
 
 
 def _build(config: Config, kind: str, client: Client, store: Store, tasks: TaskGroup) -> Parts:

@@ -49,6 +49,15 @@ def test_pipelined_requests_are_answered_in_order_behind_a_run(reused, wire):
     assert wire.answer().json["status"] == "ready"
 
 
+def test_blank_lines_between_requests_are_skipped(wire, body):
+    assert wire.send(post("/v1/sessions", body) + b"\r\n").answer().status == 201
+    assert wire.send(b"\r\n", head("GET", "/v1/health")).answer().status == 200
+
+
+def test_health_ignores_a_probes_query(wire):
+    assert wire.send(head("GET", "/v1/health?t=1")).answer().status == 200
+
+
 def test_a_request_may_arrive_a_byte_at_a_time(wire, body):
     wire.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     assert wire.send(*(bytes([byte]) for byte in post("/v1/sessions", body))).answer().status == 201

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.support.proxy import Hold, call, calls
+from tests.support.proxy import Hold, call, calls, chunk, frames
 from tests.support.runtime import eventually, in_background
 
 
@@ -93,3 +93,18 @@ def test_a_call_cut_off_by_a_crash_is_audited_once_and_never_repeated(start, pro
         {"command": "string"},
     )
     assert wisp.get("/v1/audit/verify")["ok"]
+
+
+def test_signals_that_keep_coming_stop_a_flood_of_text_and_spoil_no_exit(start, proxy):
+    def flood(exchange):
+        exchange.begin()
+        while True:
+            exchange.write(frames(*[chunk({"content": "a"})] * 500))
+
+    wisp = start(shutdownDrainTimeoutMs=600_000)
+    proxy.script(flood)
+    live = in_background(wisp.run)
+    proxy.wait_for_requests(1)
+    eventually(lambda: wisp.process.terminate() or wisp.process.poll() is not None)
+    assert reason(live.result()) == "shutdown"
+    assert wisp.process.returncode == 0 and not (wisp.home / "runtime.lock").exists()

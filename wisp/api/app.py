@@ -30,11 +30,12 @@ class App:
         # A web page can reach loopback by pointing its own name at it, but cannot forge the Host.
         if not _is_local(request.headers.get("host", "localhost")):
             raise Refusal(403, "forbidden_host", "The Host must be a loopback address.")
-        if request.path not in self._router.public_paths and not self._authorised(request):
+        public = request.path in self._router.public_paths
+        if not (public or self._authorised(request)):
             advice = "The bearer token is missing or wrong; runtime.lock has it."
             raise Refusal(401, "unauthorized", advice, ("WWW-Authenticate", "Bearer"))
         operation, path = self._router.match(request.method, request.path)
-        query = operation.parse_query(request.query)
+        query = {} if public else operation.parse_query(request.query)  # probes add cache-busters
         body = parse_body(await request.body()) if operation.takes_body else None
         try:
             return await self._handlers[operation.id](

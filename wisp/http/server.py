@@ -19,6 +19,7 @@ PROGRESS_SECONDS = 30
 IDLE_SECONDS = 300
 LINGER_SECONDS = 5
 
+_BLANK_LINES = b"\r\n"  # some clients end a body with one, and RFC 9112 says to skip it
 _GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream, TimeoutError)
 
 
@@ -89,7 +90,7 @@ class _Connection:
     def __init__(self, stream: tcp.Socket, handler: Handler) -> None:
         self._stream = stream
         self._handler = handler
-        self._http = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
+        self._http = _new_parser()
         self._scope = anyio.CancelScope()
         self._closing = False
         self._busy = False
@@ -105,9 +106,10 @@ class _Connection:
         async with self._stream:
             with self._scope, suppress(*_GONE):
                 while await self._exchange():
-                    self._http.start_next_cycle()
-                    if self._http.trailing_data[0]:  # a long pipeline must not keep others waiting
-                        await anyio.lowlevel.checkpoint()
+                    ahead, self._http = self._http.trailing_data[0].lstrip(_BLANK_LINES), _new_parser()
+                    if ahead:
+                        self._http.receive_data(ahead)
+                        await anyio.lowlevel.checkpoint()  # a long pipeline must not keep others waiting
 
     async def _exchange(self) -> bool:
         """Answer one request, and say whether the connection can carry another."""
@@ -163,7 +165,9 @@ class _Connection:
             while (event := self._http.next_event()) is h11.NEED_DATA:
                 begun = self._busy or bool(self._http.trailing_data[0])
                 patience = PROGRESS_SECONDS if begun else IDLE_SECONDS
-                self._http.receive_data(await self._stream.receive(patience=patience))
+                data = await self._stream.receive(patience=patience)
+                if data := data if begun else data.lstrip(_BLANK_LINES):
+                    self._http.receive_data(data)
         except TimeoutError:
             if not begun:
                 raise _Hangup from None
@@ -220,6 +224,10 @@ class _Connection:
 
 class _Hangup(Exception):
     """The client has gone, or has nothing more to ask."""
+
+
+def _new_parser() -> h11.Connection:
+    return h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
 
 
 def _not_http() -> Refusal:

@@ -6,6 +6,10 @@ MAX_EVENT_BYTES = 32 * 2**20
 KEEP_ALIVE = b": keep-alive\n\n"
 
 
+class EventTooLarge(ValueError):
+    pass
+
+
 @dataclass(frozen=True, slots=True)
 class Event:
     data: str
@@ -39,7 +43,7 @@ class Parser:
         self._id: str | None = None
 
     def feed(self, chunk: bytes) -> list[Event]:
-        """The events that `chunk` completes. Raises ValueError for an event over the limit."""
+        """The events that `chunk` completes. Raises EventTooLarge."""
         if not chunk:
             return []
         if self._after_cr:
@@ -56,7 +60,7 @@ class Parser:
 
     def _check_size(self, size: int) -> None:
         if size > self._limit:
-            raise ValueError("an event is too large")
+            raise EventTooLarge("an event is too large")
 
     def _take(self, line: bytes) -> Event | None:
         if not line:

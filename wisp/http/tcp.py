@@ -36,6 +36,7 @@ class Socket(ByteStream):
         return self._arrived is not None
 
     async def receive(self, max_bytes: int = _READ_BYTES, patience: float | None = None) -> bytes:
+        await anyio.lowlevel.checkpoint_if_cancelled()  # a peer that never pauses could outrun a cancel
         if not self._watching:
             self._loop.add_reader(self._raw.fileno(), self._read)
             self._watching = True

@@ -59,10 +59,14 @@ class Assembler:
         """Take the next bytes, or b"" for the end. Returns what they add to the text."""
         try:
             self._parse(data)
+            if self._produced + len(self._whole) > MAX_ANSWER_CHARS:
+                raise sse.EventTooLarge
+        except sse.EventTooLarge:
+            raise ProxyError(
+                Reason.SERVER_ERROR, "its answer is too large", wait=math.inf
+            ) from None  # no retry
         except (ValueError, TypeError, AttributeError, LookupError):
             raise ProxyError(Reason.SERVER_ERROR, "its answer cannot be read") from None
-        if self._produced + len(self._whole) > MAX_ANSWER_CHARS:
-            raise ProxyError(Reason.SERVER_ERROR, "its answer is too large", wait=math.inf)  # no retry
         return self._speech.take(self.done)
 
     def reply(self) -> Reply:
