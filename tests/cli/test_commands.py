@@ -27,7 +27,25 @@ def test_help_lists_every_command_and_the_version_is_the_packages(user):
     bare = user.cli()
     assert bare.returncode == 2 and all(f"    {name} " in bare.stderr for name in COMMANDS)
     assert "--strict" in user.cli("run", "--help").stdout
-    refused(user.cli("sesions"), 2, "did you mean sessions?")
+    group = user.cli("sessions")
+    assert (group.returncode, group.stdout) == (2, "") and "    delete " in group.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        (["sesions"], "did you mean sessions?"),
+        (["start"], "did you mean up?"),
+        (["What is this?"], "wisp run"),
+        (["up", "--locl", "tiny"], "did you mean --local?"),
+        (["sessions", "list", "--limt=2"], "did you mean --limit?"),
+        (["sessions", "list", "--zzz"], "see `wisp sessions list --help`"),
+        (["runs", "show"], "see `wisp runs show --help`"),
+        (["up", "--url", "http://127.0.0.1:1/v1"], "--proxy"),
+    ],
+)
+def test_a_slip_on_the_command_line_gets_one_line_that_points_the_way(user, words, hint):
+    refused(user.cli(*words), 2, hint)
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,26 @@ def test_up_takes_an_empty_account_to_an_answer_and_stop_waits_for_the_drain(use
     refused(user.cli("stop"), 4, "no Runtime")
 
 
+def test_up_names_every_edit_that_other_flags_need_and_the_edits_work(user, proxy):
+    user.cli("init", "--port", "0")
+    user.configure(localModel="tiny")
+    line = "up", "--proxy", proxy.url, "--model", "scripted"
+    edits = f'"proxyUrl": "{proxy.url}", "model": "scripted"'
+    refused(user.cli(*line), 2, f"set {edits} in it, remove localModel, then run `wisp up`")
+    user.configure(localModel=None, **json.loads(f"{{{edits}}}"))
+    assert user.cli(*line).stdout == READY
+    refused(user.cli("up", "--model", "other"), 2, "in it, run `wisp stop`, then")
+
+
+def test_up_says_when_the_running_runtime_has_not_seen_an_edit(user, proxy):
+    user.cli("up", "--proxy", proxy.url, "--port", "0")
+    assert "has changed" not in user.cli("up").stderr
+    user.configure(logLevel="debug")
+    assert "wisp stop && wisp up" in user.cli("up").stderr
+    user.cli("stop")
+    assert "has changed" not in user.cli("up").stderr
+
+
 def test_up_waits_out_a_draining_runtime_and_starts_another(user, proxy):
     user.cli("init", "--proxy", proxy.url, "--port", "0")
     user.configure(shutdownDrainTimeoutMs=60_000)

@@ -1,4 +1,4 @@
-"""The `wisp` command. It speaks HTTP to the Runtime, like any adapter.
+"""The `wisp` command. It is one more client of the HTTP API.
 
 Cron starts it often, so a command's module is imported only when it is named, and the client commands
 import nothing beyond the standard library.
@@ -9,7 +9,7 @@ import io
 import os
 import sys
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 from wisp import __version__
 from wisp.cli.output import EX_CONFIG, FAILED, USAGE, Exit, note
@@ -38,6 +38,8 @@ COMMANDS = {
     "uninstall": ("service", "remove the shim and the unit, and keep the data"),
     "doctor": ("doctor", "check the whole setup, and say how to fix each fault"),
 }
+# What other tools call them.
+_SYNONYMS = {"start": "up", "down": "stop", "ask": "run", "help": "--help", "version": "--version"}
 _EPILOG = """\
 first steps:
   wisp up --local tiny
@@ -62,15 +64,32 @@ class _Parser(argparse.ArgumentParser):
         common.add_argument("--url", help="the Runtime's address, in place of runtime.lock's (WISP_URL)")
         common.add_argument("--token", help="its token (WISP_TOKEN, which `ps` does not show)")
         common.add_argument("--json", action="store_true", help="print one JSON document")
+        self.set_defaults(parser=self)  # the innermost command's is the one that stays
+
+    def error(self, message: str) -> NoReturn:
+        raise Exit(USAGE, f"{message}; see `{self.prog} --help`")
+
+    def refuse(self, word: str) -> NoReturn:
+        flag = word.partition("=")[0]  # its value may be a secret
+        if near := flag.startswith("--") and _nearest(flag[2:], [o[2:] for o in self._option_string_actions]):
+            raise Exit(USAGE, f"unrecognized argument: {flag}; did you mean --{near}?")
+        self.error(f"unrecognized argument: {flag}")
+
+
+def _nearest(word: str, known: list[str]) -> str | None:
+    from difflib import get_close_matches
+
+    return next(iter(get_close_matches(word, known, 1)), None)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    if argv and argv[0].isalpha() and argv[0] not in COMMANDS:
-        from difflib import get_close_matches
-
-        near = get_close_matches(argv[0], COMMANDS, 1)
-        hint = f"did you mean {near[0]}?" if near else "see `wisp --help`"
-        raise Exit(USAGE, f"{argv[0]} is not a command; {hint}")
+    if argv and argv[0] not in COMMANDS:
+        if argv[0].isalpha():
+            near = _SYNONYMS.get(argv[0]) or _nearest(argv[0], [*COMMANDS])
+            hint = f"did you mean {near}?" if near else "see `wisp --help`"
+            raise Exit(USAGE, f"{argv[0]} is not a command; {hint}")
+        if " " in argv[0] and not argv[0].startswith("-"):
+            raise Exit(USAGE, 'to send a message: wisp run "PROMPT"')
     parser = _Parser(prog="wisp", description="A headless agent runtime.", epilog=_EPILOG)
     parser.add_argument("--version", action="version", version=f"wisp {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
@@ -86,9 +105,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         args.words += stray[:end] + stray[end + 1 :]
         stray = [word for word in stray[:end] if word.startswith("-") and word != "-" and " " not in word]
     if stray:
-        parser.error(f"unrecognized argument: {stray[0].partition('=')[0]}")  # its value may be a secret
+        args.parser.refuse(stray[0])
     if "act" not in args:
-        parser.print_help(sys.stderr)
+        args.parser.print_help(sys.stderr)
         parser.exit(USAGE)
     return args
 

@@ -16,7 +16,7 @@ _MAX_HEADER_BYTES = 65536
 
 
 def define_connectors(parser: ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    actions = parser.add_subparsers(title="actions", metavar="ACTION")
     actions.add_parser("list", help="list the Connectors").set_defaults(act=_list)
 
     def action(name: str, act: object, summary: str) -> ArgumentParser:

@@ -82,12 +82,7 @@ def _config(settings: config.Config) -> Iterator[Check]:
     known = {*map(config.variable, config.KEYS), *_OTHER_VARIABLES}
     for name in sorted(name for name in os.environ.keys() - known if name.startswith("WISP_")):
         yield Check("config", "warn", f"{name} is not a setting, and is ignored.", "Check its spelling.")
-    lock = os.path.join(settings.wisp_home, home.RUNTIME_LOCK)
-    if (
-        exists
-        and home.address(settings.wisp_home)
-        and os.path.getmtime(settings.file) > os.path.getmtime(lock)
-    ):
+    if status.config_has_changed(settings.file, settings.wisp_home):
         yield Check("config", "warn", "It has changed since the Runtime started.", _RESTART)
 
 

@@ -24,7 +24,7 @@ def define_init(parser: ArgumentParser) -> None:
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--proxy", metavar="URL", help="an OpenAI-compatible endpoint, such as http://127.0.0.1:8080/v1"
+        "--proxy", metavar="URL", help="where the model is served, like http://127.0.0.1:8080/v1"
     )
     parser.add_argument("--model", help="the model to ask it for")
     add_local_option(parser)

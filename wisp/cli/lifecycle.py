@@ -37,6 +37,8 @@ def _up(args: Namespace) -> int:
     if not home.owner(location.home) and init.create(args, location):
         note(f"Wrote {location.config_file}.")
     _refuse_other_choices(args, location)
+    if status.config_has_changed(location.config_file, location.home):
+        note("The config has changed since the Runtime started. To apply it: wisp stop && wisp up")
     with Spinner("starting") as spinner:
         _bring_up(args, location.home, spinner)
         with suppress(Exit):  # the report says what is wrong
@@ -52,10 +54,24 @@ def _refuse_other_choices(args: Namespace, location: home.Location) -> None:
     from wisp import config
 
     stored = config.anchor(home.read_config(location.config_file), os.path.dirname(location.config_file))
-    for key, value in init.chosen(args).items():
-        if stored.get(key, config.KEYS[key].get("default")) not in (value, f"{value}/"):
-            fix = f'set "{key}": {json.dumps(value)} in {location.config_file}, or drop the flag'
-            raise Exit(USAGE, f"this home is set up with another {key}: {fix}")
+    wanted = {
+        key: value
+        for key, value in init.chosen(args).items()
+        if stored.get(key, config.KEYS[key].get("default")) not in (value, f"{value}/")
+    }
+    if not wanted:
+        return
+    steps = [f"set {json.dumps(wanted, ensure_ascii=False)[1:-1]} in it"]
+    sources = {"proxyUrl", "localModel"}
+    if sources & wanted.keys():
+        steps += [f"remove {key}" for key in sources - wanted.keys() if stored.get(key)]
+    if home.owner(location.home):
+        steps.append("run `wisp stop`")
+    raise Exit(
+        USAGE,
+        f"the flags disagree with {location.config_file}, which `wisp up` never rewrites:"
+        f" {', '.join(steps)}, then run `wisp up`",
+    )
 
 
 def _start(args: Namespace) -> subprocess.Popen[bytes]:

@@ -8,7 +8,7 @@ from wisp.cli.output import answer, note, table
 
 
 def define_permissions(parser: ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    actions = parser.add_subparsers(title="actions", metavar="ACTION")
 
     get = actions.add_parser("get", help="show the Rules, and each tool's Decision")
     get.add_argument("--project", type=project, metavar="PATH", help="as they apply to this Project")
@@ -31,7 +31,7 @@ def define_permissions(parser: ArgumentParser) -> None:
 
 
 def define_skills(parser: ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    actions = parser.add_subparsers(title="actions", metavar="ACTION")
     listing = actions.add_parser("list", help="list the skills, and report broken ones")
     listing.add_argument(
         "--project", type=project, default=".", metavar="PATH", help="default: the current folder"

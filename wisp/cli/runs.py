@@ -11,7 +11,7 @@ _STATUSES = ("queued", "running", "completed", "failed", "cancelled")
 
 
 def define_runs(parser: ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    actions = parser.add_subparsers(title="actions", metavar="ACTION")
 
     newest = actions.add_parser("list", help="list Runs, newest first")
     newest.add_argument("session", nargs="?", metavar="SESSION", help="only this Session's")

@@ -35,13 +35,14 @@ def add_local_option(parser: ArgumentParser) -> None:
         nargs="?",
         const="Qwen/Qwen3-4B-GGUF:Q4_K_M",
         metavar="MODEL",
-        help="run a model in Wisp: a GGUF file, a Hugging Face repo:quant, or tiny (default %(const)s)",
+        help="run a model in Wisp: tiny, a .gguf file, or repo:quant from Hugging Face (default %(const)s)",
     )
 
 
 def refuse_address(args: Namespace) -> None:
     if args.url or args.token:
-        raise Exit(USAGE, "this command acts on a home: name it with --home, not --url or --token")
+        hint = "; the model's address goes in --proxy" if args.url and "proxy" in args else ""
+        raise Exit(USAGE, f"this command acts on a home: name it with --home, not --url or --token{hint}")
 
 
 def _serve(args: Namespace) -> int:

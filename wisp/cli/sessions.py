@@ -7,7 +7,7 @@ from wisp.cli.output import answer, listing, note, table, to_the_second
 
 
 def define_sessions(parser: ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    actions = parser.add_subparsers(title="actions", metavar="ACTION")
 
     create = actions.add_parser("create", help="find or create a Session, and print its id")
     create.add_argument(

@@ -1,16 +1,18 @@
 """`wisp status` and `wisp models`."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
+from wisp import home
 from wisp.cli.client import Client
 from wisp.cli.output import FAILED, NO_RUNTIME, Exit, answer, note, table
 
 MOVES = {
     "booting": "Wait a little. If it stays so, read the Runtime's log.",
     "login_required": "Log in with `wisp login --manual`.",
-    "proxy_failed": "Check that this host can reach the proxy. The Runtime keeps trying by itself.",
+    "proxy_failed": "Check proxyUrl, and that this host can reach the proxy. The Runtime keeps trying.",
     "attestation_failed": "See `wisp attestation`. Nothing goes to the model until the proxy attests again.",
 }
 _NO_PROXY_MOVE = "Set one in runtime.json and restart. A remote proxy then needs `wisp login --manual`."
@@ -46,6 +48,15 @@ def report(args: Namespace) -> int:
         note(fault)
     note(_NO_PROXY_MOVE if lacks_proxy(fault) else MOVES.get(found["status"], ""))
     return FAILED
+
+
+def config_has_changed(file: str, folder: str) -> bool:
+    """Whether `file` was saved after the Runtime that serves `folder` had started."""
+    try:
+        saved, started = os.path.getmtime(file), os.path.getmtime(os.path.join(folder, home.RUNTIME_LOCK))
+    except OSError:
+        return False
+    return saved > started and bool(home.address(folder))
 
 
 def lacks_proxy(fault: str | None) -> bool:
