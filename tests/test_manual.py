@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 
@@ -83,7 +82,7 @@ def test_the_curl_page_runs(wisp, proxy):
         "A recap.\n",
         "event: run.completed",
         "completed\n204\n",
-        "assistant: Nothing is left.\nincident 4711\n",
+        "assistant: Nothing is left.\nSlow checkout\n",
         '{"name":"fs_write","decision":"allow"}',
         '"tool": "fs_list"',
         "true\nscripted\noff\noff\n",
@@ -155,10 +154,12 @@ def test_the_deploying_page_runs(shell, user, proxy):  # noqa: F811
     assert "You watch the job queue" in proxy.messages[0]["content"]
 
 
-@pytest.mark.parametrize("page", ["adapters", "curl", "deploying", "reference", "sidecar"])
+@pytest.mark.parametrize(
+    "page", [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/**/*.md"))], ids=lambda page: page.stem
+)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (CHECKOUT / f"docs/{page}.md").read_text()):
-        path = Path(CHECKOUT, "docs", target or f"{page}.md")
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)

@@ -140,7 +140,7 @@ def hold(home: str, kind: str) -> Iterator[None]:
             if rival := owner(home):  # who has the lock shared, for an instant, is no rival
                 raise ConfigError(
                     f"{home} is already served by another Runtime (kind {rival['kind']}, pid {rival['pid']}):"
-                    " stop it, or give this one its own WISP_HOME"
+                    " stop that one, or choose another WISP_HOME"
                 )
         os.pwrite(lock, json.dumps({"kind": kind, "pid": os.getpid()}).ljust(_NAME_BYTES).encode(), 0)
         try:

@@ -49,7 +49,7 @@ def test_the_cron_line_runs_as_written_and_a_second_fire_meets_the_first_run(use
     user.cli("install")
     (date := user.folder / "programs/date").write_text('#!/bin/sh\nexec /bin/date -d @0 "$@"')
     date.chmod(0o755)
-    line = r"""~/.wisp/bin/wisp run "check the queue and report anything stuck" --key "queue-check:$(date -u +\%Y-\%m-\%dT\%H:\%M)" """  # noqa: E501
+    line = r"""~/.wisp/bin/wisp run "Which jobs are stuck?" --key "stuck-jobs:$(date -u +\%Y-\%m-\%dT\%H:\%M)" """  # noqa: E501
     for _ in range(2):
         fire = bare(
             user, "/bin/sh", "-c", line.replace(r"\%", "%"), HOME=str(user.folder), PATH=str(date.parent)

@@ -59,7 +59,7 @@ async def _summarise_before(cut: int, context: Context, budget: int, summarise: 
 def _choose_cut(messages: Sequence[Message], before: list[int], latest_step: int, keep: int) -> int:
     """The earliest message from which the rest fits in `keep`.
 
-    It opens a turn, or a step of the live turn, so a call is never parted from its result.
+    It opens a turn, or a step of the live turn, so calls and their results stay on one side.
     """
     cut, in_live_turn = latest_step, True
     for index in range(latest_step, -1, -1):

@@ -6,7 +6,7 @@ from wisp.records import Decision, Rule
 
 
 def decide(rules: Iterable[Rule], tool: str, project_root: str | None) -> Decision:
-    """Any `deny` wins; then a Project's Rule, then an exact name, then the longer prefix."""
+    """Any `deny` wins. Failing that the narrowest Rule does: by Project first, and next by name."""
     matching = [
         rule for rule in rules if rule.project_root in (None, project_root) and _covers(rule.tool, tool)
     ]

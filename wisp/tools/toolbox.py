@@ -101,7 +101,7 @@ class Toolbox:
         return decide(self._store.rules.all, tool.name, self._project.folder.root)
 
     def _prepare(self, call: ToolCall) -> Attempt:
-        # A name that the model made up could carry content, so only declared names are recorded.
+        # Only declared names are recorded, since an invented one might quote the conversation.
         record = CallRecord(self._run.session_id, self._run.id, now(), "unknown", {}, Decision.DENY)
         if (tool := self._tools.get(call.name)) is None:
             return Attempt(

@@ -119,7 +119,7 @@ class Attestor:
             raise ProxyError(silence.reason, silence.detail)
 
     async def _check_model(self, model: str, route: Route) -> None:
-        """A gateway also forwards to providers outside any enclave; its list says for which models."""
+        """Some of a gateway's models run in no enclave, and its list tells them apart."""
         if self._verifiable is None:
             try:
                 body = await self.guard(partial(exchange.fetch, self._client, report.MODEL_LIST), None, route)
