@@ -18,7 +18,7 @@ from tests.support.wire import rebuild
 
 need(
     all(map(find_spec, ["httpx_sse", "openapi_python_client", "prometheus_client"])),
-    "install the extra `test`",
+    "install the extra `counterparts`",
 )
 
 import httpx  # noqa: E402

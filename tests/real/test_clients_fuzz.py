@@ -8,7 +8,7 @@ from tests.support.counterparts import need
 from tests.support.proxy import call
 from tests.support.runtime import TOKEN
 
-need(find_spec("schemathesis"), "install the extra `test`")
+need(find_spec("schemathesis"), "install the extra `counterparts`")
 
 # These start a program or reach another host. With no Connector, the other Connector routes start nothing.
 LEFT_OUT = ["add_connector", "start_login", "complete_login", "refresh_attestation", "run_doctor"]
