@@ -1,6 +1,5 @@
 """Builds and connects every part of the Runtime, serves, and drains."""
 
-import gc
 import json
 import os
 import resource
@@ -100,7 +99,6 @@ async def _answer_until(
     async with anyio.create_task_group() as connections:
         connections.start_soon(server.serve, listener)
         _announce(wisp.config, wisp.kind, listener)
-        gc.freeze()  # what start-up built lives for ever, so no collection need look at it
         await stop.wait()
         log.info("runtime.draining", running=executor.running, queued=executor.queued)
         server.close()

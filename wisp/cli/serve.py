@@ -1,5 +1,6 @@
 """`wisp serve`."""
 
+import gc
 import os
 import signal
 import sys
@@ -52,9 +53,13 @@ def _serve(args: Namespace) -> int:
 
     install.leave_checkout()
 
+    gc.disable()  # what the imports build lives for ever, so no collection need ever look at it
     import anyio
 
     from wisp import config, home, log, runtime
+
+    gc.freeze()
+    gc.enable()
 
     port = 0 if args.sidecar and args.port is None else args.port
     flags = {

@@ -1,4 +1,8 @@
-"""An HTTP/1.1 server: it reads requests within limits, and gives each to one handler."""
+"""An HTTP/1.1 server: it reads requests within limits, and gives each to one handler.
+
+h11 parses every request. Responses are written directly: their headers are all our own constants, and
+having h11 check them again cost a tenth of a Run's CPU time.
+"""
 
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -96,6 +100,7 @@ class _Connection:
         self._busy = False
         self._declared_length = 0
         self._head_only = False
+        self._last = False  # the request in hand is the connection's last
 
     def close_when_idle(self) -> None:
         self._closing = True
@@ -126,11 +131,12 @@ class _Connection:
             log.error("http.handler_failed", error)
             response = error_response(Refusal(500, "internal", "The Runtime failed; its log has more."))
         unread = request is None or self._skip_body()
-        await self._respond(response, unread)
+        self._last |= unread
+        await self._respond(response)
         self._busy = False
         if unread and not self._closing:
             await self._linger()
-        return self._http.our_state is h11.DONE and not self._closing
+        return not (self._last or self._closing)
 
     async def _read_head(self) -> Request:
         head = await self._next_event()
@@ -142,6 +148,7 @@ class _Connection:
         headers = {name.decode().lower(): value.decode("latin-1") for name, value in fields}
         if "content-length" in headers and "transfer-encoding" in headers:
             raise _not_http()  # a relay in front of us might take the other one for the request's end
+        self._last = head.http_version < b"1.1" or "close" in headers.get("connection", "").lower()
         self._declared_length = int(headers.get("content-length", 0))
         path, _, query = head.target.decode("latin-1").partition("?")
         return Request(head.method.decode(), path, query, headers, self._read_body)
@@ -149,9 +156,8 @@ class _Connection:
     async def _read_body(self) -> bytes:
         too_large = self._declared_length > MAX_BODY_BYTES
         if self._http.they_are_waiting_for_100_continue and not too_large:
-            go_on = h11.InformationalResponse(status_code=100, headers=[], reason="Continue")
             with suppress(*_GONE):  # the next read finds that out too
-                await self._send(self._encode(go_on))
+                await self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
         body = bytearray()
         while not too_large:
             if not isinstance(event := await self._next_event(), h11.Data):
@@ -189,27 +195,29 @@ class _Connection:
                 pass
         return self._http.their_state in (h11.SEND_BODY, h11.ERROR)
 
-    async def _respond(self, response: Response, close: bool) -> None:
+    async def _respond(self, response: Response) -> None:
         status, body, headers = response.status, response.body, list(response.headers)
+        chunked = not isinstance(body, bytes) and (self._http.their_http_version or b"") >= b"1.1"
         if status != 204:
             headers.append(("Content-Type", response.content_type))
             if isinstance(body, bytes):
                 headers.append(("Content-Length", str(len(body))))
-        if close or self._closing:
+        if chunked:
+            headers.append(("Transfer-Encoding", "chunked"))
+        if self._last or self._closing:
             headers.append(("Connection", "close"))
-        head = h11.Response(status_code=status, headers=headers, reason=HTTPStatus(status).phrase)
+        fields = "".join([f"{name}: {value}\r\n" for name, value in headers])
+        head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{fields}\r\n".encode("ascii")
         if self._head_only:
-            await self._send(self._encode(head, h11.EndOfMessage()))
+            await self._send(head)
         elif isinstance(body, bytes):
-            await self._send(self._encode(head, h11.Data(body), h11.EndOfMessage()))
+            await self._send(head + body)
         else:
-            await self._send(self._encode(head))
+            await self._send(head)
             async for piece in body:
-                await self._send(self._encode(h11.Data(piece)))
-            await self._send(self._encode(h11.EndOfMessage()))
-
-    def _encode(self, *events: h11.Event) -> bytes:
-        return b"".join([self._http.send(event) or b"" for event in events])
+                if piece:
+                    await self._send(b"%x\r\n%s\r\n" % (len(piece), piece) if chunked else piece)
+            await self._send(b"0\r\n\r\n" if chunked else b"")
 
     async def _send(self, data: bytes) -> None:
         await self._stream.send(data, PROGRESS_SECONDS)
