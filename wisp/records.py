@@ -36,6 +36,14 @@ class State(StrEnum):
     ATTESTATION_FAILED = "attestation_failed"
 
 
+class Verdict(StrEnum):
+    PENDING = "pending"
+    VERIFIED = "verified"
+    GRACED = "graced"
+    UNREACHABLE = "unreachable"
+    REJECTED = "rejected"
+
+
 class Status(StrEnum):
     QUEUED = "queued"
     RUNNING = "running"

@@ -1,8 +1,7 @@
 """What a handler is given, and the shape of a listing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from wisp.config import Config
 from wisp.connectors.registry import Connectors
@@ -19,8 +18,7 @@ from wisp.tools.supply import Supply
 from wisp.update import Updates
 
 
-@dataclass(frozen=True)
-class Parts:
+class Parts(NamedTuple):
     """The parts of the Runtime that handlers work with."""
 
     config: Config
@@ -36,8 +34,7 @@ class Parts:
     updates: Updates
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(NamedTuple):
     operation: Operation
     path: dict[str, str]
     query: Json

@@ -7,8 +7,7 @@ from wisp.api import attestation
 from wisp.api.call import Call, Parts, listing_by
 from wisp.http.server import Response, json_response
 from wisp.jsontext import Json
-from wisp.proxy.attestation.gate import Verdict
-from wisp.records import State
+from wisp.records import State, Verdict
 
 _VERDICTS = ("off", *Verdict)
 

@@ -7,8 +7,8 @@ having h11 check them again cost a tenth of a Run's CPU time.
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from http import HTTPStatus
+from typing import NamedTuple
 
 import anyio
 import h11
@@ -27,8 +27,7 @@ _BLANK_LINES = b"\r\n"  # some clients end a body with one, and RFC 9112 says to
 _GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream, TimeoutError)
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(NamedTuple):
     """Header names are in lower case. No byte of the body is read until `body()` is awaited."""
 
     method: str
@@ -38,8 +37,7 @@ class Request:
     body: Callable[[], Awaitable[bytes]]
 
 
-@dataclass(frozen=True, slots=True)
-class Response:
+class Response(NamedTuple):
     status: int
     body: bytes | AsyncIterator[bytes] = b""
     content_type: str = "application/json"

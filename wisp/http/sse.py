@@ -1,6 +1,6 @@
 """Server-sent events, without I/O."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 MAX_EVENT_BYTES = 32 * 2**20
 KEEP_ALIVE = b": keep-alive\n\n"
@@ -10,8 +10,7 @@ class EventTooLarge(ValueError):
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class Event:
+class Event(NamedTuple):
     data: str
     name: str = "message"
     id: str | None = None

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from wisp.jsontext import Json
 from wisp.project.bounds import INSTRUCTION_FILES, SKILL_FOLDERS
@@ -11,8 +12,7 @@ from wisp.project.skills import Skill, find_skills
 MAX_INSTRUCTION_BYTES = 256 * 2**10
 
 
-@dataclass(frozen=True, slots=True)
-class Project:
+class Project(NamedTuple):
     folder: Folder
     instructions: str = ""
     skills: tuple[Skill, ...] = ()

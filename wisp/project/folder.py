@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import islice
+from typing import NamedTuple
 
 from wisp import install
 from wisp.failures import ToolError
@@ -42,8 +43,7 @@ class Kind(Enum):
     OTHER = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(NamedTuple):
     path: str
     name: str
     kind: Kind

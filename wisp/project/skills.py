@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from wisp.failures import invalid
 from wisp.jsontext import mend
@@ -17,8 +18,7 @@ MAX_MESSAGE_CHARS = 32 * 2**20
 _PLACEHOLDER = "$ARGUMENTS"
 
 
-@dataclass(frozen=True, slots=True)
-class Skill:
+class Skill(NamedTuple):
     name: str
     description: str
     path: str  # of its SKILL.md: relative to the Project, or absolute when it lies outside
@@ -33,8 +33,7 @@ class Skill:
         return self.body.replace(_PLACEHOLDER, arguments)
 
 
-@dataclass(frozen=True, slots=True)
-class BrokenSkill:
+class BrokenSkill(NamedTuple):
     name: str
     path: str
     error: str

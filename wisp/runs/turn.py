@@ -1,6 +1,6 @@
 """The agent loop: ask the model, run the tools it calls, and go on until it calls none."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from wisp.config import Config
 from wisp.failures import Reason, RunFailure
@@ -16,8 +16,7 @@ from wisp.tools.supply import Supply
 from wisp.tools.toolbox import Toolbox
 
 
-@dataclass(frozen=True)
-class Agent:
+class Agent(NamedTuple):
     config: Config
     store: Store
     channel: Channel

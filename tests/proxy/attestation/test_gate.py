@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from wisp.proxy.attestation.gate import Gate, Proof, Rejection, Scope, TransportFailure, Verdict
+from wisp.proxy.attestation.gate import Gate, Proof, Rejection, Scope, TransportFailure
+from wisp.records import Verdict
 
 KEYS = A, B, C = b"a", b"b", b"c"
 

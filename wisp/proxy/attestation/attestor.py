@@ -24,10 +24,11 @@ from wisp.jsontext import Json
 from wisp.proxy import exchange
 from wisp.proxy.attestation import report
 from wisp.proxy.attestation.examiner import Examiner, WithLogin, key_of
-from wisp.proxy.attestation.gate import Finding, Gate, Proof, Rejection, Scope, Verdict
+from wisp.proxy.attestation.gate import Finding, Gate, Proof, Rejection, Scope
 from wisp.proxy.attestation.ledger import Entry, Ledger
 from wisp.proxy.errors import ProxyError
 from wisp.proxy.exchange import Route
+from wisp.records import Verdict
 
 T = TypeVar("T")
 

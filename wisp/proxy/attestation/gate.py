@@ -19,13 +19,7 @@ met. Keys are never stored: whatever is lost in a restart, the gate comes back s
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-
-class Verdict(StrEnum):
-    PENDING = "pending"
-    VERIFIED = "verified"
-    GRACED = "graced"
-    UNREACHABLE = "unreachable"
-    REJECTED = "rejected"
+from wisp.records import Verdict
 
 
 class Scope(StrEnum):
