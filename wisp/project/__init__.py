@@ -1,7 +1,6 @@
 """A Project as one Run sees it: its folder, its instructions and its skills."""
 
 import os
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from wisp.jsontext import Json
