@@ -98,7 +98,9 @@ def test_values_are_counted_outside_strings_only():
     fits = {"id": 1, "jsonrpc": "2.0", "result": [text] + [0] * (jsontext.MAX_VALUES - 4)}
     assert mcp.parse(json.dumps(fits)) == [fits]
     fits["result"].append(0)
-    assert str(mcp.parse(json.dumps(fits))[0]["result"]) == "it has more than 200000 values"
+    assert str(mcp.parse(json.dumps(fits))[0]["result"]) == (
+        "it has more than 200000 values, or nests deeper than 64 levels"
+    )
 
 
 async def test_a_number_that_json_lacks_costs_neither_a_tool_nor_a_result(tmp_path):
