@@ -80,3 +80,10 @@ class ConfigError(WispError):
 
 class ToolError(Exception):
     """A tool call did not succeed. The text goes to the model alone, so it may quote the call."""
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """What went wrong first, out of the groups that tasks have wrapped it in."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

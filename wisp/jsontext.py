@@ -37,6 +37,14 @@ def mend_all(value: Any) -> Any:
     return _decode(mend(dumps(value))) if value else value
 
 
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    return value
+
+
 def loads(data: bytes | str, *, keep_surrogates: bool = False) -> Any:
     """Parse UTF-8 JSON. A ValueError names the fault and quotes nothing from the input.
 

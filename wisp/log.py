@@ -10,6 +10,7 @@ import traceback
 from contextvars import ContextVar
 from io import TextIOWrapper
 
+from wisp.failures import first_cause
 from wisp.home import private_opener
 
 Field = str | int | float | bool | None
@@ -65,10 +66,9 @@ def _write(level: int, event: str, fields: dict[str, Field]) -> None:
 
 
 def _diagnostics(cause: BaseException | None) -> dict[str, Field]:
-    while isinstance(cause, BaseExceptionGroup):
-        cause = cause.exceptions[0]
     if cause is None:
         return {}
+    cause = first_cause(cause)
     frames = (
         f"{os.path.basename(frame.f_code.co_filename)}:{line}:{frame.f_code.co_name}"
         for frame, line in traceback.walk_tb(cause.__traceback__)

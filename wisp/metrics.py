@@ -1,8 +1,9 @@
 """Counters and histograms in Prometheus's text format. Every label value comes from a closed set."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = (0.005, 0.025, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 
 
@@ -45,10 +46,10 @@ def gauge(name: str, meaning: str, value: int) -> Iterator[str]:
     yield f"{name} {value}"
 
 
-def one_of(name: str, meaning: str, label: str, options: Mapping[str, bool]) -> Iterator[str]:
+def one_of(name: str, meaning: str, label: str, options: Iterable[str], current: str) -> Iterator[str]:
     yield from _header(name, meaning, "gauge")
-    for option, current in options.items():
-        yield _sample(name, [(label, option)], int(current))
+    for option in options:
+        yield _sample(name, [(label, option)], int(option == current))
 
 
 def _header(name: str, meaning: str, kind: str) -> tuple[str, str]:

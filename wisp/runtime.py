@@ -22,7 +22,7 @@ from wisp.http.client import Client, Origin
 from wisp.http.server import Server
 from wisp.proxy.channel import Channel
 from wisp.proxy.login import Login
-from wisp.runs.contexts import Contexts
+from wisp.runs.context_cache import ContextCache
 from wisp.runs.executor import Executor
 from wisp.runs.projects import Projects
 from wisp.runs.recovery import recover
@@ -46,6 +46,7 @@ async def serve(config: Config, kind: str) -> None:
             listener = _listen(config)
             await tasks.start(wisp.login.run)
             await tasks.start(wisp.connectors.run)
+            tasks.start_soon(wisp.supply.shell.tool)  # its trial sandbox would hold up the first Run
             tasks.start_soon(wisp.channel.run)
             tasks.start_soon(wisp.updates.run)
             tasks.start_soon(keep_tidy, config, store, wisp.executor)
@@ -81,7 +82,7 @@ def _build(config: Config, kind: str, client: Client, store: Store, tasks: TaskG
         kind=kind,
         document=schema.load("openapi.json"),
         store=store,
-        executor=Executor(Agent(config, store, channel, projects, supply, Contexts(store)), tasks),
+        executor=Executor(Agent(config, store, channel, projects, supply, ContextCache(store)), tasks),
         channel=channel,
         login=login,
         connectors=connectors,

@@ -47,9 +47,8 @@ def load(name: str) -> Json:
 
 def _pattern(_: Validator, pattern: str, value: object, __: Json) -> Iterator[ValidationError]:
     # Python's `$` also matches before a final newline, and JSON Schema's does not.
-    if isinstance(value, str) and not re.search(
-        pattern[:-1] + r"\Z" if pattern[-1] == "$" else pattern, value
-    ):
+    pattern = pattern[:-1] + r"\Z" if pattern.endswith("$") else pattern
+    if isinstance(value, str) and not re.search(pattern, value):
         yield ValidationError("does not match")
 
 

@@ -15,6 +15,7 @@ import pytest
 import trustme
 
 from wisp.http import client as client_module
+from wisp.http import dial
 from wisp.http.client import Client, Origin, TooLarge, TransportError
 
 pytestmark = pytest.mark.anyio
@@ -341,7 +342,7 @@ async def test_a_relay_that_fails_is_named_and_never_gone_around(client, serve, 
 
 
 async def test_a_handshake_that_never_ends_times_out(client, serve, monkeypatch):
-    monkeypatch.setattr(client_module, "CONNECT_TIMEOUT", 0.2)
+    monkeypatch.setattr(dial, "CONNECT_TIMEOUT", 0.2)
     url = serve(Visit.wait_for_hangup).url.replace("http", "https")
     assert await failure(client, url) == ("connecting timed out", False)
 

@@ -5,14 +5,14 @@ import re
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
 
-from wisp.api import attestation, audit, auth, connectors, doctor, permissions, runs, sessions, system
+from wisp.api import attestation, audit, auth, connectors, doctor, permissions, runs, sessions, skills, system
 from wisp.api.call import Call, Parts
 from wisp.config import is_loopback
 from wisp.failures import Refusal, StorageError
 from wisp.http.router import Router, parse_body
 from wisp.http.server import Request, Response
 
-_MODULES = (attestation, audit, auth, connectors, doctor, permissions, runs, sessions, system)
+_MODULES = (attestation, audit, auth, connectors, doctor, permissions, runs, sessions, skills, system)
 _HOST = re.compile(r"(?:\[(.+)\]|([^:]+))(?::[0-9]*)?")
 
 
@@ -37,18 +37,16 @@ class App:
         operation, path = self._router.match(request.method, request.path)
         query = {} if public else operation.parse_query(request.query)  # probes add cache-busters
         body = parse_body(await request.body()) if operation.takes_body else None
+        call = Call(operation, path, query, request.headers, body)
         try:
-            return await self._handlers[operation.id](
-                self._parts, Call(operation, path, query, request.headers, body)
-            )
+            return await self._handlers[operation.id](self._parts, call)
         except StorageError as error:
             raise Refusal(507, "storage_failed", f"The change was not stored, because {error}.") from None
 
     def _authorised(self, request: Request) -> bool:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        return (
-            hmac.compare_digest(token.strip().encode("latin-1"), self._token) and scheme.lower() == "bearer"
-        )
+        matches = hmac.compare_digest(token.strip().encode("latin-1"), self._token)
+        return matches and scheme.lower() == "bearer"
 
 
 @lru_cache(maxsize=16)

@@ -8,15 +8,8 @@ from wisp.jsontext import Json
 def view(wisp: Parts) -> Json:
     if wisp.channel.attestor:
         return wisp.channel.attestor.status()
-    nothing = dict.fromkeys(("scope", "reason", "checkedAt", "measurements"))
-    return {
-        "mode": "off",
-        "verdict": "off",
-        "transportFailures": 0,
-        "warnings": [],
-        "customRoot": False,
-        **nothing,
-    }
+    off = {"mode": "off", "verdict": "off", "transportFailures": 0, "warnings": [], "customRoot": False}
+    return off | dict.fromkeys(("scope", "reason", "checkedAt", "measurements"))
 
 
 async def get_attestation(wisp: Parts, _: Call) -> Response:

@@ -45,9 +45,8 @@ class Call(NamedTuple):
         return self.operation.check_body(self.unchecked_body)
 
     def page(self, descending: bool = True) -> Page:
-        return Page(
-            self.query["limit"], int(self.query["cursor"]) if "cursor" in self.query else None, descending
-        )
+        cursor = int(self.query["cursor"]) if "cursor" in self.query else None
+        return Page(self.query["limit"], cursor, descending)
 
 
 def listing(plural: str, rows: Sequence[object], cursor: object, **more: object) -> Response:

@@ -32,9 +32,8 @@ async def _try_model(wisp: Parts) -> Json:
             model = await wisp.channel.choose(None)
             found["model"] = model.id
             tools = jsontext.dumps({"type": "function", "function": _PING}) if model.supports_tools else ""
-            found["calledTool"] = bool(
-                (await wisp.channel.complete(model, jsontext.dumps(_MESSAGE), tools)).calls
-            )
+            reply = await wisp.channel.complete(model, jsontext.dumps(_MESSAGE), tools)
+            found["calledTool"] = bool(reply.calls)
     except TimeoutError:
         found["modelFault"] = f"The model did not answer within {_PATIENCE} s."
     except RunFailure as failure:
@@ -42,7 +41,6 @@ async def _try_model(wisp: Parts) -> Json:
         if isinstance(failure, ProxyError) and failure.text:
             with suppress(RunFailure):  # some proxies quote the key that they refuse
                 token = await wisp.login.token()
-                found["proxyError"] = (failure.text.replace(token, "***") if token else failure.text)[
-                    :_MAX_ERROR_CHARS
-                ]
+                text = failure.text.replace(token, "***") if token else failure.text
+                found["proxyError"] = text[:_MAX_ERROR_CHARS]
     return found

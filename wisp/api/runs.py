@@ -7,9 +7,8 @@ import anyio
 
 from wisp.api.call import Call, Parts, listing
 from wisp.failures import Refusal, invalid, not_found
-from wisp.http.router import without_nulls
 from wisp.http.server import Response, json_response
-from wisp.jsontext import Json
+from wisp.jsontext import Json, without_nulls
 from wisp.project.folder import FolderError
 from wisp.records import Run, rfc3339
 from wisp.runs.executor import Ticket
@@ -39,9 +38,8 @@ async def _answer(ticket: Ticket, body: Json) -> Response:
     headers = (("Idempotent-Replayed", "true"),) if ticket.replayed else ()
     if body.get("wait") is False:
         run = await ticket.accepted()
-        return json_response(
-            {"runId": run.id, "sessionId": run.session_id, "status": run.status}, 202, headers
-        )
+        receipt = {"runId": run.id, "sessionId": run.session_id, "status": run.status}
+        return json_response(receipt, 202, headers)
     run = await ticket.ended()
     assert run.outcome
     return Response(200, run.outcome.encode(), headers=headers)
@@ -73,9 +71,7 @@ async def get_artifact(wisp: Parts, call: Call) -> Response:
     except FolderError as error:
         if error.missing:
             raise Refusal(404, "not_found", "The artifact's file no longer exists.") from None
-        raise Refusal(
-            403, "artifact_refused", "The file tools may not read the artifact's path now."
-        ) from None
+        raise Refusal(403, "artifact_refused", "The file tools may not read that path now.") from None
     return Response(200, data, "application/octet-stream", (("X-Content-Type-Options", "nosniff"),))
 
 

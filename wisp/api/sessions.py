@@ -16,9 +16,9 @@ async def create_session(wisp: Parts, call: Call) -> Response:
     body, at = call.body(), now()
     root = resolve_root(body["projectRoot"])
     session = Session(new_id("ses"), root, body.get("origin", "desktop"), key, body.get("title"), at, at)
-    await wisp.store.db.write(sessions.add(session))
-    winner = (_named(wisp, key) if key else None) or session
-    return json_response(_view(winner), 201 if winner.id == session.id else 200)
+    if await wisp.store.db.write(sessions.add(session)):
+        return json_response(_view(session), 201)
+    return await create_session(wisp, call)  # another request has just taken the key
 
 
 def _named(wisp: Parts, key: str) -> Session | None:

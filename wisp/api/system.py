@@ -13,14 +13,14 @@ _VERDICTS = ("off", *Verdict)
 
 
 async def get_health(wisp: Parts, _: Call) -> Response:
-    health: Json = {"status": wisp.channel.state, "version": __version__, "kind": wisp.kind}
+    health: Json = {"status": wisp.channel.monitor.state, "version": __version__, "kind": wisp.kind}
     if wisp.updates.newer:
         health["update"] = {"version": wisp.updates.newer}
     return json_response(health)
 
 
 async def get_ready(wisp: Parts, _: Call) -> Response:
-    state = wisp.channel.state
+    state = wisp.channel.monitor.state
     flags = {
         "ready": state is State.READY,
         "proxyResolved": wisp.channel.catalog is not None,
@@ -35,9 +35,9 @@ async def get_openapi(wisp: Parts, _: Call) -> Response:
 
 
 async def list_models(wisp: Parts, call: Call) -> Response:
-    if wisp.channel.state is State.READY:  # in any other state it is being probed already
+    if wisp.channel.monitor.state is State.READY:  # in any other state it is being probed already
         await wisp.channel.probe()
-    catalog, fault = wisp.channel.catalog, wisp.channel.fault
+    catalog, fault = wisp.channel.catalog, wisp.channel.monitor.fault
     models = [
         {
             "id": model.id,
@@ -52,17 +52,12 @@ async def list_models(wisp: Parts, call: Call) -> Response:
 
 
 async def get_metrics(wisp: Parts, _: Call) -> Response:
-    states: dict[str, bool] = {state: state is wisp.channel.state for state in State}
-    verdict = attestation.view(wisp)["verdict"]
+    state, verdict = wisp.channel.monitor.state, attestation.view(wisp)["verdict"]
     lines = chain(
-        metrics.one_of("wisp_state", "The Runtime's state.", "state", states),
-        metrics.one_of(
-            "wisp_attestation_verdict", "The gate's verdict.", "verdict", {v: v == verdict for v in _VERDICTS}
-        ),
+        metrics.one_of("wisp_state", "The Runtime's state.", "state", State, state),
+        metrics.one_of("wisp_attestation_verdict", "The gate's verdict.", "verdict", _VERDICTS, verdict),
         metrics.gauge("wisp_runs_running", "Runs that are working.", wisp.executor.running),
         metrics.gauge("wisp_queue_depth", "Runs that wait for their turn.", wisp.executor.queued),
         *(metric.lines() for metric in metrics.RECORDED),
     )
-    return Response(
-        200, "".join(f"{line}\n" for line in lines).encode(), "text/plain; version=0.0.4; charset=utf-8"
-    )
+    return Response(200, "".join(f"{line}\n" for line in lines).encode(), metrics.CONTENT_TYPE)

@@ -124,9 +124,9 @@ def main() -> int:
         sys.stdout.flush()
     except WispError as error:
         note(f"wisp: {error}")
-        return (
-            error.code if isinstance(error, Exit) else EX_CONFIG if isinstance(error, ConfigError) else FAILED
-        )
+        if isinstance(error, Exit):
+            return error.code
+        return EX_CONFIG if isinstance(error, ConfigError) else FAILED
     except KeyboardInterrupt:
         note("wisp: interrupted")
         return FAILED

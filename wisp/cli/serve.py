@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from wisp import install
 from wisp.cli.output import FAILED, USAGE, Exit
-from wisp.failures import WispError
+from wisp.failures import WispError, first_cause
 
 
 def define_serve(parser: ArgumentParser) -> None:
@@ -78,10 +78,7 @@ def _serve(args: Namespace) -> int:
         try:
             anyio.run(runtime.serve, settings, kind)
         except Exception as error:
-            cause: BaseException = error
-            while isinstance(cause, ExceptionGroup):
-                cause = cause.exceptions[0]
-            if isinstance(cause, WispError):
+            if isinstance(cause := first_cause(error), WispError):
                 raise cause from None
             log.error("runtime.crashed", cause)  # a traceback could quote a conversation
             return FAILED

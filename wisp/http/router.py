@@ -1,7 +1,6 @@
 """Routes and request checks, taken from an OpenAPI document so that the two cannot drift apart."""
 
 import re
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 from urllib.parse import parse_qsl, unquote
@@ -14,15 +13,12 @@ from wisp.schema import Checker
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 
 
-@dataclass(frozen=True)
 class Operation:
-    id: str
-    _spec: Json
-    _document: Json
-
-    @property
-    def takes_body(self) -> bool:
-        return "requestBody" in self._spec
+    def __init__(self, spec: Json, document: Json) -> None:
+        self.id: str = spec["operationId"]
+        self.takes_body = "requestBody" in spec
+        self._spec = spec
+        self._document = document
 
     def parse_query(self, query: str) -> Json:
         """The query's parameters, typed and checked, with their defaults."""
@@ -40,7 +36,7 @@ class Operation:
     def check_body(self, body: Any) -> Json:
         """The body, checked and without its nulls, which mean absent."""
         _check(self._body, body)
-        present: Json = without_nulls(body)
+        present: Json = jsontext.without_nulls(body)
         return present
 
     @cached_property
@@ -55,9 +51,8 @@ class Operation:
 
     @cached_property
     def _body(self) -> Checker:
-        return Checker(
-            self._inline(self._spec["requestBody"]["content"]["application/json"]["schema"]), "The body"
-        )
+        schema = self._spec["requestBody"]["content"]["application/json"]["schema"]
+        return Checker(self._inline(schema), "The body")
 
     def _inline(self, node: Any) -> Any:
         """Replace each `$ref` with its target and drop the prose, which makes validating much faster."""
@@ -73,23 +68,36 @@ class Operation:
 
 class Router:
     def __init__(self, document: Json) -> None:
-        self._routes: dict[int, list[tuple[list[str], dict[str, Operation]]]] = {}
+        self._fixed: dict[str, dict[str, Operation]] = {}
+        self._templates: dict[int, list[tuple[list[str], dict[str, Operation]]]] = {}
         self.operations: list[Operation] = []
         self.public_paths: set[str] = set()
         for template, item in document["paths"].items():
             if all(spec.get("security") == [] for spec in item.values()):
                 self.public_paths.add(template)
-            methods = {m.upper(): Operation(spec["operationId"], spec, document) for m, spec in item.items()}
+            methods = {method.upper(): Operation(spec, document) for method, spec in item.items()}
             self.operations += methods.values()
             if "GET" in methods:
                 methods["HEAD"] = methods["GET"]
-            steps = template.split("/")
-            self._routes.setdefault(len(steps), []).append((steps, methods))
+            if "{" in template:
+                steps = template.split("/")
+                self._templates.setdefault(len(steps), []).append((steps, methods))
+            else:
+                self._fixed[template] = methods
 
     def match(self, method: str, path: str) -> tuple[Operation, dict[str, str]]:
         """The operation and its path parameters. Raises a 404 or a 405."""
+        methods, parameters = self._find(path)
+        if method not in methods:
+            allowed = ", ".join(methods)
+            raise Refusal(405, "method_not_allowed", f"This route takes {allowed}.", ("Allow", allowed))
+        return methods[method], parameters
+
+    def _find(self, path: str) -> tuple[dict[str, Operation], dict[str, str]]:
+        if path in self._fixed:
+            return self._fixed[path], {}
         given = path.split("/")
-        for steps, methods in self._routes.get(len(given), ()):
+        for steps, methods in self._templates.get(len(given), ()):
             parameters = {}
             for step, word in zip(steps, given, strict=True):
                 if step.startswith("{"):
@@ -97,12 +105,7 @@ class Router:
                 elif step != word:
                     break
             else:
-                if method not in methods:
-                    allowed = ", ".join(methods)
-                    raise Refusal(
-                        405, "method_not_allowed", f"This route takes {allowed}.", ("Allow", allowed)
-                    )
-                return methods[method], parameters
+                return methods, parameters
         raise not_found("route")
 
 
@@ -115,19 +118,10 @@ def parse_body(data: bytes) -> Any:
 
 
 def _is_annotation(key: str, value: Any) -> bool:
-    return key in ("description", "examples") and not isinstance(
-        value, dict
-    )  # a dict is a field of that name
+    """With a dict for its value, it is a field of that name."""
+    return key in ("description", "examples") and not isinstance(value, dict)
 
 
 def _check(checker: Checker, value: Any) -> None:
     if fault := checker.fault(value):
         raise invalid(fault if fault.endswith("?") else f"{fault}.")
-
-
-def without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [without_nulls(item) for item in value]
-    return value

@@ -97,6 +97,7 @@ class _Connection:
         self._closing = False
         self._busy = False
         self._declared_length = 0
+        self._body_read = False
         self._head_only = False
         self._last = False  # the request in hand is the connection's last
 
@@ -116,7 +117,8 @@ class _Connection:
 
     async def _exchange(self) -> bool:
         """Answer one request, and say whether the connection can carry another."""
-        self._head_only, request = False, None
+        self._head_only = self._body_read = False
+        request = None
         try:
             request = await self._read_head()
             self._busy = True
@@ -128,7 +130,7 @@ class _Connection:
         except Exception as error:
             log.error("http.handler_failed", error)
             response = error_response(Refusal(500, "internal", "The Runtime failed; its log has more."))
-        unread = request is None or self._skip_body()
+        unread = request is None or not (self._body_read or self._skip_body())
         self._last |= unread
         await self._respond(response)
         self._busy = False
@@ -158,9 +160,11 @@ class _Connection:
                 await self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
         body = bytearray()
         while not too_large:
-            if not isinstance(event := await self._next_event(), h11.Data):
+            if isinstance(event := await self._next_event(), h11.Data):
+                body += event.data
+            if not isinstance(event, h11.Data) or len(body) == self._declared_length:
+                self._body_read = True
                 return bytes(body)
-            body += event.data
             too_large = len(body) > MAX_BODY_BYTES
         raise Refusal(413, "body_too_large", f"The body is over {MAX_BODY_BYTES // 2**20} MiB.")
 
@@ -173,25 +177,19 @@ class _Connection:
                 if data := data if begun else data.lstrip(_BLANK_LINES):
                     self._http.receive_data(data)
         except TimeoutError:
-            if not begun:
-                raise _Hangup from None
-            raise Refusal(
-                408, "request_timeout", f"The request made no progress for {PROGRESS_SECONDS} s."
-            ) from None
+            raise _stalled() if begun else _Hangup from None
         except _GONE:
             raise _Hangup from None
         except h11.RemoteProtocolError as error:
-            if error.error_status_hint == 431:
-                raise _head_too_large() from None
-            raise _not_http() from None
+            raise _head_too_large() if error.error_status_hint == 431 else _not_http() from None
         return event
 
     def _skip_body(self) -> bool:
-        """Pass over what has arrived of a body that nobody asked for. True if the request is unfinished."""
+        """Pass over what has arrived of a body that nobody asked for. True if that was all of it."""
         with suppress(h11.RemoteProtocolError):
             while self._http.their_state is h11.SEND_BODY and self._http.next_event() is not h11.NEED_DATA:
                 pass
-        return self._http.their_state in (h11.SEND_BODY, h11.ERROR)
+        return self._http.their_state not in (h11.SEND_BODY, h11.ERROR)
 
     async def _respond(self, response: Response) -> None:
         status, body, headers = response.status, response.body, list(response.headers)
@@ -234,6 +232,10 @@ class _Hangup(Exception):
 
 def _new_parser() -> h11.Connection:
     return h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
+
+
+def _stalled() -> Refusal:
+    return Refusal(408, "request_timeout", f"The request made no progress for {PROGRESS_SECONDS} s.")
 
 
 def _not_http() -> Refusal:

@@ -13,6 +13,7 @@ from anyio.abc import ByteStream, SocketAttribute
 from wisp import log
 
 _READ_BYTES = 2**16
+_READS_PER_CHECKPOINT = 8
 
 
 class Socket(ByteStream):
@@ -25,6 +26,7 @@ class Socket(ByteStream):
         self._arrived: bytes | OSError | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._watching = False
+        self._reads = 0
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -36,7 +38,9 @@ class Socket(ByteStream):
         return self._arrived is not None
 
     async def receive(self, max_bytes: int = _READ_BYTES, patience: float | None = None) -> bytes:
-        await anyio.lowlevel.checkpoint_if_cancelled()  # a peer that never pauses could outrun a cancel
+        self._reads += 1
+        if not self._reads % _READS_PER_CHECKPOINT:  # a peer that never pauses could outrun a cancel
+            await anyio.lowlevel.checkpoint_if_cancelled()
         if not self._watching:
             self._loop.add_reader(self._raw.fileno(), self._read)
             self._watching = True
@@ -124,9 +128,8 @@ async def connect(host: str, port: int) -> Socket:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    listener = socket.create_server(
-        (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096
-    )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, port), family=family, backlog=4096)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit this
     listener.setblocking(False)
     return listener

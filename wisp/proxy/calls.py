@@ -101,9 +101,8 @@ class Calls:
             # No arguments means `{}`, unless the model was stopped before it could write them.
             lost = cut_off and draft is self._drafts[-1] and not "".join(draft.pieces).strip()
             name = draft.name if _NAME.fullmatch(draft.name) else "unknown"
-            calls[call_id] = ToolCall(
-                call_id, name, None if lost else draft.arguments(), jsontext.mend_all(draft.extra)
-            )
+            arguments = None if lost else draft.arguments()
+            calls[call_id] = ToolCall(call_id, name, arguments, jsontext.mend_all(draft.extra))
         return list(calls.values())
 
 

@@ -8,6 +8,7 @@ import anyio
 
 from wisp.failures import Reason
 from wisp.http.client import Client, PeerCheck, Response, TooLarge, TransportError
+from wisp.jsontext import Json, dumps
 from wisp.proxy import catalog, errors
 from wisp.proxy.errors import ProxyError
 from wisp.proxy.stream import Assembler, Reply
@@ -45,6 +46,16 @@ async def fetch(client: Client, path: str, route: Route) -> bytes:
         raise ProxyError(Reason.NETWORK, str(error)) from None
 
 
+def request_body(model: str, params: Json, messages: str, tools: str) -> bytes:
+    """`messages` and `tools` are serialised already, and are spliced in. A null in `params` drops a field."""
+    fields = {"model": model, "stream": True, "stream_options": {"include_usage": True}, **params}
+    if not tools:  # providers refuse these without tools
+        fields |= {"tool_choice": None, "parallel_tool_calls": None}
+    head = dumps({name: value for name, value in fields.items() if value is not None})[:-1]
+    tail = f',"tools":[{tools}]' if tools else ""
+    return f'{head},"messages":[{messages}]{tail}}}'.encode()
+
+
 async def complete(
     client: Client, route: Route, body: bytes, stall: float, say: Callable[[str], None]
 ) -> Reply:
@@ -62,9 +73,8 @@ async def complete(
                     if text := answer.feed(await response.receive()):
                         say(text)
                     if not response.complete and before != answer.progress:
-                        patience.deadline = anyio.current_time() + (
-                            _USAGE_SECONDS if answer.finish_reason else stall
-                        )
+                        seconds = _USAGE_SECONDS if answer.finish_reason else stall
+                        patience.deadline = anyio.current_time() + seconds
                 while not response.complete:
                     patience.deadline = min(patience.deadline, anyio.current_time() + _END_SECONDS)
                     await response.receive()

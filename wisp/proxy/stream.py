@@ -61,10 +61,8 @@ class Assembler:
             self._parse(data)
             if self._produced + len(self._whole) > MAX_ANSWER_CHARS:
                 raise sse.EventTooLarge
-        except sse.EventTooLarge:
-            raise ProxyError(
-                Reason.SERVER_ERROR, "its answer is too large", wait=math.inf
-            ) from None  # no retry
+        except sse.EventTooLarge:  # the endless wait rules out a retry
+            raise ProxyError(Reason.SERVER_ERROR, "its answer is too large", wait=math.inf) from None
         except (ValueError, TypeError, AttributeError, LookupError):
             raise ProxyError(Reason.SERVER_ERROR, "its answer cannot be read") from None
         return self._speech.take(self.done)

@@ -6,7 +6,8 @@ from itertools import accumulate
 from wisp.failures import Reason, RunFailure
 from wisp.jsontext import Json, dumps
 from wisp.records import Message, Role
-from wisp.runs.context import BYTES_PER_TOKEN, OLD_RESULT_CHARS, Context, tokens
+from wisp.runs.context import OLD_RESULT_CHARS, Context
+from wisp.runs.tokens import BYTES_PER_TOKEN, tokens
 from wisp.sanitize import clip, frame
 
 MAX_SUMMARY_REQUESTS = 6

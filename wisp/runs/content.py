@@ -78,9 +78,8 @@ def _read_file(name: str, encoded: str, block: Json, field: str) -> tuple[str, J
 
 def _document(name: str, text: str, block: Json) -> str:
     # A third party's block gets a frame of its own, and frames do not nest.
-    return (
-        f"[file: {name}]\n{text}" if block.get("author") == "third_party" else frame("file", text, name=name)
-    )
+    foreign = block.get("author") == "third_party"
+    return f"[file: {name}]\n{text}" if foreign else frame("file", text, name=name)
 
 
 def _decode(encoded: str) -> tuple[str, bytes]:

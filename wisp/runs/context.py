@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 from wisp.jsontext import Json, dumps
 from wisp.records import Memory, Message, Role, ToolCall
+from wisp.runs.tokens import BYTES_PER_TOKEN, weight
 from wisp.sanitize import clip, frame
 
 OLD_RESULT_CHARS = 400
-BYTES_PER_TOKEN = 3  # English prose has about four; code, digits and other scripts have fewer
 MAX_EARLIER_ATTACHMENT_CHARS = 16 * 2**20
-_ATTACHMENT_TOKENS = 1000
 _ABANDONED = "(This turn was abandoned before I finished it. The results above say what was done.)"
 _NEVER_RAN = "Error: this call did not run, because the Run was interrupted first."
 _WITHHELD = "[This result is withheld, because the provider refused it. The call may have acted.]"
@@ -25,20 +24,19 @@ _SILENCE = "(no reply)"  # providers refuse an empty message, and some refuse tw
 
 
 class Encoded(NamedTuple):
-    """A provider's messages as JSON, without the array's brackets, and their size as `tokens` counts it."""
+    """A provider's messages as JSON, without the array's brackets, and their `weight`."""
 
     json: str = ""
-    size: int = 0
+    weight: int = 0
 
     def plus(self, messages: Sequence[Json]) -> "Encoded":
         more = dumps(messages)[1:-1]
-        return Encoded(
-            f"{self.json},{more}" if self.json and more else self.json + more, self.size + _size(messages)
-        )
+        comma = "," if self.json and more else ""
+        return Encoded(f"{self.json}{comma}{more}", self.weight + weight(messages))
 
     @property
     def tokens(self) -> int:
-        return self.size // BYTES_PER_TOKEN
+        return self.weight // BYTES_PER_TOKEN
 
 
 @dataclass(slots=True)
@@ -167,20 +165,3 @@ def _with_every_result(stretch: Sequence[Message]) -> Iterator[Message]:
         if following is None or following.role != Role.TOOL:
             for call in unanswered:
                 yield Message(message.position, message.turn_id, Role.TOOL, _NEVER_RAN, 0, call_id=call.id)
-
-
-def tokens(value: object) -> int:
-    """A generous guess at the tokens in a text, or in a provider's messages."""
-    return _size(value) // BYTES_PER_TOKEN
-
-
-def _size(value: object) -> int:
-    if isinstance(value, str):
-        return len(value) if value.isascii() else len(value.encode())
-    if isinstance(value, dict):
-        if len(value) == 2 and "content" in value:  # most messages, by the short way
-            return 24 + _size(value["content"])
-        if "image_url" in value or "file" in value:
-            return _ATTACHMENT_TOKENS * BYTES_PER_TOKEN
-        return sum(map(_size, value.values())) + 8 * len(value)
-    return sum(map(_size, value)) if isinstance(value, list) else 0

@@ -89,12 +89,12 @@ class Executor:
         if not (first := self._keys.get(key) or self._store.runs.with_key(key)):
             return None
         latest = self._latest(first)
-        if isinstance(latest, Run) and now() - (latest.ended_at or now()) >= self._config.idempotency_ttl_ms:
+        ended_at = latest.ended_at if isinstance(latest, Run) else None
+        if ended_at and now() - ended_at >= self._config.idempotency_ttl_ms:
             return None
         if first.fingerprint != _fingerprint(session_id, request):
-            raise Refusal(
-                409, "idempotency_conflict", f'The idempotencyKey "{key}" stands for a different request.'
-            )
+            conflict = f'The idempotencyKey "{key}" stands for a different request.'
+            raise Refusal(409, "idempotency_conflict", conflict)
         return self._resume(latest)
 
     async def submit(self, session_id: str, request: Json) -> Ticket:
@@ -171,23 +171,17 @@ class Executor:
 
     def _resume(self, latest: Job | Run) -> Ticket:
         """Join a turn's Run, replay its outcome, or continue the turn after a failure."""
-        if isinstance(latest, Job):
+        if isinstance(latest, Job) or is_final(latest) or self._is_erased(latest):
             return Ticket(latest, replayed=True)
-        if is_final(latest):
-            return Ticket(latest, replayed=True)
-        if not (self._store.runs.has_waiting_message(latest.turn_id) or self._store.history.opening(latest)):
-            return Ticket(latest, replayed=True)  # erased: the model could not know what it has done
         session = self.session(latest.session_id)
         require_root(session.project_root)
-        run = Run(
-            new_id("run"),
-            session.id,
-            latest.turn_id,
-            now(),
-            latest.id,
-            model_preference=latest.model_preference,
-        )
+        model = latest.model_preference
+        run = Run(new_id("run"), session.id, latest.turn_id, now(), latest.id, model_preference=model)
         return self._admit(session, run, None, Tally.carried_from(latest))
+
+    def _is_erased(self, run: Run) -> bool:
+        """Such a turn cannot go on: the model would not know what it has done."""
+        return not (self._store.runs.has_waiting_message(run.turn_id) or self._store.history.opening(run))
 
     def _admit(self, session: Session, run: Run, message: Content | None, tally: Tally) -> Ticket:
         if len(self._scheduler.lane(session.id)) > self._config.max_queued_runs_per_session:

@@ -43,6 +43,6 @@ class Job:
             ending = UNWRITABLE
         except Exception as error:
             log.error("run.crashed", error)
-            ending = Ending(Status.FAILED, RunFailure(Reason.INTERNAL))
+            ending = Ending.failed(Reason.INTERNAL)
         self._ending = self._ending or ending
         await self.journal.end(self._ending)

@@ -13,7 +13,7 @@ from wisp.failures import Reason, RunFailure
 from wisp.proxy.stream import Reply
 from wisp.records import CallRecord, Content, Memory, Message, Role, Run, Status, now
 from wisp.runs.events import EventLog
-from wisp.runs.outcome import CANCELLED, COMPLETED, SHUTDOWN, UNWRITABLE, Ending, Tally, call_entry
+from wisp.runs.outcome import CANCELLED, COMPLETED, SHUTDOWN, UNWRITABLE, Ending, Tally, call_entry, is_final
 from wisp.sanitize import frame
 from wisp.store import Store, history, runs, sessions
 from wisp.store.writer import Change
@@ -101,15 +101,10 @@ class Journal:
         self._speaking = False
         self.tally.text = reply.text or self.tally.text
         self.tally.truncated, self.tally.model = reply.truncated, reply.model or model
-        has_own = reply.reasoning or any(call.extra for call in reply.calls)
-        change = self._add(
-            Role.ASSISTANT,
-            reply.text,
-            calls=reply.calls,
-            reasoning=reply.reasoning,
-            model=model if has_own else None,
-        )
-        if reply.calls:
+        calls, reasoning = reply.calls, reply.reasoning
+        owner = model if reasoning or any(call.extra for call in calls) else None
+        change = self._add(Role.ASSISTANT, reply.text, calls=calls, reasoning=reasoning, model=owner)
+        if calls:
             await self._store.db.write(change, self._progress(self.run))
         else:  # history shows a turn as finished only together with its outcome
             self._answer = [change]
@@ -119,25 +114,20 @@ class Journal:
         opened = [runs.open_call(attempt.call_id, attempt.record) for attempt in attempts]
         await self._store.db.write(self._progress(self.run, records), *opened)
         for record in records:
-            self.events.emit(
-                "tool_call.started", {"name": record.tool, "args": record.args, "decision": record.decision}
-            )
+            entry = {"name": record.tool, "args": record.args, "decision": record.decision}
+            self.events.emit("tool_call.started", entry)
 
     def calls_ended(self, attempts: Sequence[Attempt]) -> list[Change]:
         changes = [runs.close_calls(self.run.id)]
         for attempt in attempts:
+            record = attempt.record
             changes.append(self._add(Role.TOOL, attempt.result, call_id=attempt.call_id))
-            self.tally.tool_calls.append(entry := call_entry(attempt.record))
+            self.tally.tool_calls.append(entry := call_entry(record))
             if attempt.artifact and attempt.artifact not in self.tally.artifacts:
                 self.tally.artifacts.append(attempt.artifact)
             self.events.emit("tool_call", entry)
-            metrics.TOOL_CALLS.add(attempt.record.decision, str(attempt.record.ok).lower())
-            log.debug(
-                "tool.called",
-                tool=attempt.record.tool,
-                decision=attempt.record.decision,
-                ok=attempt.record.ok,
-            )
+            metrics.TOOL_CALLS.add(record.decision, str(record.ok).lower())
+            log.debug("tool.called", tool=record.tool, decision=record.decision, ok=record.ok)
         return [*changes, self._progress(self.run)]
 
     async def end(self, ending: Ending) -> None:
@@ -148,14 +138,13 @@ class Journal:
             changes.append(runs.release_message(run.turn_id))
         elif not self.on_disk:
             changes += self._held_message()
+        answer = self._answer if ending is COMPLETED else []
         try:
-            await self._store.db.write(
-                runs.save(run), *changes, *(self._answer if ending is COMPLETED else ())
-            )
+            await self._store.db.write(runs.save(run), *changes, *answer)
             self.on_disk = True
         except Exception:
             # No answer goes out that a crash could lose. A cancel stands, or a repeat would undo it.
-            if ending is COMPLETED or not ending.final:
+            if ending is COMPLETED or not is_final(run):
                 run = self._ended(ending := UNWRITABLE)
             if self.on_disk:
                 self._store.runs.end_later(run, *changes)

@@ -15,17 +15,15 @@ class Ending(NamedTuple):
     status: Status
     failure: RunFailure | None = None
 
-    @property
-    def final(self) -> bool:
-        return self.failure is None or self.failure.reason in FINAL_REASONS
+    @classmethod
+    def failed(cls, reason: Reason, detail: str = "") -> "Ending":
+        return cls(Status.FAILED, RunFailure(reason, detail))
 
 
 COMPLETED = Ending(Status.COMPLETED)
 CANCELLED = Ending(Status.CANCELLED)
-SHUTDOWN = Ending(Status.FAILED, RunFailure(Reason.SHUTDOWN))
-UNWRITABLE = Ending(
-    Status.FAILED, RunFailure(Reason.INTERNAL, "the home cannot be written: is its disk full?")
-)
+SHUTDOWN = Ending.failed(Reason.SHUTDOWN)
+UNWRITABLE = Ending.failed(Reason.INTERNAL, "the home cannot be written: is its disk full?")
 
 
 @dataclass(slots=True)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 from wisp.config import Config
 from wisp.failures import Reason, RunFailure
 from wisp.proxy.channel import Channel
-from wisp.runs.context import BYTES_PER_TOKEN
-from wisp.runs.contexts import Contexts
+from wisp.runs.context_cache import ContextCache
 from wisp.runs.journal import Journal
 from wisp.runs.projects import Projects
 from wisp.runs.prompt import system_prompt
+from wisp.runs.tokens import BYTES_PER_TOKEN
 from wisp.runs.window import Window
 from wisp.store import Store
 from wisp.tools.supply import Supply
@@ -22,7 +22,7 @@ class Agent(NamedTuple):
     channel: Channel
     projects: Projects
     supply: Supply
-    contexts: Contexts
+    contexts: ContextCache
 
     async def take_turn(self, journal: Journal, project_root: str) -> None:
         """Returns when the model has answered. Raises RunFailure or StorageError."""

@@ -9,8 +9,9 @@ from wisp.proxy.channel import Channel
 from wisp.proxy.errors import ProxyError
 from wisp.proxy.stream import Reply
 from wisp.runs.compaction import compact
-from wisp.runs.context import Context, Encoded, tokens
+from wisp.runs.context import Context, Encoded
 from wisp.runs.journal import Journal
+from wisp.runs.tokens import tokens
 
 MAX_OVERFLOWS = 3
 _MAX_ANSWER_RESERVE = 8192
@@ -25,7 +26,7 @@ class Window:
         self._tools = tools
         self._context = context
         self._journal = journal
-        self._summary_is_real = True
+        self._summary_is_real = True  # or an excerpt stands in, which is not to be stored
         self._fixed = tokens(context.system) + tokens(context.messages[context.opening].text)
         asked = config.model_params.get("max_completion_tokens") or config.model_params.get("max_tokens")
         reserve = asked if type(asked) is int and asked > 0 else min(model.window // 5, _MAX_ANSWER_RESERVE)

@@ -69,9 +69,8 @@ class Audit:
             await self._flush()
 
     def page(self, page: Page, session_id: str | None) -> tuple[list[Json], int | None]:
-        rows, cursor = self._db.page(
-            "SELECT seq, line FROM audit", "seq", {"session_id = ?": session_id}, page
-        )
+        where = {"session_id = ?": session_id}
+        rows, cursor = self._db.page("SELECT seq, line FROM audit", "seq", where, page)
         return [json.loads(line) for (line,) in rows if parse(line.encode())], cursor
 
     async def verify(self) -> Json:
@@ -91,9 +90,11 @@ class Audit:
             "ok": fault is None,
             "rows": rows,
             "newestHash": digest(newest[0].encode()) if newest else None,
-            "firstBad": fault
-            and {"seq": fault[0], "file": os.path.basename(self._files.path(fault[0])), "problem": fault[1]},
+            "firstBad": self._locate(*fault) if fault else None,
         }
+
+    def _locate(self, seq: int, problem: str) -> Json:
+        return {"seq": seq, "file": os.path.basename(self._files.path(seq)), "problem": problem}
 
     def _newest(self) -> tuple[int, str]:
         row = self._db.row("SELECT seq, line FROM audit ORDER BY seq DESC LIMIT 1")

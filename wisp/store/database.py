@@ -6,7 +6,7 @@ Reads are indexed, see only what is on disk, and run on the event loop; `scan` i
 
 import os
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -60,15 +60,16 @@ class Database:
         return rows[0] if rows else None
 
     def page(
-        self, select: str, key: str, where: dict[str, object], page: Page
+        self, select: str, key: str, where: Mapping[str, object], page: Page
     ) -> tuple[list[Row], int | None]:
         """Rows in the order of `key`, which `select` names first, and the cursor to go on from.
 
         `where` maps a condition to its value, and None drops the condition. Large rows end a page early.
         """
-        where = where | {f"{key} {'<' if page.descending else '>'} ?": page.cursor}
+        beyond, order = ("<", "DESC") if page.descending else (">", "ASC")
+        where = {**where, f"{key} {beyond} ?": page.cursor}
         where = {condition: value for condition, value in where.items() if value is not None}
-        sql = f"{select} WHERE {' AND '.join(where) or 1} ORDER BY {key} {'DESC' * page.descending}"
+        sql = f"{select} WHERE {' AND '.join(where) or 1} ORDER BY {key} {order}"
         rows: list[Row] = []
         size = 0
         with closing(self._reader.execute(sql, tuple(where.values()))) as found:
@@ -76,7 +77,7 @@ class Database:
                 if len(rows) == page.limit or size > MAX_PAGE_CHARS:
                     return [row[1:] for row in rows], rows[-1][0]
                 rows.append(row)
-                size += len(row[-1] or "") if isinstance(row[-1], str) else 0
+                size += len(row[-1]) if isinstance(row[-1], str) else 0
         return [row[1:] for row in rows], None
 
     async def scan(self, read: Callable[[sqlite3.Connection], T]) -> T:
@@ -88,9 +89,12 @@ class Database:
 
         return await anyio.to_thread.run_sync(scan, abandon_on_cancel=True)
 
-    async def write(self, *changes: Change) -> None:
-        """Commit all of `changes` or none. Writes land in the order of the calls; a cancel stops none."""
-        await self._writer.submit(Write(changes)).wait()
+    async def scan_ids(self, sql: str, values: Sequence[object]) -> list[str]:
+        return await self.scan(lambda connection: [row[0] for row in connection.execute(sql, values)])
+
+    async def write(self, *changes: Change) -> int:
+        """Commit all of `changes` or none, and count their rows. Writes land in order, cancelled or not."""
+        return await self._writer.submit(Write(changes)).wait()
 
     def write_later(self, *changes: Change) -> None:
         """Let changes that are safe to lose go along with the next commit."""

@@ -3,13 +3,14 @@
 import json
 from typing import NamedTuple
 
-from wisp import jsontext
+from wisp.jsontext import dumps
 from wisp.records import Memory, Message, Role, Run, ToolCall, new_id
 from wisp.store.database import Database, Page, Row
 from wisp.store.writer import Change
 
 _SELECT = "SELECT position, turn_id, role, text, created_at, {} FROM messages WHERE session_id = ?1"
 _RECALL = _SELECT.format("CASE WHEN position >= ?3 OR role NOT IN ('user', 'note') THEN rest END")
+_MEMORY = f"SELECT {', '.join(Memory._fields)} FROM memories WHERE session_id = ?"
 _PLAIN = 5  # a Message's fields that have columns; the others, which most messages lack, are in `rest`
 
 
@@ -29,17 +30,12 @@ class History:
 
     def recall(self, session_id: str) -> tuple[Memory, list[Message]]:
         """The Session's memory, and the messages that its summary does not stand for."""
-        row = self._db.row(
-            f"SELECT {', '.join(Memory._fields)} FROM memories WHERE session_id = ?", session_id
-        )
-        memory = Memory(*row or ())
-        rows = (
-            self._db.rows(f"{_RECALL} AND position = ?2", session_id, memory.pinned, memory.bare)
-            if row
-            else []
-        )
+        memory = Memory(*self._db.row(_MEMORY, session_id) or ())
         sql = f"{_RECALL} AND position >= ?2 AND NOT unanswered ORDER BY position"
-        return memory, list(map(_message, rows + self._db.rows(sql, session_id, memory.start, memory.bare)))
+        rows = self._db.rows(sql, session_id, memory.start, memory.bare)
+        if memory.pinned >= 0:
+            rows[:0] = self._db.rows(f"{_RECALL} AND position = ?2", session_id, memory.pinned, memory.bare)
+        return memory, list(map(_message, rows))
 
     def opening(self, run: Run) -> Message | None:
         """The user's message of a Run's turn, if it is in history."""
@@ -52,35 +48,24 @@ class History:
         return self._db.row(sql, session_id) == (message.position, message.turn_id)
 
     def next_position(self, session_id: str) -> int:
-        rows = self._db.rows(
-            "SELECT coalesce(max(position) + 1, 0) FROM messages WHERE session_id = ?", session_id
-        )
-        return int(rows[0][0])
+        sql = "SELECT coalesce(max(position) + 1, 0) FROM messages WHERE session_id = ?"
+        return int(self._db.rows(sql, session_id)[0][0])
 
     def page(self, page: Page, session_id: str) -> tuple[list[Entry], int | None]:
         select = f"SELECT position, {', '.join(Entry._fields)} FROM messages"
-        rows, cursor = self._db.page(
-            select, "position", {"session_id = ?": session_id, "role != ?": Role.NOTE}, page
-        )
+        where = {"session_id = ?": session_id, "role != ?": Role.NOTE}
+        rows, cursor = self._db.page(select, "position", where, page)
         return [Entry(*row) for row in rows], cursor
 
 
 def add(run: Run, message: Message) -> Change:
-    rest = {
-        name: value for name, value in zip(Message._fields[_PLAIN:], message[_PLAIN:], strict=True) if value
-    }
+    rest = {name: value for name in Message._fields[_PLAIN:] if (value := getattr(message, name))}
     if message.calls:
         rest["calls"] = [call._asdict() for call in message.calls]
     sql = """INSERT INTO messages
         (session_id, id, run_id, position, turn_id, role, text, created_at, rest)
         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"""
-    return sql, (
-        run.session_id,
-        new_id("msg"),
-        run.id,
-        *message[:_PLAIN],
-        jsontext.dumps(rest) if rest else None,
-    )
+    return sql, (run.session_id, new_id("msg"), run.id, *message[:_PLAIN], dumps(rest) if rest else None)
 
 
 def pass_over(session_id: str, position: int) -> Change:

@@ -13,12 +13,12 @@ _SAVE = f"""INSERT INTO runs ({_COLUMNS}) VALUES ({", ".join("?" * len(Run._fiel
     last_event_id = excluded.last_event_id, outcome = excluded.outcome"""
 
 # A turn's Runs go together, once the last has ended. Rows are in order of creation, so the search stops
-# at the first that is too young.
-_EXPIRED = """SELECT id FROM runs WHERE ended_at < :cutoff
-    AND seq < coalesce((SELECT seq FROM runs WHERE created_at >= :cutoff ORDER BY seq LIMIT 1), 1 << 62)
+# at the first that is too young. ?1 is the cutoff.
+_EXPIRED = """SELECT id FROM runs WHERE ended_at < ?1
+    AND seq < coalesce((SELECT seq FROM runs WHERE created_at >= ?1 ORDER BY seq LIMIT 1), 1 << 62)
     AND NOT EXISTS (SELECT 1 FROM runs AS retry WHERE retry.turn_id = runs.turn_id
-        AND retry.retry_of IS NOT NULL AND coalesce(retry.ended_at, :cutoff) >= :cutoff)
-    ORDER BY seq LIMIT :limit"""
+        AND retry.retry_of IS NOT NULL AND coalesce(retry.ended_at, ?1) >= ?1)
+    ORDER BY seq LIMIT ?2"""
 
 
 class Runs:
@@ -41,10 +41,8 @@ class Runs:
         return [Run(*row) for row in rows]
 
     def page(self, page: Page, session_id: str | None, status: str | None) -> tuple[list[Run], int | None]:
-        where: dict[str, object] = {
-            "session_id = ?": session_id,
-            f"{'+' * bool(session_id)}status = ?": status,
-        }
+        # With both filters, `+` keeps SQLite off the status's index, which narrows almost nothing.
+        where = {"session_id = ?": session_id, "+status = ?" if session_id else "status = ?": status}
         rows, cursor = self._db.page(f"SELECT seq, {_COLUMNS} FROM runs", "seq", where, page)
         return list(map(self._run, rows)), cursor
 
@@ -67,10 +65,7 @@ class Runs:
         return [(call_id, CallRecord(**json.loads(record))) for call_id, record in rows]
 
     async def expired(self, cutoff: int, limit: int) -> list[str]:
-        values = {"cutoff": cutoff, "limit": limit}
-        return await self._db.scan(
-            lambda connection: [row[0] for row in connection.execute(_EXPIRED, values)]
-        )
+        return await self._db.scan_ids(_EXPIRED, (cutoff, limit))
 
     def _newest(self, condition: str, value: str) -> Run | None:
         row = self._db.row(f"SELECT {_COLUMNS} FROM runs WHERE {condition} ORDER BY seq DESC LIMIT 1", value)
@@ -94,11 +89,8 @@ def release_message(turn_id: str) -> Change:
 
 
 def open_call(call_id: str, record: CallRecord) -> Change:
-    return "INSERT INTO open_calls VALUES (?, ?, ?)", (
-        record.run_id,
-        call_id,
-        jsontext.dumps(record._asdict()),
-    )
+    values = (record.run_id, call_id, jsontext.dumps(record._asdict()))
+    return "INSERT INTO open_calls VALUES (?, ?, ?)", values
 
 
 def close_calls(run_id: str) -> Change:

@@ -28,10 +28,7 @@ class Sessions:
         self, page: Page, origin: str | None, project_root: str | None
     ) -> tuple[list[Session], int | None]:
         # With both filters, `+` keeps SQLite off the origin's index, which narrows almost nothing.
-        where: dict[str, object] = {
-            f"{'+' * bool(project_root)}origin = ?": origin,
-            "project_root = ?": project_root,
-        }
+        where = {"+origin = ?" if project_root else "origin = ?": origin, "project_root = ?": project_root}
         rows, cursor = self._db.page(f"SELECT seq, {_COLUMNS} FROM sessions", "seq", where, page)
         return [Session(*row) for row in rows], cursor
 
@@ -39,9 +36,7 @@ class Sessions:
         sql = """SELECT id FROM sessions WHERE updated_at < ? AND (
             EXISTS (SELECT 1 FROM messages WHERE session_id = sessions.id)
             OR id IN (SELECT session_id FROM waiting_messages)) LIMIT ?"""
-        return await self._db.scan(
-            lambda connection: [row[0] for row in connection.execute(sql, (since, limit))]
-        )
+        return await self._db.scan_ids(sql, (since, limit))
 
 
 def add(session: Session) -> Change:

@@ -27,13 +27,18 @@ class Write:
     forget: bool = False  # empty the write-ahead log afterwards
     done: asyncio.Event = field(default_factory=asyncio.Event)
     fault: Exception | None = None
+    rows: int = 0
 
-    async def wait(self) -> None:
-        """Return once it is on disk, or raise why it is not. A cancel stops neither it nor this wait."""
-        with anyio.CancelScope(shield=True):
+    async def wait(self) -> int:
+        """How many rows it changed, once they are on disk. A cancel stops neither it nor this wait."""
+        try:
             await self.done.wait()
+        except asyncio.CancelledError:  # a cancelled scope raises it again at the next wait
+            with anyio.CancelScope(shield=True):
+                await self.done.wait()
         if self.fault:
             raise self.fault
+        return self.rows
 
 
 class Writer:
@@ -114,8 +119,9 @@ class Writer:
             with self._connection:
                 self._connection.execute("BEGIN IMMEDIATE")
                 for write in batch:
+                    write.rows = 0
                     for sql, values in write.changes:
-                        self._connection.execute(sql, values)
+                        write.rows += self._connection.execute(sql, values).rowcount
         except Exception as error:
             # These two are about the file. Every other kind is about the statement.
             if type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError):

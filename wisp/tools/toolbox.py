@@ -28,6 +28,8 @@ _REFUSED = (
     "Error: refused. The owner's Rules do not allow this tool, and it did not run. Do not try it again or"
     " work around it: put a draft of what you would have done in your answer."
 )
+_UNKNOWN = "Error: there is no such tool. Use only those that you were offered."
+_UNREADABLE = "Error: not run. The arguments were cut off, or are not a JSON object."
 _JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
 
 
@@ -58,14 +60,13 @@ class Toolbox:
     ) -> None:
         self._run = run
         self._project = project
+        self._root = project.folder.root
         self._tools = {tool.name: tool for tool in tools}
         self._store = store
         self._max_chars = max_chars
 
     def offer(self, max_chars: int) -> Offer:
-        return _offer(
-            tuple(self._tools.values()), self._store.rules.all, self._project.folder.root, max_chars
-        )
+        return _offer(tuple(self._tools.values()), self._store.rules.all, self._root, max_chars)
 
     async def call(self, calls: Sequence[ToolCall], recorder: Recorder) -> None:
         """Give each call its result, in order. Raises only for a cancel or a home that cannot be written."""
@@ -85,9 +86,7 @@ class Toolbox:
         """Neighbouring read-only calls go side by side, and every other call goes alone."""
         group: list[ToolCall] = []
         for call in calls:
-            if group and not (
-                self._only_reads(call) and self._only_reads(group[0]) and len(group) < MAX_SIDE_BY_SIDE
-            ):
+            if group and (len(group) == MAX_SIDE_BY_SIDE or not all(map(self._only_reads, (group[0], call)))):
                 yield group
                 group = []
             group.append(call)
@@ -97,16 +96,11 @@ class Toolbox:
     def _only_reads(self, call: ToolCall) -> bool:
         return call.name in self._tools and self._tools[call.name].read_only
 
-    def _decide(self, tool: Tool) -> Decision:
-        return decide(self._store.rules.all, tool.name, self._project.folder.root)
-
     def _prepare(self, call: ToolCall) -> Attempt:
         # Only declared names are recorded, since an invented one might quote the conversation.
         record = CallRecord(self._run.session_id, self._run.id, now(), "unknown", {}, Decision.DENY)
         if (tool := self._tools.get(call.name)) is None:
-            return Attempt(
-                call.id, record, "Error: there is no such tool. Use only those that you were offered."
-            )
+            return Attempt(call.id, record, _UNKNOWN)
         arguments: Json = json.loads(call.arguments or "{}")
         declared = tool.parameters.get("properties", {})
         if not tool.connector:  # models write null for what they mean to leave out
@@ -116,13 +110,12 @@ class Toolbox:
             for name, value in arguments.items()
             if name in declared
         }
-        record = record._replace(tool=tool.name, args=shape, decision=self._decide(tool))
-        if record.decision is not Decision.ALLOW:
+        decision = decide(self._store.rules.all, tool.name, self._root)
+        record = record._replace(tool=tool.name, args=shape, decision=decision)
+        if decision is not Decision.ALLOW:
             return Attempt(call.id, record, _REFUSED)
         if call.arguments is None:
-            return Attempt(
-                call.id, record, "Error: not run. The arguments were cut off, or are not a JSON object."
-            )
+            return Attempt(call.id, record, _UNREADABLE)
         if not tool.connector and (fault := _checker(tool).fault(arguments)):
             return Attempt(call.id, record, f"Error: not run. The arguments are invalid: {fault}")
         return Attempt(call.id, record, cleared=(tool, arguments))
@@ -142,9 +135,8 @@ class Toolbox:
             log.error("tool.crashed", error, tool=tool.name)
             text = "Error: the tool broke down, and it may have acted."
         finally:
-            attempt.record = attempt.record._replace(
-                ok=ok, duration_ms=round(1000 * (time.monotonic() - began))
-            )
+            took = round(1000 * (time.monotonic() - began))
+            attempt.record = attempt.record._replace(ok=ok, duration_ms=took)
         clean = sanitize if tool.connector else defuse
         attempt.result = clean(jsontext.mend(clip(text, self._max_chars)))
 

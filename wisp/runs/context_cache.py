@@ -9,7 +9,7 @@ MAX_SESSIONS = 64
 MAX_CHARS = 8 * 2**20
 
 
-class Contexts:
+class ContextCache:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._kept: dict[str, tuple[Context, int]] = {}

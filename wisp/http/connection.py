@@ -1,0 +1,151 @@
+"""One client connection, which carries one exchange at a time."""
+
+import time
+from contextlib import suppress
+
+import anyio
+import h11
+from anyio.streams.tls import TLSAttribute, TLSStream
+
+from wisp.http import tcp
+
+MAX_HEAD_BYTES = 100 * 2**10
+BROKEN = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream)
+_BUFFERED = 2**16  # what the system takes from us whether or not the peer reads
+
+
+class TransportError(Exception):
+    """The exchange broke. The text quotes nothing of it; `sent` is whether the request may have arrived."""
+
+    def __init__(self, message: str, *, sent: bool) -> None:
+        super().__init__(message)
+        self.sent = sent
+
+
+class TooLarge(TransportError):
+    def __init__(self) -> None:
+        super().__init__("the answer is too large", sent=True)
+
+
+class Connection:
+    def __init__(self, socket: tcp.Socket, tls: TLSStream | None = None) -> None:
+        self.socket = socket
+        self.stream = tls or socket
+        self.certificate = tls.extra(TLSAttribute.peer_certificate_binary) if tls else None
+        self.idle_since = 0.0
+        self.http: h11.Connection
+        self._all_sent = False
+
+    @property
+    def reusable(self) -> bool:
+        ended = self._all_sent and self.http.their_state is h11.DONE
+        return ended and self.http.trailing_data == (b"", False)
+
+    def rest(self) -> None:
+        """Begin to wait for the next exchange. Only if that one ends well is it `reusable` again."""
+        self.idle_since, self._all_sent = time.monotonic(), False
+
+    async def exchange(self, request: h11.Request, body: bytes) -> "Response":
+        """`request` has no Content-Length, so that one which h11 has checked can carry many bodies."""
+        self.http = h11.Connection(h11.CLIENT, MAX_HEAD_BYTES)
+        length = b"content-length: %d\r\n" % len(body) if body or request.method == b"POST" else b""
+        data = b"".join([self.http.send(request).removesuffix(b"\r\n"), length, b"\r\n", body])
+        if len(data) <= _BUFFERED:
+            await self._send(data)
+            return await self._read_head()
+        # A server may refuse a large body without reading it, and only a client that is listening hears why.
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._send, data)
+                response = await self._read_head()
+                if response.status >= 300 and not self._all_sent:
+                    await response.read_ahead()  # a cancelled write leaves a TLS stream unreadable
+                    tasks.cancel_scope.cancel()
+        except* TransportError as errors:
+            failure = errors.exceptions[0]
+        else:
+            return response
+        raise failure
+
+    async def _send(self, data: bytes) -> None:
+        with suppress(*BROKEN):  # the answer, or the lack of one, says more than the failed write
+            await self.stream.send(data)
+            self._all_sent = True
+
+    async def _read_head(self) -> "Response":
+        event: object = h11.NEED_DATA
+        while not isinstance(event, h11.Response):
+            if event is h11.NEED_DATA:
+                await self.receive()
+            elif not isinstance(event, h11.InformationalResponse):
+                raise TransportError("the connection closed early", sent=True)
+            event = self.next_event()
+        return Response(event, self)
+
+    def next_event(self) -> object:
+        try:
+            return self.http.next_event()
+        except h11.RemoteProtocolError:
+            closed = self.http.trailing_data[1]
+            cause = "the connection closed early" if closed else "the answer is not HTTP"
+            raise TransportError(cause, sent=True) from None
+
+    async def receive(self) -> None:
+        try:
+            self.http.receive_data(await self.stream.receive())
+        except anyio.EndOfStream:
+            self.http.receive_data(b"")
+        except BROKEN:
+            raise TransportError("the connection was reset", sent=True) from None
+
+    async def close(self) -> None:
+        await self.socket.aclose()
+
+
+class Response:
+    """A response whose body is still to be read."""
+
+    def __init__(self, head: h11.Response, connection: Connection) -> None:
+        self.status = head.status_code
+        self.peer_certificate = connection.certificate
+        self._head = head
+        self._connection = connection
+        self._ahead = b""
+        self._ended = False
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Names are in lower case."""
+        return {name.decode(): value.decode("latin-1") for name, value in self._head.headers}
+
+    @property
+    def complete(self) -> bool:
+        return self._ended and not self._ahead
+
+    async def read_ahead(self) -> None:
+        with suppress(TransportError):
+            self._ahead = await self.read(_BUFFERED)
+
+    async def receive(self) -> bytes:
+        """As much of the body as has arrived, waiting for some; b"" at its end."""
+        parts = [self._ahead] if self._ahead else []
+        self._ahead = b""
+        while not self._ended:
+            event = self._connection.next_event()
+            if isinstance(event, h11.Data):
+                parts.append(event.data)
+            elif event is not h11.NEED_DATA:
+                self._ended = True
+            elif parts:
+                break
+            else:
+                await self._connection.receive()
+        return b"".join(parts)
+
+    async def read(self, limit: int) -> bytes:
+        body = bytearray()
+        while chunk := await self.receive():
+            body += chunk
+            if len(body) > limit:
+                raise TooLarge
+        return bytes(body)

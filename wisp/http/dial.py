@@ -1,0 +1,111 @@
+"""Opening a connection to an origin: TCP, a tunnel if HTTPS_PROXY asks for one, and TLS."""
+
+import base64
+import ssl
+from typing import NamedTuple
+from urllib.parse import SplitResult, unquote, urlsplit
+
+import anyio
+import h11
+from anyio.abc import ByteStream
+from anyio.streams.tls import TLSStream
+
+from wisp.http import tcp
+from wisp.http.connection import BROKEN, Connection, TransportError
+
+CONNECT_TIMEOUT = 15
+
+
+class Origin(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+
+    @classmethod
+    def of(cls, url: str) -> "Origin":
+        """Raises ValueError unless `url` is an http or https URL."""
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("not an http or https URL")
+        host = parts.hostname if parts.hostname.isascii() else parts.hostname.encode("idna").decode()
+        return cls(parts.scheme, host, parts.port or (443 if parts.scheme == "https" else 80))
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}"
+
+
+class Dialer:
+    def __init__(self) -> None:
+        self._tls: ssl.SSLContext | None = None
+
+    async def connect(self, origin: Origin) -> Connection:
+        try:
+            with anyio.fail_after(CONNECT_TIMEOUT):
+                if origin.scheme == "https":
+                    return await self._connect_tls(origin)
+                return Connection(await tcp.connect(origin.host, origin.port))
+        except TimeoutError:
+            raise TransportError("connecting timed out", sent=False) from None
+        except ssl.SSLCertVerificationError as error:
+            raise TransportError(f"its certificate is refused: {error.verify_message}", sent=False) from None
+        except ssl.SSLError:
+            raise TransportError("the TLS handshake failed", sent=False) from None
+        except (*BROKEN, ValueError):
+            raise TransportError("no connection could be made", sent=False) from None
+
+    async def _connect_tls(self, origin: Origin) -> Connection:
+        if self._tls is None:
+            self._tls = await anyio.to_thread.run_sync(ssl.create_default_context)
+        relay = _relay_for(origin)
+        hop = Origin.of(relay.geturl()) if relay else origin
+        try:
+            socket = await tcp.connect(hop.host, hop.port)
+        except OSError:
+            if relay:
+                raise TransportError("HTTPS_PROXY did not answer", sent=False) from None
+            raise
+        try:
+            to_hop = Connection(socket, await self._secure(socket, hop) if hop.scheme == "https" else None)
+            if not relay:
+                return to_hop
+            await _tunnel(to_hop, origin, relay)
+            return Connection(socket, await self._secure(to_hop.stream, origin))
+        except BaseException:
+            await socket.aclose()
+            raise
+
+    async def _secure(self, stream: ByteStream, origin: Origin) -> TLSStream:
+        # HTTP frames its own messages, so a missing TLS close is no fault.
+        return await TLSStream.wrap(
+            stream, hostname=origin.host, ssl_context=self._tls, standard_compatible=False
+        )
+
+
+def _relay_for(origin: Origin) -> SplitResult | None:
+    from urllib.request import getproxies, proxy_bypass  # slow to import, and only https needs it
+
+    url = getproxies().get("https")
+    if not url or proxy_bypass(origin.authority) or proxy_bypass(origin.host):  # `::1` has no brackets
+        return None
+    relay = urlsplit(url if "://" in url else f"http://{url}")
+    if relay.scheme not in ("http", "https"):
+        raise TransportError("HTTPS_PROXY must be an http or https URL", sent=False)
+    return relay
+
+
+async def _tunnel(connection: Connection, origin: Origin, relay: SplitResult) -> None:
+    headers = [("host", origin.authority)]
+    if relay.username:
+        secret = base64.b64encode(unquote(f"{relay.username}:{relay.password or ''}").encode())
+        headers.append(("proxy-authorization", f"Basic {secret.decode()}"))
+    request = h11.Request(method="CONNECT", target=origin.authority, headers=headers)
+    try:
+        status = (await connection.exchange(request, b"")).status
+    except TransportError:
+        raise TransportError("HTTPS_PROXY did not answer", sent=False) from None
+    if status >= 300:
+        raise TransportError(f"HTTPS_PROXY refused the tunnel with HTTP {status}", sent=False)
