@@ -10,12 +10,13 @@ pytest.importorskip("telethon")
 
 from telethon import functions, types
 
-from tests.support.telegram import FRIEND, GROUP, HANG_UP, ME, NEWS, NOON, SILENCE, Telegram, message
+from tests.support.telegram import FRIEND, GROUP, HANG_UP, ME, NEWS, NOON, SILENCE, Telegram, dialog, message
 from wisp import process
 
 COMMAND = process.python("wisp.connectors.telegram")
 SEND = functions.messages.SendMessageRequest
 HISTORY = functions.messages.GetHistoryRequest
+DIALOGS = functions.messages.GetDialogsRequest
 
 
 class Connector:
@@ -113,6 +114,26 @@ def test_chats_are_listed_narrowed_and_limited(connector):
     assert [chat["name"] for chat in connector.call("list_chats", limit=1, query=None)["chats"]] == ["Friend"]
 
 
+def test_rows_that_are_not_chats_neither_break_the_list_nor_cut_it_short(connector, telegram):
+    community = types.Community(400, "Makers", types.ChatPhotoEmpty(), NOON, access_hash=4)
+    people = [types.User(id, access_hash=id, first_name="Someone") for id in range(1000, 1098)]
+    full_page = [
+        types.DialogFolder(types.Folder(1, "Archive"), types.PeerUser(people[0].id), 0, 0, 0, 0, 0),
+        *map(dialog, people),
+        types.DialogCommunity(community.id, types.PeerNotifySettings()),
+    ]
+    telegram.scripted[DIALOGS] = [types.messages.DialogsSlice(103, full_page, [], [community], people)]
+    names = [chat["name"] for chat in connector.call("list_chats", limit=200)["chats"]]
+    assert names == ["Someone"] * 98 + ["Friend", "Team", "News"]
+
+
+def test_an_account_with_several_usernames_shows_the_first_that_is_active(connector, telegram):
+    names = [types.Username("retired"), *(types.Username(name, active=True) for name in ("main", "spare"))]
+    user = types.User(500, access_hash=5, first_name="Collector", usernames=names)
+    telegram.scripted[DIALOGS] = [types.messages.Dialogs([dialog(user)], [], [], [user])]
+    assert [chat["username"] for chat in connector.call("list_chats", query="@main")["chats"]] == ["@main"]
+
+
 def test_from_me_is_true_only_for_words_that_the_owner_wrote(connector, telegram):
     cases = [
         (True, FRIEND, None, {"out": True}),
@@ -152,9 +173,10 @@ def test_text_comes_as_written_and_other_content_is_named(connector, telegram):
         message(1, GROUP, "سلام 😀 bold", FRIEND, entities=[types.MessageEntityBold(8, 4)]),
         message(2, GROUP, "", FRIEND, media=types.MessageMediaPhoto(), reply_to=types.MessageReplyHeader()),
         types.MessageService(3, types.PeerChat(200), NOON, action=types.MessageActionPinMessage()),
+        message(4, GROUP, "", FRIEND, rich_message=types.RichMessage([], [], [])),
     ]
     telegram.messages[1].reply_to.reply_to_msg_id = 1
-    pin, photo, text = connector.call("read_messages", chat=-200)["messages"]
+    rich, pin, photo, text = connector.call("read_messages", chat=-200)["messages"]
     assert text == {
         "id": 1,
         "chat": {"id": "-200", "name": "Team"},
@@ -164,6 +186,7 @@ def test_text_comes_as_written_and_other_content_is_named(connector, telegram):
         "text": "سلام 😀 bold",
     }
     assert (photo["media"], photo["replyTo"]) == ("Photo", 1)
+    assert rich["media"] == "RichMessage"
     assert (pin["event"], pin["fromMe"], pin["text"]) == ("PinMessage", False, "")
 
 
@@ -209,8 +232,10 @@ def test_a_display_name_or_an_unknown_chat_gets_no_message(connector, telegram):
         (types.RpcError(420, "FLOOD_WAIT_2"), "wait of 2 seconds. Nothing was sent"),
         (types.RpcError(403, "CHAT_WRITE_FORBIDDEN"), "ChatWriteForbiddenError. Nothing was sent"),
         (types.RpcError(400, "SOMETHING_NEW"), "SOMETHING_NEW. Nothing was sent"),
+        (types.RpcError(406, "PRIVACY_PREMIUM_REQUIRED"), "PRIVACY_PREMIUM_REQUIRED. Nothing was sent"),
+        (types.RpcError(406, "AUTH_KEY_DUPLICATED"), "wisp connectors add telegram`. Nothing was sent"),
     ],
-    ids=["hang-up", "server-error", "flood", "forbidden", "unknown"],
+    ids=["hang-up", "server-error", "flood", "forbidden", "unknown", "not-acceptable", "key-revoked"],
 )
 def test_a_failed_send_is_never_repeated_and_the_next_call_works(connector, telegram, answer, said):
     telegram.scripted[SEND] = [answer]

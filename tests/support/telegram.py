@@ -106,7 +106,7 @@ class Telegram(socketserver.ThreadingTCPServer):
             case functions.updates.GetDifferenceRequest():
                 return types.updates.DifferenceEmpty(NOON, 1)
             case functions.messages.GetDialogsRequest():
-                dialogs = [_dialog(chat, unread) for unread, chat in enumerate([FRIEND, GROUP, NEWS])]
+                dialogs = [dialog(chat, unread) for unread, chat in enumerate([FRIEND, GROUP, NEWS])]
                 return types.messages.Dialogs(dialogs, [], **PARTIES)
             case functions.contacts.ResolveUsernameRequest(username=FRIEND.username):
                 return types.contacts.ResolvedPeer(utils.get_peer(FRIEND), **PARTIES)
@@ -135,7 +135,7 @@ class Telegram(socketserver.ThreadingTCPServer):
         return types.messages.MessagesSlice(len(found), found[: request.limit], topics=[], **PARTIES)
 
 
-def _dialog(chat, unread):
+def dialog(chat, unread=0):
     return types.Dialog(utils.get_peer(chat), 0, 0, 0, unread, 0, 0, 0, types.PeerNotifySettings())
 
 

@@ -1,11 +1,15 @@
 """Signing in to Telegram on the terminal, for `wisp connectors add telegram`."""
 
+import asyncio
 import getpass
 import re
 import sys
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from wisp import process
+from wisp.cli.output import note
+from wisp.connectors import telegram
 from wisp.failures import WispError
 from wisp.jsontext import Json
 
@@ -25,19 +29,12 @@ _CAUSES = {
 
 def sign_in() -> Json:
     """Ask for the account, sign in, and give the Connector's `command`, `args` and `env`."""
-    import asyncio
-
-    from wisp import process
-    from wisp.connectors import telegram
-
     try:
         from wisp.connectors import telegram_account as account
     except ImportError:
         raise WispError(telegram.NO_EXTRA) from None
 
-    print(
-        "An API id and hash come from https://my.telegram.org, under API development tools.", file=sys.stderr
-    )
+    note("An API id and hash come from https://my.telegram.org, under API development tools.")
     api_id = _ask("API id", r"[1-9]\d{0,8}", "a number")
     api_hash = _ask("API hash", "[0-9a-fA-F]{32}", "32 hexadecimal digits", secret=True)
     phone = _ask("Phone number", r"\+?\d{5,15}", "digits, beginning with the country code")
@@ -49,7 +46,7 @@ def sign_in() -> Json:
         def run(step: Coroutine[Any, Any, Any]) -> None:
             runner.run(asyncio.wait_for(step, account.TIMEOUT_SECONDS))
 
-        async def disconnect() -> None:
+        async def disconnect() -> None:  # Telethon's can be awaited only if called inside the loop
             await client.disconnect()
 
         try:
@@ -81,7 +78,7 @@ def _prove(submit: Callable[..., None]) -> None:
             if name == "SessionPasswordNeededError" and not needs_password:
                 needs_password, tries = True, TRIES
             elif name in ("PhoneCodeInvalidError", "PasswordHashInvalidError") and tries:
-                print(_CAUSES[name], file=sys.stderr)
+                note(_CAUSES[name])
             else:
                 raise
 
@@ -99,7 +96,7 @@ def _ask(what: str, form: str = "", expected: str = "at least one character", *,
             answer = re.sub(r"[\s().\-\u202a-\u202e\ufeff]", "", answer)
         if re.fullmatch(form or ".+", answer, re.ASCII):
             return answer
-        print(f"That must be {expected}.", file=sys.stderr)
+        note(f"That must be {expected}.")
     raise WispError(f"No usable answer was given to the question: {what}.")
 
 

@@ -5,6 +5,7 @@ import logging
 import re
 import struct
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import telethon  # type: ignore[import-untyped, import-not-found, unused-ignore]
@@ -19,14 +20,26 @@ TIMEOUT_SECONDS = 60
 
 _SIGN_IN = "remove this Connector and run `wisp connectors add telegram`"
 _SIGNED_OUT = f"Telegram has ended this sign-in: {_SIGN_IN}."
-_SIGN_OUTS = (errors.UnauthorizedError, errors.AuthKeyError, errors.AuthKeyNotFound)
+_SIGN_OUTS = (errors.UnauthorizedError, errors.AuthKeyDuplicatedError, errors.AuthKeyNotFound)
+_NotAcceptable = errors.AuthKeyError  # Telethon's name for every error 406, though few are about the key
 # After any other error, it is not known whether Telegram acted.
-_REFUSALS = (errors.BadRequestError, errors.ForbiddenError, errors.FloodError, *_SIGN_OUTS)
+_REFUSALS = (errors.BadRequestError, errors.ForbiddenError, errors.FloodError, _NotAcceptable, *_SIGN_OUTS)
+_NOBODY = SimpleNamespace(peer=types.PeerUser(0), top_message=0)
+
+
+class _Client(telethon.TelegramClient):  # type: ignore[misc]
+    async def __call__(self, request: Any, *args: Any, **options: Any) -> Any:
+        result = await super().__call__(request, *args, **options)
+        if isinstance(request, functions.messages.GetDialogsRequest):
+            # Telethon fails on the row of a community or a folder, and skips that of an unknown user.
+            # The row cannot just go, since a short page is taken for the last.
+            result.dialogs = [row if isinstance(row, types.Dialog) else _NOBODY for row in result.dialogs]
+        return result
 
 
 def new_client(session: str, api_id: int, api_hash: str, **options: Any) -> Any:
     logging.disable()  # Telethon's log lines can quote messages, and this process has none of its own
-    return telethon.TelegramClient(
+    return _Client(
         sessions.StringSession(session),
         api_id,
         api_hash,
@@ -186,7 +199,7 @@ def _describe(message: Any, me: Any) -> Json:
         "forwardedFrom": author,
         "viaBot": True if by_bot else None,
         "replyTo": message.reply_to_msg_id,
-        "media": _kind(message.media, "MessageMedia"),
+        "media": _kind(message.media or message.rich_message, "MessageMedia"),
         "event": _kind(message.action, "MessageAction"),
         "text": message.message or "",
     }
@@ -202,7 +215,10 @@ def _first_author(forward: Any) -> Json:
 
 def _party(marked_id: int, entity: Any) -> Json:
     party = {"id": str(marked_id), "name": utils.get_display_name(entity)}
-    return party | {"username": f"@{entity.username}"} if getattr(entity, "username", None) else party
+    # An account with several usernames has them in a list, and none in `username`.
+    listed = (each.username for each in getattr(entity, "usernames", None) or () if each.active)
+    username = getattr(entity, "username", None) or next(listed, None)
+    return party | {"username": f"@{username}"} if username else party
 
 
 def _kind(part: object, prefix: str) -> str | None:
