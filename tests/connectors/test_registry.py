@@ -161,6 +161,8 @@ async def test_a_damaged_list_stops_the_start(tmp_path, stored):
             pass
 
 
-def test_the_registry_alone_does_not_load_the_protocol():
-    probe = "import sys, wisp.connectors.registry; sys.exit('wisp.connectors.mcp' in sys.modules)"
-    subprocess.run([sys.executable, "-c", probe], cwd=os.path.dirname(PACKAGE_DIR), check=True)
+def test_the_registry_alone_loads_neither_the_protocol_nor_a_connectors_checks():
+    probe = "import sys, wisp.connectors.registry; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", probe], cwd=os.path.dirname(PACKAGE_DIR))
+    ours = {name for name in loaded.decode().split() if name.startswith("wisp.connectors.")}
+    assert ours == {"wisp.connectors.registry", "wisp.connectors.remote_tool"}

@@ -1,8 +1,7 @@
-"""What a Connector is, and what it offers to a Run."""
+"""What a Connector is: a name, the way to its server, and its Projects."""
 
 import os
 import re
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -10,7 +9,7 @@ from wisp.failures import invalid
 from wisp.http.client import Origin
 from wisp.jsontext import Json
 
-NAME = re.compile(r"[a-z0-9-]{1,24}")
+_NAME = re.compile(r"[a-z0-9-]{1,24}")
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 # Wisp sets these itself, and another value would break the exchange.
@@ -19,18 +18,6 @@ _OWN_HEADERS = re.compile(
     r"|mcp-(method|name|param-.*|protocol-version|session-id)",
     re.IGNORECASE,
 )
-
-
-@dataclass(frozen=True, eq=False)
-class RemoteTool:
-    """`name` is the alias. `call` gives the result's text, or raises ToolError."""
-
-    connector: str
-    name: str
-    description: str
-    parameters: Json
-    read_only: bool
-    call: Callable[[Json], Awaitable[str]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,12 +46,16 @@ class Connector:
     @classmethod
     def from_json(cls, fields: Json) -> "Connector":
         """Raises a Refusal for what no server could be reached with. It quotes no value."""
-        if not NAME.fullmatch(fields["name"]):
-            raise invalid(f"name must match {NAME.pattern}")
+        if not _NAME.fullmatch(fields["name"]):
+            raise invalid(f"name must match {_NAME.pattern}")
         if ("command" in fields) == ("url" in fields):
             raise invalid("exactly one of command and url is required")
         target = _program(fields) if "command" in fields else _endpoint(fields)
         return cls(fields["name"], target, fields.get("projects", []))
+
+    @property
+    def origin(self) -> Origin | None:
+        return Origin.of(self.target.url) if isinstance(self.target, Endpoint) else None
 
     def to_json(self) -> Json:
         """Secrets included: this is for the home, never for an answer."""
@@ -85,11 +76,8 @@ def _program(fields: Json) -> Program:
         raise invalid("headers goes with url, not with command")
     if not program.command or ("/" in program.command and not os.path.isabs(program.command)):
         raise invalid("command must be an absolute path, or the name of a program on PATH")
-    for field, texts in (
-        ("command", [program.command]),
-        ("args", program.args),
-        ("env", program.env.values()),
-    ):
+    given = {"command": [program.command], "args": program.args, "env": program.env.values()}
+    for field, texts in given.items():
         if any("\0" in text for text in texts):
             raise invalid(f"{field} cannot hold a NUL character")
     if not all(re.fullmatch(r"[^=\s\0]+", name) for name in program.env):

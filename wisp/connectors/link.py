@@ -58,7 +58,8 @@ class Link:
                 # A restart cuts off the calls in flight, so they are spared it if there is any hope.
                 if self.forgotten or isinstance(error, Undelivered) or not self._calls:
                     raise
-            return self._given_up.clear()
+            self._given_up.clear()
+            return
         raise McpError("it stopped answering")
 
     def _wind_watchdog(self) -> None:

@@ -206,9 +206,8 @@ def _load(text: str) -> object:
     try:
         return jsontext.loads(text)
     except ValueError:  # Python's servers write NaN and Infinity where JavaScript's write null
-        return jsontext.loads(
-            _NOT_FINITE.sub(lambda found: found[1] or "null", text, count=2 * jsontext.MAX_VALUES)
-        )
+        finite = _NOT_FINITE.sub(lambda found: found[1] or "null", text, count=2 * jsontext.MAX_VALUES)
+        return jsontext.loads(finite)
 
 
 def _field(value: object, key: str, kind: type) -> Any:

@@ -1,4 +1,7 @@
-"""The home's Connectors: the list, and the servers that are in use."""
+"""The home's Connectors: the list, and the servers that are in use.
+
+Every Runtime imports this as it starts, so the rest of the package is imported only for a first Connector.
+"""
 
 import os
 from typing import TYPE_CHECKING
@@ -7,13 +10,14 @@ import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from wisp.config import Config
-from wisp.connectors.connector import Connector, Endpoint, RemoteTool
+from wisp.connectors.remote_tool import RemoteTool
 from wisp.failures import ConfigError, Refusal, invalid, not_found
-from wisp.http.client import Client, Origin
+from wisp.http.client import Client
 from wisp.jsontext import Json
 from wisp.store.secrets import SecretFile
 
 if TYPE_CHECKING:
+    from wisp.connectors.connector import Connector
     from wisp.connectors.server import Server
 
 __all__ = ["Connectors", "RemoteTool"]
@@ -31,7 +35,7 @@ class Connectors:
         self._changing = anyio.Lock()
         self._servers: dict[str, Server] = {}
         try:
-            stored = map(Connector.from_json, self._file.read().get("connectors", []))
+            stored = map(_parse, self._file.read().get("connectors", []))
             self._connectors = {connector.name: connector for connector in stored}
         except (Refusal, LookupError, TypeError, AttributeError):
             path = os.path.join(config.wisp_home, _FILE)
@@ -72,7 +76,7 @@ class Connectors:
 
     async def add(self, body: Json) -> Json:
         async with self._changing:
-            connector = Connector.from_json(body | await _resolved(body, known=[]))
+            connector = _parse(body | await _resolved(body, known=[]))
             if connector.name in self._connectors:
                 raise invalid("name is in use by another Connector")
             await self._commit(self._connectors | {connector.name: connector})
@@ -84,11 +88,11 @@ class Connectors:
             fields = old.to_json()
             if ("url" if "command" in fields else "command") in body:  # the other transport
                 fields = {"projects": old.projects}
-            fields |= body | await _resolved(body, known=old.projects)
-            new = Connector.from_json(fields | {"name": name})
-            if "headers" not in body and _origin(new) != _origin(old):  # credentials are for one origin
+            fields |= body | await _resolved(body, known=old.projects) | {"name": name}
+            new = _parse(fields)
+            if "headers" not in body and new.origin != old.origin:  # credentials are for one origin
                 fields.pop("headers", None)
-                new = Connector.from_json(fields | {"name": name})
+                new = _parse(fields)
             await self._commit(self._connectors | {name: new})
             return self._view(name)
 
@@ -97,7 +101,7 @@ class Connectors:
             gone = self._find(name)
             await self._commit({key: each for key, each in self._connectors.items() if each is not gone})
 
-    async def _commit(self, connectors: dict[str, Connector]) -> None:
+    async def _commit(self, connectors: dict[str, "Connector"]) -> None:
         """Store the list, then adopt it, and stop each server whose Connector is gone or leads elsewhere."""
         with anyio.CancelScope(shield=True):
             await self._file.write({"connectors": [each.to_json() for each in connectors.values()]})
@@ -107,7 +111,7 @@ class Connectors:
                     await server.stop()  # first, so that a successor never runs beside it
                     del self._servers[name]
 
-    def _find(self, name: str) -> Connector:
+    def _find(self, name: str) -> "Connector":
         if name not in self._connectors:
             raise not_found("Connector")
         return self._connectors[name]
@@ -117,7 +121,7 @@ class Connectors:
         return view | {"status": server.status if server else "idle", "error": server and server.error}
 
     def _server(self, name: str) -> "Server":
-        from wisp.connectors.server import Server  # a Runtime with no Connector never loads the protocol
+        from wisp.connectors.server import Server
 
         connector = self._find(name)
         if name not in self._servers:
@@ -126,8 +130,10 @@ class Connectors:
         return self._servers[name]
 
 
-def _origin(connector: Connector) -> Origin | None:
-    return Origin.of(connector.target.url) if isinstance(connector.target, Endpoint) else None
+def _parse(fields: Json) -> "Connector":
+    from wisp.connectors.connector import Connector
+
+    return Connector.from_json(fields)
 
 
 async def _resolved(body: Json, known: list[str]) -> Json:

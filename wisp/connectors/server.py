@@ -17,9 +17,10 @@ import anyio
 
 from wisp import log
 from wisp.connectors import offers, results, stdio, streamable_http
-from wisp.connectors.connector import Endpoint, Program, RemoteTool
+from wisp.connectors.connector import Endpoint, Program
 from wisp.connectors.link import SUSPECT_TIMEOUT, Link
 from wisp.connectors.mcp import Connection, McpError, Refused, SessionLost, Transport, Undelivered
+from wisp.connectors.remote_tool import RemoteTool
 from wisp.failures import ToolError
 from wisp.http.client import Client
 from wisp.jsontext import Json
@@ -146,18 +147,11 @@ class Server:
         listed = await connection.list_tools()
         if listed != self._listed:
             described = await anyio.to_thread.run_sync(offers.describe, self._name, listed)
-            self._listed = listed
-            self._tools = [
-                RemoteTool(
-                    self._name,
-                    d.alias,
-                    d.description,
-                    d.parameters,
-                    d.read_only,
-                    partial(self._call, d.source),
-                )
-                for d in described
-            ]
+            self._listed, self._tools = listed, [*map(self._bind, described)]
+
+    def _bind(self, tool: offers.Described) -> RemoteTool:
+        call = partial(self._call, tool.source)
+        return RemoteTool(self._name, tool.alias, tool.description, tool.parameters, tool.read_only, call)
 
     def _settle(self) -> None:
         if self._inquiry:
@@ -182,9 +176,8 @@ class Server:
         except Refused as error:
             raise ToolError(results.refusal(error, _MAY_HAVE_ACTED)) from None
         except McpError as error:
-            raise ToolError(
-                f"The Connector {self._name} gave no result: {error}. {_MAY_HAVE_ACTED}"
-            ) from None
+            failure = f"The Connector {self._name} gave no result: {error}."
+            raise ToolError(f"{failure} {_MAY_HAVE_ACTED}") from None
         return await anyio.to_thread.run_sync(results.text_of, result, abandon_on_cancel=True)
 
     async def _deliver(self, tool: Json, arguments: Json) -> Json:
