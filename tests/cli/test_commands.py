@@ -27,6 +27,7 @@ def test_help_lists_every_command_and_the_version_is_the_packages(user):
     bare = user.cli()
     assert bare.returncode == 2 and all(f"    {name} " in bare.stderr for name in COMMANDS)
     assert "--strict" in user.cli("run", "--help").stdout
+    assert "Show a Session and its history." in user.cli("sessions", "show", "--help").stdout
     group = user.cli("sessions")
     assert (group.returncode, group.stdout) == (2, "") and "    delete " in group.stderr
 
@@ -42,6 +43,9 @@ def test_help_lists_every_command_and_the_version_is_the_packages(user):
         (["sessions", "list", "--zzz"], "see `wisp sessions list --help`"),
         (["runs", "show"], "see `wisp runs show --help`"),
         (["up", "--url", "http://127.0.0.1:1/v1"], "--proxy"),
+        (["cancel", ""], "SESSION: must not be empty"),
+        (["audit", ""], "SESSION: must not be empty"),
+        (["connectors", "remove", ""], "NAME: must not be empty"),
     ],
 )
 def test_a_slip_on_the_command_line_gets_one_line_that_points_the_way(user, words, hint):
@@ -73,7 +77,7 @@ def test_client_commands_import_neither_anyio_nor_jsonschema(wisp):
         {f"wisp.cli.{module}" for name, (module, _) in COMMANDS.items() if name not in NOT_CLIENTS}
     )
     program = f"import sys, {', '.join(modules)}; sys.exit(wisp.cli.main())"
-    for words in (["status"], ["run", "hello"], ["stop"]):
+    for words in (["status"], ["run", "hello"], ["permissions", "set", "fs_write", "allow"], ["stop"]):
         done = finish(launch(wisp, *words, command=[sys.executable, "-X", "importtime", "-c", program]))
         assert done.returncode == 0 and "http.client" in done.stderr
         assert not re.search(r"\| +(anyio|jsonschema|h11)$", done.stderr, re.MULTILINE)
@@ -211,6 +215,19 @@ def test_rules_are_written_shown_and_removed(wisp):
     wisp.cli("permissions", "set", "fs_*", "default")
     assert decision() == "ask"
     assert "No tool named fs_raed" in wisp.cli("permissions", "set", "fs_raed", "deny").stderr
+
+
+def test_a_rule_that_a_deny_overrides_is_written_with_a_note(wisp):
+    def noted(*words):
+        done = wisp.cli("permissions", "set", *words)
+        assert done.returncode == 0 and done.stdout
+        return "A deny Rule covers it" in done.stderr
+
+    wisp.rule("fs_*", "deny", projectRoot=str(wisp.project))
+    wisp.rule("fs_edit", "deny")
+    assert noted("fs_write", "allow", "--project", ".")
+    assert not noted("fs_write", "allow")
+    assert not noted("fs_edit", "allow")  # it took the deny's place
 
 
 def test_allow_connector_takes_the_read_only_tools_unless_told_all(wisp, tmp_path):

@@ -89,6 +89,7 @@ def test_telegram_does_not_sign_in_when_it_could_not_be_added(wisp, tmp_path):
         (["--stdio", "sh 'open"], "no closing quotation"),
         (["--stdio", "no-such-runner -y server"], "no-such-runner is not on PATH (/"),
         (["--stdio", os.devnull], "is not executable"),
+        (["--stdio", "TOKEN=s3cret sh"], "variables go in --env"),
         (["--stdio", "sh", "--env", "s3cret"], "--env takes NAME=VALUE"),
         (["--stdio", "sh", "--header", "A: s3cret"], "go with --http"),
         (["--http", "http://127.0.0.1:1", "--env", "A=s3cret"], "goes with --stdio"),

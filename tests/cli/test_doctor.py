@@ -84,6 +84,11 @@ def test_a_connector_that_is_down_is_shown_with_its_last_words(wisp, user):
     assert doctor(user, "--url", wisp.url, "--token", "wrong")[0] == 5
 
 
+def test_a_malformed_url_is_not_blamed_on_a_stopped_runtime(user):
+    code, found = doctor(user, "--url", "127.0.0.1")
+    assert code == 2 and "wisp up" not in found["runtime", "fail"]
+
+
 def test_a_service_that_has_gone_stale_is_found(user):
     user.cli("init")
     user.cli("install")

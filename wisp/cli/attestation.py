@@ -25,12 +25,8 @@ def renew_failure(client: Client) -> None:
 
 
 def _show(args: Namespace) -> int:
-    client = Client(args)
-    found = (
-        client.call("POST", "/v1/attestation/refresh")
-        if args.refresh
-        else client.call("GET", "/v1/attestation")
-    )
+    method, path = ("POST", "/v1/attestation/refresh") if args.refresh else ("GET", "/v1/attestation")
+    found = Client(args).call(method, path)
     text = table([("verdict", found["verdict"]), *((name, found[name]) for name in _DETAILS if found[name])])
     if found["measurements"]:
         text += "\n\nmeasurements last seen\n" + json.dumps(found["measurements"], indent=2)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse
@@ -50,15 +50,13 @@ class Client:
             data = response.read()
             return json.loads(data) if data else None
 
-    def collect(self, path: str, plural: str, limit: int | None = None, **query: object) -> dict[str, Any]:
+    def collect(self, path: str, plural: str, limit: int | None = None, **query: Any) -> dict[str, Any]:
         """A listing's pages as one, up to `limit` rows."""
         rows: list[Any] = []
         cursor = None
         while True:
             wanted = min(limit - len(rows), _MAX_PAGE) if limit else _MAX_PAGE
-            page: dict[str, Any] = self.call(
-                "GET", path, None, timeout=150, limit=wanted, cursor=cursor, **query
-            )
+            page: dict[str, Any] = self.call("GET", path, limit=wanted, cursor=cursor, **query)
             rows += page[plural]
             if not (cursor := page["nextCursor"]) or len(rows) == limit:
                 return page | {plural: rows}
@@ -118,25 +116,3 @@ def _cause(error: Exception) -> str:
 def segment(text: str) -> str:
     """`text` as one step of a path."""
     return quote(text, safe="", errors="replace")
-
-
-def project(path: str) -> str:
-    """An argparse type: a Project's root, as the Runtime stores it."""
-    try:
-        return os.path.realpath(os.path.expanduser(nonempty(path)))
-    except FileNotFoundError:
-        raise Exit(USAGE, "the current folder no longer exists") from None
-
-
-def nonempty(text: str) -> str:
-    """An argparse type. An empty value is usually a shell variable that was not set."""
-    if not text:
-        raise ArgumentTypeError("must not be empty")
-    return text
-
-
-def positive(text: str) -> int:
-    """An argparse type."""
-    if not (text.isascii() and text.isdigit() and int(text)):
-        raise ArgumentTypeError("must be a whole number above 0")
-    return int(text)

@@ -5,9 +5,12 @@ import shlex
 import shutil
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from wisp.cli.client import Client, Refused, project, segment
+from wisp.cli.client import Client, Refused, segment
+from wisp.cli.options import Actions, add_name, add_project, project
 from wisp.cli.output import FAILED, USAGE, Exit, answer, note, table
 
 Fields = dict[str, Any]
@@ -16,40 +19,26 @@ _MAX_HEADER_BYTES = 65536
 
 
 def define_connectors(parser: ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", metavar="ACTION")
-    actions.add_parser("list", help="list the Connectors").set_defaults(act=_list)
+    actions = Actions(parser)
+    actions.add("list", _list, "list the Connectors")
+    add = actions.add("add", _add, "add an MCP server; `add telegram` alone signs in to Telegram")
+    enable = actions.add("enable", partial(_set_projects, enabled=True), "offer its tools in a Project")
+    disable = actions.add("disable", partial(_set_projects, enabled=False), "take it out of a Project")
+    show = actions.add("show", _show, "start the server, and show its tools or why it is down")
+    remove = actions.add("remove", _remove, "stop the server, and delete its secrets and its allow Rules")
+    for action in (add, enable, disable, show, remove):
+        add_name(action, "name", "the Connector: up to 24 of a-z, 0-9 and -")
 
-    def action(name: str, act: object, summary: str) -> ArgumentParser:
-        made = actions.add_parser(name, help=summary)
-        made.add_argument("name", metavar="NAME", help="the Connector: up to 24 of a-z, 0-9 and -")
-        made.set_defaults(act=act)
-        return made
-
-    add = action("add", _add, "add an MCP server; `add telegram` alone signs in to Telegram")
+    many: Fields = {"action": "append", "default": []}
     how = add.add_mutually_exclusive_group()
     how.add_argument("--stdio", metavar="CMD", help="the command that runs it, in quotes")
     how.add_argument("--http", metavar="URL", help="its Streamable HTTP endpoint")
-    add.add_argument(
-        "--env",
-        action="append",
-        default=[],
-        metavar="NAME[=VALUE]",
-        help="a variable; NAME alone copies yours",
-    )
-    add.add_argument("--header", action="append", default=[], metavar="'NAME: VALUE'", help="an HTTP header")
+    add.add_argument("--env", **many, metavar="NAME[=VALUE]", help="a variable; NAME alone copies yours")
+    add.add_argument("--header", **many, metavar="'NAME: VALUE'", help="an HTTP header")
     add.add_argument("--header-stdin", action="store_true", help="read headers from stdin, one a line")
-
-    for each, summary in (
-        (add, "enable it for this Project"),
-        (action("enable", _enable, "offer its tools in a Project"), "default: the current folder"),
-        (action("disable", _disable, "stop offering them"), "default: the current folder"),
-    ):
-        each.add_argument(
-            "--project", type=project, action="append", default=[], metavar="PATH", help=summary
-        )
-
-    action("show", _show, "start the server, and show its tools or why it is down")
-    action("remove", _remove, "stop the server, and delete its secrets and its allow Rules")
+    add_project(add, "enable it for this Project; repeatable", **many)
+    for action in (enable, disable):
+        add_project(action, "repeatable; default: the current folder", **many)
 
 
 def _add(args: Namespace) -> None:
@@ -65,9 +54,8 @@ def _add(args: Namespace) -> None:
         fields = _telegram(args)
     else:
         raise Exit(USAGE, "say how to reach the server: --stdio CMD or --http URL")
-    view = Client(args).call(
-        "POST", "/v1/connectors", {"name": args.name, "projects": args.project, **fields}
-    )
+    body = {"name": args.name, "projects": args.project, **fields}
+    view = Client(args).call("POST", "/v1/connectors", body)
     answer(args, view, _rows([view]))
     if not args.project:
         note(f"Enable it in a Project's folder with `wisp connectors enable {args.name}`.")
@@ -85,6 +73,8 @@ def _program(line: str, env: dict[str, str]) -> Fields:
     command, *arguments = map(os.path.expanduser, words)
     env["PATH"] = os.pathsep.join(filter(os.path.isabs, os.get_exec_path(os.environ | env)))
     if not (found := shutil.which(command, path=env["PATH"])):
+        if "=" in command:  # a shell would take it for a variable, whose value may be a secret
+            raise Exit(USAGE, "--stdio starts with a program, and its variables go in --env")
         where = "does not exist or is not executable" if "/" in command else f"is not on PATH ({env['PATH']})"
         raise Exit(USAGE, f"{command} {where}")
     # Links are kept: a virtual environment's python is one, and is another program once resolved.
@@ -114,7 +104,7 @@ def _header(text: str) -> tuple[str, str]:
 def _header_lines(args: Namespace) -> list[str]:
     if not args.header_stdin:
         return []
-    data = sys.stdin.buffer.read(_MAX_HEADER_BYTES + 1) if sys.stdin else b""
+    data = sys.stdin.buffer.read(_MAX_HEADER_BYTES + 1)
     if len(data) > _MAX_HEADER_BYTES:
         raise Exit(USAGE, f"--header-stdin takes at most {_MAX_HEADER_BYTES} bytes")
     try:
@@ -162,14 +152,6 @@ def _show(args: Namespace) -> None:
         raise fault
 
 
-def _enable(args: Namespace) -> None:
-    _set_projects(args, enabled=True)
-
-
-def _disable(args: Namespace) -> None:
-    _set_projects(args, enabled=False)
-
-
 def _set_projects(args: Namespace, *, enabled: bool) -> None:
     client, named = Client(args), args.project or [project(".")]
     before = client.call("GET", _path(args))["projects"]
@@ -194,12 +176,9 @@ def _path(args: Namespace) -> str:
 
 
 def _rows(views: list[Fields]) -> str:
-    return table(
-        (
-            view["name"],
-            view["status"],
-            view.get("url") or shlex.join([view["command"], *view["args"]]),
-            ", ".join(view["projects"]) or "no Project",
-        )
-        for view in views
-    )
+    return table(map(_row, views))
+
+
+def _row(view: Fields) -> Sequence[str]:
+    target = view.get("url") or shlex.join([view["command"], *view["args"]])
+    return view["name"], view["status"], target, ", ".join(view["projects"]) or "no Project"

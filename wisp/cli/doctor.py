@@ -10,13 +10,19 @@ from typing import Any, Literal, NamedTuple
 from wisp import __version__, config, home
 from wisp.cli import service, status
 from wisp.cli.client import Client, Refused, segment
-from wisp.cli.output import BAD_TOKEN, FAILED, Exit, answer
-from wisp.cli.watch import Spinner
+from wisp.cli.output import BAD_TOKEN, FAILED, NO_RUNTIME, USAGE, Exit, answer
+from wisp.cli.spinner import Spinner
 from wisp.failures import ConfigError
 
 _OTHER_VARIABLES = ("WISP_URL", "WISP_TOKEN", "WISP_API_KEY")
 _RESTART = "Restart the Runtime: `wisp stop && wisp up`, or `systemctl --user restart wisp`."
 _REINSTALL = "Run `wisp install` again."
+_FIXES = {  # by the exit code of a call to the Runtime
+    FAILED: "Read the Runtime's log.",
+    USAGE: "Correct that, and run `wisp doctor` again.",
+    NO_RUNTIME: "Start it: `wisp up`.",
+    BAD_TOKEN: "Give the token in runtime.lock.",
+}
 
 
 class Check(NamedTuple):
@@ -41,16 +47,14 @@ def _doctor(args: Namespace) -> int:
                 settings = _load(args)
                 checks += _config(settings)
             except ConfigError as error:
-                checks.append(
-                    Check("config", "fail", str(error), "The Runtime cannot start until that is corrected.")
-                )
+                fix = "The Runtime cannot start until that is corrected."
+                checks.append(Check("config", "fail", str(error), fix))
         try:
             for check in _runtime(Client(args), settings):
                 checks.append(check)
         except Exit as error:
-            fix = "Give the token in runtime.lock." if error.code == BAD_TOKEN else "Start it: `wisp up`."
-            checks.append(Check("runtime", "fail", str(error).partition(": start one")[0], fix))
             code = error.code
+            checks.append(Check("runtime", "fail", str(error).partition(": start one")[0], _FIXES[code]))
         if settings:
             checks += _service(settings)
     sound = all(check.status != "fail" for check in checks)
@@ -73,11 +77,8 @@ def _lines(check: Check) -> str:
 def _config(settings: config.Config) -> Iterator[Check]:
     exists = os.path.exists(settings.file)
     yield Check("config", "ok", settings.file if exists else "from the environment")
-    if (
-        exists
-        and os.path.dirname(settings.file) != settings.wisp_home
-        and os.stat(settings.file).st_mode & 0o044
-    ):
+    sheltered = os.path.dirname(settings.file) == settings.wisp_home  # nobody else can enter the home
+    if exists and not sheltered and os.stat(settings.file).st_mode & 0o044:
         yield Check("config", "warn", "Other users may read it.", "Give it mode 600.")
     known = {*map(config.variable, config.KEYS), *_OTHER_VARIABLES}
     for name in sorted(name for name in os.environ.keys() - known if name.startswith("WISP_")):
@@ -87,7 +88,8 @@ def _config(settings: config.Config) -> Iterator[Check]:
 
 
 def _runtime(client: Client, settings: config.Config | None) -> Iterator[Check]:
-    health, login = status.health(client), client.call("GET", "/v1/auth/status")
+    health = status.health(client)
+    login = client.call("GET", "/v1/auth/status")  # before any verdict, since health takes any token
     summary = f"{health['status']} (wisp {health['version']}, {health['kind']}) at {client.url}"
     if health["status"] == "booting":
         yield Check("runtime", "fail", summary, status.MOVES["booting"])
@@ -102,13 +104,11 @@ def _runtime(client: Client, settings: config.Config | None) -> Iterator[Check]:
     if state == "login_required" and not no_proxy:
         yield Check("login", "fail", catalog["fault"] or state, status.MOVES[state])
     else:
-        yield Check(
-            "login", "ok", f"logged in ({login['method']})" if login["loggedIn"] else "none is needed"
-        )
+        detail = f"logged in ({login['method']})" if login["loggedIn"] else "none is needed"
+        yield Check("login", "ok", detail)
     if state == "login_required" and no_proxy:
-        yield Check(
-            "proxy", "fail", "none is configured", "Set proxyUrl or localModel in the config, and restart."
-        )
+        fix = "Set proxyUrl or localModel in the config, and restart."
+        yield Check("proxy", "fail", "none is configured", fix)
     elif state == "proxy_failed":
         yield Check("proxy", "fail", catalog["fault"] or state, status.MOVES[state])
     elif state == "ready":
@@ -120,12 +120,8 @@ def _runtime(client: Client, settings: config.Config | None) -> Iterator[Check]:
     if state == "ready" or found["proxyError"]:
         yield _model(found)
     if settings and settings.bash_sandbox == "off":
-        yield Check(
-            "sandbox",
-            "warn",
-            "off: allowing bash_run grants everything",
-            "Remove bashSandbox from the config.",
-        )
+        fix = "Remove bashSandbox from the config."
+        yield Check("sandbox", "warn", "off: allowing bash_run grants everything", fix)
     elif found["sandboxFault"]:
         yield Check("sandbox", "warn", "There is none, so bash_run is not offered.", found["sandboxFault"])
     else:
@@ -166,7 +162,7 @@ def _connectors(client: Client) -> Iterator[Check]:
         except Refused as refusal:
             said = client.call("GET", path).get("stderr", "").strip().splitlines()[-5:]
             fix = f"Repair its server, or `wisp connectors remove {name}` and add it again."
-            yield Check("connectors", "fail", "\n".join([f"{name}: {refusal}", *said]), fix)
+            yield Check("connectors", "fail", "\n".join([str(refusal), *said]), fix)
             continue
         if connector["projects"]:
             yield Check("connectors", "ok", f"{name}: {len(tools)} tools")
@@ -191,9 +187,8 @@ def _service(settings: config.Config) -> Iterator[Check]:
     elif _stop_ms(unit) <= settings.shutdown_drain_timeout_ms:
         yield Check("service", "fail", "systemd would kill the Runtime before its drain ends.", _REINSTALL)
     elif not service.systemctl("is-enabled", service.UNIT):
-        yield Check(
-            "service", "warn", "written, but not enabled", "Run `systemctl --user enable --now wisp`."
-        )
+        fix = "Run `systemctl --user enable --now wisp`."
+        yield Check("service", "warn", "written, but not enabled", fix)
     elif not service.systemctl("is-active", service.UNIT):
         yield Check("service", "warn", "enabled, but not running", "See `journalctl --user -u wisp`.")
     elif not service.lingers():

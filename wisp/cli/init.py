@@ -23,14 +23,10 @@ def define_init(parser: ArgumentParser) -> None:
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--proxy", metavar="URL", help="where the model is served, like http://127.0.0.1:8080/v1"
-    )
+    parser.add_argument("--proxy", metavar="URL", help="the model's address, like http://127.0.0.1:8080/v1")
     parser.add_argument("--model", help="the model to ask it for")
     add_local_option(parser)
-    parser.add_argument(
-        "--attestation", choices=("enforce", "off"), help="whether the proxy must prove what it runs"
-    )
+    parser.add_argument("--attestation", choices=("enforce", "off"), help="make the proxy prove what it runs")
     parser.add_argument("--port", type=int, help="0 takes a free one (default 3008)")
 
 

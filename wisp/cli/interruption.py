@@ -47,16 +47,14 @@ class Interruption:
             raise Exit(FAILED, f"{self.cause} before the message was sent")
         if again or not self._canceller:
             fate = "may go on" if again else "goes on"
-            raise Exit(
-                FAILED, f"{self.cause}; the Run {fate}, and `wisp cancel {self._session}` would stop it"
-            )
+            remedy = f"`wisp cancel {self._session}` would stop it"
+            raise Exit(FAILED, f"{self.cause}; the Run {fate}, and {remedy}")
         signal.setitimer(signal.ITIMER_REAL, CANCEL_SECONDS)
         threading.Thread(target=self._cancel, daemon=True).start()
 
     def _cancel(self) -> None:
+        path = f"/v1/sessions/{self._session}/cancel"
         with suppress(Exit):  # the wait meets the same fault, and reports it
             # A cancel can overtake the message, and find nothing to stop yet.
-            while (client := self._canceller) and not client.call(
-                "POST", f"/v1/sessions/{self._session}/cancel"
-            ):
+            while (client := self._canceller) and not client.call("POST", path):
                 time.sleep(0.05)

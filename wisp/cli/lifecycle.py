@@ -13,7 +13,7 @@ from wisp.cli import attestation, init, status
 from wisp.cli.client import Client, find_home
 from wisp.cli.output import EX_CONFIG, FAILED, NO_RUNTIME, USAGE, Exit, answer, note
 from wisp.cli.serve import refuse_address
-from wisp.cli.watch import Spinner
+from wisp.cli.spinner import Spinner
 
 BOOT_SECONDS = 300
 _POLL_SECONDS = 0.02
@@ -67,11 +67,8 @@ def _refuse_other_choices(args: Namespace, location: home.Location) -> None:
         steps += [f"remove {key}" for key in sources - wanted.keys() if stored.get(key)]
     if home.owner(location.home):
         steps.append("run `wisp stop`")
-    raise Exit(
-        USAGE,
-        f"the flags disagree with {location.config_file}, which `wisp up` never rewrites:"
-        f" {', '.join(steps)}, then run `wisp up`",
-    )
+    fault = f"the flags disagree with {location.config_file}, which `wisp up` never rewrites"
+    raise Exit(USAGE, f"{fault}: {', '.join(steps)}, then run `wisp up`")
 
 
 def _start(args: Namespace) -> subprocess.Popen[bytes]:
@@ -127,9 +124,8 @@ def _stop(args: Namespace) -> None:
     if not (owner := home.owner(folder)):
         raise Exit(NO_RUNTIME, f"no Runtime is serving {folder}")
     if owner["kind"] != "serve":
-        raise Exit(
-            FAILED, f"{folder} is served by a Runtime of kind {owner['kind']}: quit the app that started it"
-        )
+        served = f"{folder} is served by a Runtime of kind {owner['kind']}"
+        raise Exit(FAILED, f"{served}: quit the app that started it")
     with suppress(ProcessLookupError):
         os.kill(owner["pid"], signal.SIGTERM)
     with Spinner("draining"):

@@ -60,9 +60,7 @@ def _logout(args: Namespace) -> None:
 
 
 def _ask(what: str, *, secret: bool = False) -> str:
-    if sys.stdin is None:
-        text = ""
-    elif secret and sys.stdin.isatty():
+    if secret and sys.stdin.isatty():
         from getpass import getpass
 
         try:

@@ -3,40 +3,33 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from wisp.cli.client import Client, project, segment
+from wisp.cli.client import Client, segment
+from wisp.cli.options import Actions, add_name, add_project
 from wisp.cli.output import answer, note, table
+
+_DECISIONS = ("allow", "ask", "deny", "default")
 
 
 def define_permissions(parser: ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", metavar="ACTION")
+    actions = Actions(parser)
 
-    get = actions.add_parser("get", help="show the Rules, and each tool's Decision")
-    get.add_argument("--project", type=project, metavar="PATH", help="as they apply to this Project")
-    get.set_defaults(act=_get)
+    get = actions.add("get", _get, "show the Rules, and each tool's Decision")
+    add_project(get, "as they apply to this Project")
 
-    write = actions.add_parser("set", help="write or remove a Rule")
-    write.add_argument("tool", metavar="TOOL", help="a tool's name, or a prefix such as 'mcp__git__*'")
-    write.add_argument(
-        "decision", choices=("allow", "ask", "deny", "default"), help="default removes the Rule"
-    )
-    write.set_defaults(act=_set)
+    write = actions.add("set", _set, "write or remove a Rule")
+    add_name(write, "tool", "a tool's name, or a prefix such as 'mcp__git__*'")
+    write.add_argument("decision", choices=_DECISIONS, help="default removes the Rule")
+    add_project(write, "in this Project alone")
 
-    allow = actions.add_parser("allow-connector", help="allow the tools that a Connector marks read-only")
-    allow.add_argument("name", metavar="NAME", help="the Connector")
-    allow.add_argument("--all", action="store_true", help="its other tools too")
-    allow.set_defaults(act=_allow_connector)
-
-    for action in (write, allow):
-        action.add_argument("--project", type=project, metavar="PATH", help="in this Project alone")
+    allow = actions.add("allow-connector", _allow_connector, "allow a Connector's read-only tools")
+    add_name(allow, "name", "the Connector")
+    allow.add_argument("--all", action="store_true", help="also those that it does not mark read-only")
+    add_project(allow, "in this Project alone")
 
 
 def define_skills(parser: ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", metavar="ACTION")
-    listing = actions.add_parser("list", help="list the skills, and report broken ones")
-    listing.add_argument(
-        "--project", type=project, default=".", metavar="PATH", help="default: the current folder"
-    )
-    listing.set_defaults(act=_skills)
+    action = Actions(parser).add("list", _skills, "list the skills, and report broken ones")
+    add_project(action, "default: the current folder", default=".")
 
 
 def _get(args: Namespace) -> None:
@@ -49,9 +42,13 @@ def _set(args: Namespace) -> None:
     client = Client(args)
     rule = _write(client, args.tool, args.decision, args.project)
     answer(args, rule, _rules([rule]))
-    if args.decision == "default" or args.tool.startswith("mcp__") or args.tool.endswith("*"):
+    if args.decision == "default":
         return
-    if args.tool not in (tool["name"] for tool in client.call("GET", "/v1/permissions")["tools"]):
+    found = client.call("GET", "/v1/permissions")
+    if args.decision != "deny" and _denied([args.tool], found["rules"], args.project):
+        note("A deny Rule covers it too, and wins: `wisp permissions get` lists the Rules.")
+    built_in = not (args.tool.startswith("mcp__") or args.tool.endswith("*"))
+    if built_in and args.tool not in (tool["name"] for tool in found["tools"]):
         note(f"No tool named {args.tool} is available now: `wisp permissions get` lists those that are.")
 
 
@@ -59,7 +56,7 @@ def _allow_connector(args: Namespace) -> None:
     client = Client(args)
     tools = client.collect(f"/v1/connectors/{segment(args.name)}/tools", "tools")["tools"]
     wanted = [tool["name"] for tool in tools if args.all or tool["readOnly"]]
-    denied = _denied(client, wanted, args.project)
+    denied = _denied(wanted, client.call("GET", "/v1/permissions")["rules"], args.project)
     rules = [_write(client, name, "allow", args.project) for name in wanted if name not in denied]
     answer(args, {"rules": rules}, _rules(rules))
     if denied:
@@ -68,19 +65,17 @@ def _allow_connector(args: Namespace) -> None:
         note(f"{len(tools) - len(wanted)} of its tools are not marked read-only. --all allows those too.")
 
 
-def _denied(client: Client, names: list[str], root: str | None) -> list[str]:
+def _denied(names: list[str], listed: list[Any], root: str | None) -> list[str]:
     from wisp.records import Decision, Rule
     from wisp.tools.rules import decide
 
-    found = client.call("GET", "/v1/permissions", projectRoot=root)["rules"]
-    rules = [Rule(r["tool"], Decision(r["decision"]), None) for r in found if root or "projectRoot" not in r]
-    return [name for name in names if decide(rules, name, None) is Decision.DENY]
+    rules = [Rule(rule["tool"], Decision(rule["decision"]), rule.get("projectRoot")) for rule in listed]
+    return [name for name in names if decide(rules, name, root) is Decision.DENY]
 
 
 def _write(client: Client, tool: str, decision: str, root: str | None) -> Any:
-    return client.call(
-        "POST", "/v1/permissions/rule", {"tool": tool, "decision": decision, "projectRoot": root}
-    )
+    rule = {"tool": tool, "decision": decision, "projectRoot": root}
+    return client.call("POST", "/v1/permissions/rule", rule)
 
 
 def _rules(rules: list[Any]) -> str:

@@ -6,12 +6,14 @@ import os
 import shlex
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from typing import Any
+from typing import Any, BinaryIO
 
-from wisp.cli.client import Client, Refused, nonempty, project, segment
+from wisp.cli.client import Client, Refused, segment
 from wisp.cli.interruption import Interruption
+from wisp.cli.options import nonempty, project
 from wisp.cli.output import FAILED, USAGE, Exit, answer, note
-from wisp.cli.watch import Spinner, show_live
+from wisp.cli.spinner import Spinner
+from wisp.cli.watch import show_live
 
 MAX_INPUT_BYTES = 23 * 2**20  # base64 makes this just under the Runtime's limit on a body
 _WARNINGS = {
@@ -25,30 +27,17 @@ _WARNINGS = {
 
 def define_run(parser: ArgumentParser) -> None:
     parser.usage = "wisp run [options] [SESSION] PROMPT"
-    parser.epilog = (
-        "With no SESSION, a new one is made on the current folder. A PROMPT of - is read from stdin."
-    )
-    parser.add_argument(
-        "words", nargs="*", metavar="[SESSION] PROMPT", help="a Session's id, and the message"
-    )
-    parser.add_argument(
-        "--skill", type=nonempty, metavar="NAME", help="run a skill; the prompt is its arguments"
-    )
-    parser.add_argument("--model", type=nonempty, help="prefer this model")
-    parser.add_argument(
-        "--key", type=nonempty, help="an idempotency key: the same line again meets the same Run"
-    )
-    parser.add_argument(
-        "--file", action="append", default=[], metavar="PATH", help="attach a file; repeatable"
-    )
-    parser.add_argument(
-        "--continue", action="store_true", dest="resume", help="use this folder's own Session"
-    )
-    parser.add_argument("--detach", action="store_true", help="print the Run's id and do not wait")
-    parser.add_argument(
-        "--timeout", type=_seconds, default=0, metavar="SECONDS", help="cancel after this long"
-    )
-    parser.add_argument("--strict", action="store_true", help="exit 1 after a refused tool or a warning")
+    parser.epilog = "With no SESSION, a new one is made on the current folder. A PROMPT of - reads stdin."
+    add = parser.add_argument
+    add("words", nargs="*", metavar="[SESSION] PROMPT", help="a Session's id, and the message")
+    add("--skill", type=nonempty, metavar="NAME", help="run a skill; the prompt is its arguments")
+    add("--model", type=nonempty, help="prefer this model")
+    add("--key", type=nonempty, help="an idempotency key: the same line again meets the same Run")
+    add("--file", action="append", default=[], metavar="PATH", help="attach a file; repeatable")
+    add("--continue", action="store_true", dest="resume", help="use this folder's own Session")
+    add("--detach", action="store_true", help="print the Run's id and do not wait")
+    add("--timeout", type=_seconds, default=0, metavar="SECONDS", help="cancel after this long")
+    add("--strict", action="store_true", help="exit 1 after a refused tool or a warning")
     parser.set_defaults(act=_run)
 
 
@@ -60,9 +49,10 @@ def _run(args: Namespace) -> int:
         named, prompt = _split(args)
         request = {"modelPreference": args.model, "idempotencyKey": args.key, **_message(args, prompt)}
         client = Client(args)
-        session = (
-            client.call("GET", f"/v1/sessions/{segment(named)}") if named else _own_session(client, args)
-        )
+        if named:
+            session = client.call("GET", f"/v1/sessions/{segment(named)}")
+        else:
+            session = _own_session(client, args)
         path = f"/v1/sessions/{session['id']}"
         # Others may have Runs in a Session that they know by id, and a cancel takes them all.
         interruption.guard(session["id"], None if named or args.detach else client)
@@ -84,9 +74,8 @@ def _split(args: Namespace) -> tuple[str | None, str]:
     words = list(args.words)
     named = words.pop(0) if words and words[0].startswith("ses_") and " " not in words[0] else None
     if len(words) > 1:
-        raise Exit(
-            USAGE, 'put the prompt in quotes: wisp run [SESSION] "PROMPT"; a Session\'s id starts with ses_'
-        )
+        form = 'wisp run [SESSION] "PROMPT"'
+        raise Exit(USAGE, f"put the prompt in quotes: {form}; a Session's id starts with ses_")
     if named and args.resume:
         raise Exit(USAGE, "name a Session or use --continue, not both")
     if words == ["-"]:
@@ -117,8 +106,8 @@ def _message(args: Namespace, prompt: str) -> dict[str, Any]:
     return {"input": blocks if args.file else prompt}
 
 
-def _bounded(file: Any, room: int) -> bytes:
-    data: bytes = file.read(max(room, 0) + 1)
+def _bounded(file: BinaryIO, room: int) -> bytes:
+    data = file.read(max(room, 0) + 1)
     if len(data) > room:
         raise Exit(USAGE, f"the prompt and its files are over {MAX_INPUT_BYTES // 2**20} MiB")
     return data
@@ -165,9 +154,8 @@ def _judge(outcome: Any, root: str, strict: bool, interrupted: str | None) -> in
     if outcome["status"] == "failed":
         raise Exit(FAILED, "the Run failed: {reason}. {message}".format(**outcome["failure"]))
     if outcome["status"] == "cancelled":
-        raise Exit(
-            FAILED, f"{interrupted}; the Run was cancelled" if interrupted else "the Run was cancelled"
-        )
+        cause = f"{interrupted}; " if interrupted else ""
+        raise Exit(FAILED, f"{cause}the Run was cancelled")
     return FAILED if strict and doubts else 0
 
 

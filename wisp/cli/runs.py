@@ -2,62 +2,49 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from typing import Any
 
-from wisp.cli.client import Client, positive, segment
+from wisp.cli.client import Client, segment
+from wisp.cli.options import Actions, add_limit, add_name
 from wisp.cli.output import answer, listing, say, table, to_the_second
 from wisp.cli.watch import events
 
 _STATUSES = ("queued", "running", "completed", "failed", "cancelled")
+_FACTS = ("runId", "sessionId", "status", "createdAt", "retryOf", "model")
 
 
 def define_runs(parser: ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", metavar="ACTION")
+    actions = Actions(parser)
 
-    newest = actions.add_parser("list", help="list Runs, newest first")
-    newest.add_argument("session", nargs="?", metavar="SESSION", help="only this Session's")
+    newest = actions.add("list", _list, "list Runs, newest first")
+    add_name(newest, "session", "only this Session's", nargs="?")
     newest.add_argument("--status", choices=_STATUSES, help="only those with this status")
-    newest.add_argument("--limit", type=positive, default=50, metavar="N", help="how many (default 50)")
-    newest.set_defaults(act=_list)
+    add_limit(newest)
 
-    for name, act, summary in (
-        ("show", _show, "show a Run and, if it has ended, its outcome"),
-        ("events", _events, "print a Run's events until it ends"),
-    ):
-        action = actions.add_parser(name, help=summary)
-        action.add_argument("run", metavar="RUN", help="its id")
-        action.set_defaults(act=act)
+    add_name(actions.add("show", _show, "show a Run and, if it has ended, its outcome"), "run", "its id")
+    add_name(actions.add("events", _events, "print a Run's events until it ends"), "run", "its id")
 
 
 def _list(args: Namespace) -> None:
     page = Client(args).collect("/v1/runs", "runs", args.limit, sessionId=args.session, status=args.status)
-    rows = (
-        (
-            r["runId"],
-            to_the_second(r["createdAt"]),
-            r["sessionId"],
-            r["status"],
-            r.get("failure", {}).get("reason", ""),
-        )
-        for r in page["runs"]
-    )
-    listing(args, page, table(rows))
+    listing(args, page, table(map(_row, page["runs"])))
+
+
+def _row(run: dict[str, Any]) -> Sequence[str]:
+    reason = run["failure"]["reason"] if "failure" in run else ""
+    return run["runId"], to_the_second(run["createdAt"]), run["sessionId"], run["status"], reason
 
 
 def _show(args: Namespace) -> None:
     run = Client(args).call("GET", f"/v1/runs/{segment(args.run)}")
-    facts = [
-        (name, run[name])
-        for name in ("runId", "sessionId", "status", "createdAt", "retryOf", "model")
-        if name in run
-    ]
+    facts = [(name, run[name]) for name in _FACTS if name in run]
     if "failure" in run:
         facts.append(("failure", "{reason}: {message}".format(**run["failure"])))
     if "usage" in run:
         facts.append(("tokens", "{inputTokens} in, {outputTokens} out".format(**run["usage"])))
-    facts += [
-        ("tool", f"{c['name']} {'ok' if c['ok'] else 'error'} ({c['decision']})")
-        for c in run.get("toolCalls", ())
-    ]
+    for call in run.get("toolCalls", ()):
+        facts.append(("tool", f"{call['name']} {'ok' if call['ok'] else 'error'} ({call['decision']})"))
     facts += [("artifact", path) for path in run.get("artifacts", ())]
     answer(args, run, f"{table(facts)}\n\n{run.get('output', {}).get('text', '')}".rstrip())
 

@@ -17,6 +17,7 @@ UNIT = "wisp.service"
 STOP_MARGIN_SECONDS = 15  # after the drain window, for the last outcomes and the children
 LINGER = "loginctl enable-linger"
 
+_UNIT_ESCAPES = {"\\": "\\\\", '"': '\\"', "%": "%%", "$": "$$"}
 _SHIM = """\
 #!/bin/sh
 # Written by `wisp install`. It needs no environment, and imports nothing from the current folder.
@@ -143,9 +144,8 @@ def _shim_text(folder: str, config_file: str) -> str:
 
     python, *arguments = process.python("wisp")
     # WISP_HOME alone finds only a runtime.json that is in the home and does not name one.
-    found = config_file == os.path.join(folder, home.CONFIG_FILE) and "wispHome" not in home.read_config(
-        config_file
-    )
+    in_the_home = config_file == os.path.join(folder, home.CONFIG_FILE)
+    found = in_the_home and "wispHome" not in home.read_config(config_file)
     return _SHIM.format(
         home=shlex.quote(folder),
         config="" if found else f'\n    set -- --config {shlex.quote(config_file)} "$@"',
@@ -155,24 +155,22 @@ def _shim_text(folder: str, config_file: str) -> str:
 
 def _unit_text(folder: str, config_file: str, drain_ms: int) -> str:
     words = [str(shim_path(folder)), "serve", "--home", folder]
-    words += ["--config", config_file] * os.path.exists(config_file)
-    return _UNIT.format(
-        arguments=" ".join(map(_unit_word, words)), stop_seconds=drain_ms // 1000 + STOP_MARGIN_SECONDS
-    )
+    if os.path.exists(config_file):
+        words += ["--config", config_file]
+    stop_seconds = drain_ms // 1000 + STOP_MARGIN_SECONDS
+    return _UNIT.format(arguments=" ".join(map(_unit_word, words)), stop_seconds=stop_seconds)
 
 
 def _unit_word(text: str) -> str:
     """One argument of ExecStart. systemd expands `%` and `$` even inside quotes."""
-    if not text.startswith("/"):
-        return text
-    special = {"\\": "\\\\", '"': '\\"', "%": "%%", "$": "$$"}
-    spelled = (
-        special.get(char, char)
-        if char.isprintable()
-        else "".join(f"\\x{byte:02x}" for byte in os.fsencode(char))
-        for char in text
-    )
-    return f'"{"".join(spelled)}"'
+    escaped = "".join(map(_unit_char, text))
+    return f'"{escaped}"' if text.startswith("/") else text
+
+
+def _unit_char(char: str) -> str:
+    if char.isprintable():
+        return _UNIT_ESCAPES.get(char, char)
+    return "".join(f"\\x{byte:02x}" for byte in os.fsencode(char))
 
 
 def _uninstall(args: Namespace) -> None:

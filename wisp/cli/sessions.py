@@ -1,41 +1,33 @@
 """`wisp sessions` and `wisp cancel`."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from typing import Any
 
-from wisp.cli.client import Client, nonempty, positive, project, segment
+from wisp.cli.client import Client, segment
+from wisp.cli.options import Actions, add_limit, add_name, add_project, nonempty
 from wisp.cli.output import answer, listing, note, table, to_the_second
 
 
 def define_sessions(parser: ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", metavar="ACTION")
+    actions = Actions(parser)
 
-    create = actions.add_parser("create", help="find or create a Session, and print its id")
-    create.add_argument(
-        "--project", type=project, default=".", metavar="PATH", help="default: the current folder"
-    )
-    create.add_argument(
-        "--key", type=nonempty, help="your own name for it; the same key always gives the same Session"
-    )
+    create = actions.add("create", _create, "find or create a Session, and print its id")
+    add_project(create, "default: the current folder", default=".")
+    create.add_argument("--key", type=nonempty, help="your own name for it, which finds it again")
     create.add_argument("--title", help="a name for people")
-    create.set_defaults(act=_create)
 
-    newest = actions.add_parser("list", help="list Sessions, newest first")
-    newest.add_argument("--project", type=project, metavar="PATH", help="only this Project's")
+    newest = actions.add("list", _list, "list Sessions, newest first")
+    add_project(newest, "only this Project's")
     newest.add_argument("--origin", choices=("cli", "desktop"), help="only those of this origin")
-    newest.add_argument("--limit", type=positive, default=50, metavar="N", help="how many (default 50)")
-    newest.set_defaults(act=_list)
+    add_limit(newest)
 
-    for name, act, summary in (
-        ("show", _show, "show a Session and its history"),
-        ("delete", _delete, "cancel a Session's Runs and erase it"),
-    ):
-        action = actions.add_parser(name, help=summary)
-        action.add_argument("session", metavar="SESSION", help="its id")
-        action.set_defaults(act=act)
+    add_name(actions.add("show", _show, "show a Session and its history"), "session", "its id")
+    add_name(actions.add("delete", _delete, "cancel a Session's Runs and erase it"), "session", "its id")
 
 
 def define_cancel(parser: ArgumentParser) -> None:
-    parser.add_argument("session", metavar="SESSION", help="its id")
+    add_name(parser, "session", "its id")
     parser.set_defaults(act=_cancel)
 
 
@@ -46,20 +38,14 @@ def _create(args: Namespace) -> None:
 
 
 def _list(args: Namespace) -> None:
-    page = Client(args).collect(
-        "/v1/sessions", "sessions", args.limit, origin=args.origin, projectRoot=args.project
-    )
-    rows = (
-        (
-            s["id"],
-            to_the_second(s["updatedAt"]),
-            s["origin"],
-            s["projectRoot"],
-            s["title"] or s["externalKey"],
-        )
-        for s in page["sessions"]
-    )
-    listing(args, page, table(rows))
+    wanted = {"origin": args.origin, "projectRoot": args.project}
+    page = Client(args).collect("/v1/sessions", "sessions", args.limit, **wanted)
+    listing(args, page, table(map(_row, page["sessions"])))
+
+
+def _row(session: dict[str, Any]) -> Sequence[object]:
+    updated, label = to_the_second(session["updatedAt"]), session["title"] or session["externalKey"]
+    return session["id"], updated, session["origin"], session["projectRoot"], label
 
 
 def _show(args: Namespace) -> None:

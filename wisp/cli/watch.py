@@ -2,13 +2,12 @@
 
 import json
 import sys
-import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 
 from wisp.cli.client import Client, segment
 from wisp.cli.output import NO_RUNTIME, Exit, note, say
+from wisp.cli.spinner import Spinner
 from wisp.http import sse
 
 _FINAL = ("run.completed", "run.failed", "run.cancelled")
@@ -20,52 +19,11 @@ def events(client: Client, run_id: str) -> Iterator[tuple[int | None, str, Any]]
     with client.open("GET", f"/v1/runs/{segment(run_id)}/events", None, None, {}) as response:
         while chunk := response.read1(2**16):
             for event in parser.feed(chunk):
-                yield (
-                    int(event.id) if event.id and event.name != "gap" else None,
-                    event.name,
-                    json.loads(event.data),
-                )
+                event_id = int(event.id) if event.id and event.name != "gap" else None
+                yield event_id, event.name, json.loads(event.data)
                 if event.name in _FINAL:
                     return
     raise Exit(NO_RUNTIME, f"the Runtime went away; once it is back, see `wisp runs show {run_id}`")
-
-
-class Spinner:
-    """A sign of life on stderr, if that is a terminal. It never shares a line with other output."""
-
-    def __init__(self, label: str) -> None:
-        self._label = label
-        self._began = time.monotonic()
-        self._stop = threading.Event()
-        self._thread: threading.Thread | None = None
-
-    def __enter__(self) -> "Spinner":
-        self.show()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.hide()
-
-    def show(self) -> None:
-        if sys.stderr.isatty() and not self._thread:
-            self._stop.clear()
-            self._thread = threading.Thread(target=self._spin, daemon=True)
-            self._thread.start()
-
-    def hide(self) -> None:
-        if self._thread:
-            self._stop.set()
-            self._thread.join()
-            self._thread = None
-
-    def _spin(self) -> None:
-        line = ""
-        while not self._stop.wait(0.15):
-            spent = time.monotonic() - self._began
-            line = f"{self._label}{'.' * (int(3 * spent) % 4):3} {spent:.0f}s"
-            print(f"\r{line}", end="", file=sys.stderr, flush=True)
-        if line:
-            print(f"\r{' ' * len(line)}\r", end="", file=sys.stderr, flush=True)
 
 
 def show_live(client: Client, run_id: str, spinner: Spinner) -> Any:

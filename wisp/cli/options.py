@@ -1,0 +1,53 @@
+"""The parts of a command line that several commands share."""
+
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from typing import Any
+
+from wisp.cli.output import USAGE, Exit
+
+
+class Actions:
+    """The second words of a command, such as `list` in `wisp sessions list`."""
+
+    def __init__(self, parser: ArgumentParser) -> None:
+        self._group = parser.add_subparsers(title="actions", metavar="ACTION")
+
+    def add(self, name: str, act: Callable[[Namespace], int | None], summary: str) -> ArgumentParser:
+        action = self._group.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        action.set_defaults(act=act)
+        return action
+
+
+def add_name(parser: ArgumentParser, name: str, summary: str, **options: Any) -> None:
+    parser.add_argument(name, type=nonempty, metavar=name.upper(), help=summary, **options)
+
+
+def add_project(parser: ArgumentParser, summary: str, **options: Any) -> None:
+    parser.add_argument("--project", type=project, metavar="PATH", help=summary, **options)
+
+
+def add_limit(parser: ArgumentParser) -> None:
+    parser.add_argument("--limit", type=_positive, default=50, metavar="N", help="how many (default 50)")
+
+
+def project(path: str) -> str:
+    """A Project's root, as the Runtime stores it."""
+    try:
+        return os.path.realpath(os.path.expanduser(nonempty(path)))
+    except FileNotFoundError:
+        raise Exit(USAGE, "the current folder no longer exists") from None
+
+
+def nonempty(text: str) -> str:
+    """An empty value is usually a shell variable that was not set."""
+    if not text:
+        raise ArgumentTypeError("must not be empty")
+    return text
+
+
+def _positive(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text)):
+        raise ArgumentTypeError("must be a whole number above 0")
+    return int(text)
