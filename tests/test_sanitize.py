@@ -100,6 +100,13 @@ def test_a_megabyte_of_near_misses_comes_through(unit):
     """Quadratic time would not finish."""
     for text in (unit * 300_000, unit + unit[-1] * 1_000_000):
         assert defuse(text) == text
+        assert defuse(text + "?>]") == text + "?>]"  # a text with no closing bracket is not even searched
+
+
+@pytest.mark.parametrize("marker", [*TAGS, *TOKENS, "<|a>", "<a|>", "<\uff5ca", "</\uff5ca", "<wisp:"])
+def test_a_marker_is_found_alone_and_in_a_crowd_of_brackets(marker):
+    for crowd in ("", "<<<", "[[[", "]]]", "<><>"):
+        assert marker not in defuse(crowd + marker + crowd)
 
 
 def test_json_is_sanitised_in_keys_and_at_any_depth():

@@ -15,6 +15,7 @@ _INVISIBLE = (
     r"\u115f\u1160\u3164\uffa0\U0001bca0-\U0001bca3\U0001d173-\U0001d17a"  # fillers and format marks
     r"\ufe00-\ufe0d\U000e0000-\U000e0fff"  # tags and variation selectors, except the two that emoji need
 )
+_INVISIBLE_RUN = f"[{_INVISIBLE}][{_INVISIBLE}]*"  # `re` searches for this faster than for the form with +
 _BLANK = rf"\s{_INVISIBLE}\ufe0e\ufe0f"
 _TAG = rf"[{_BLANK}/\\]*+" + rf"[{_BLANK}]*+".join(["[wW]", r"[iI\u0130\u0131]", r"[sS\u017f]", "[pP]", ":"])
 
@@ -23,7 +24,6 @@ _ANGLE_TOKENS = (
     r'\|[\w\u2581"/:.=-]++\|?>',  # ChatML, Llama 3, Phi, Harmony, Cohere, Granite, Kimi, Gemma 4
     r"\w++\|>",  # Gemma 4's closing tokens
     r"/?\uff5c[\w\u2581\uff5c]",  # DeepSeek, Hunyuan
-    r"</?SYS>>",  # Llama 2
     r"(?:(?:start|end)_of_(?:turn|image|audio)|(?:start|end)_function_\w++|bos|eos)>",  # Gemma
     r"/?(?:tool_calls?|tool_response|think|arg_key|arg_value|sop)>",  # Qwen, Hermes, GLM
     r"/?(?:(?:seed|minimax):\w++|extra_id_\d++|SPECIAL_\d++|[BE]OS_TOKEN|TOOLCALL|TOOL_RESPONSE)>",
@@ -34,12 +34,16 @@ _SQUARE_TOKENS = (
     r"\|(?:system|user|assistant|tool|endofturn)\|\]",  # EXAONE
     r"e~\[",  # MiniMax
 )
+# Trying all of those is slow, so a glance at the next characters first rules out brackets in a crowd.
+_ANGLE = rf"<(?=[^<>][^<>][^<>]|[|\uff5c]|[^<>][|\uff5c])(?={'|'.join([_TAG, *_ANGLE_TOKENS])})"
+_SQUARE = rf"\[(?=[\w/|][\w~])(?={'|'.join(_SQUARE_TOKENS)})"
+# A first character, its look-alike, the pattern, and strings of which every match holds one.
 _SWAPS = (
-    (re.compile(f"<(?={'|'.join([_TAG, *_ANGLE_TOKENS])})"), "\u2039"),
-    (re.compile(rf"\[(?={'|'.join(_SQUARE_TOKENS)})"), "\u27e6"),
-    (re.compile(r"\](?=~b\]|~!b\[)"), "\u27e7"),  # MiniMax
+    ("<", "\u2039", _ANGLE, (">", ":", "\uff5c")),
+    ("<", "\u2039", "<(?=</?SYS>>)", ("SYS>>",)),  # Llama 2
+    ("[", "\u27e6", _SQUARE, ("]", "~")),
+    ("]", "\u27e7", r"\](?=~b\]|~!b\[)", ("~",)),  # MiniMax
 )
-_invisible = re.compile(f"[{_INVISIBLE}]+")
 _ATTRIBUTE_ESCAPES = str.maketrans(
     {"&": "&amp;", '"': "&quot;", "<": "&lt;", ">": "&gt;", **dict.fromkeys("\t\n\u2028\u2029", " ")}
 )
@@ -47,14 +51,15 @@ _ATTRIBUTE_ESCAPES = str.maketrans(
 
 def defuse(text: str) -> str:
     """Disarm framing tags and chat-template tokens, and change nothing else."""
-    for pattern, look_alike in _SWAPS:
-        text = pattern.sub(look_alike, text)
+    for first, look_alike, pattern, signs in _SWAPS:
+        if first in text and any(sign in text for sign in signs):  # else it is not even compiled
+            text = re.sub(pattern, look_alike, text)
     return text
 
 
 def sanitize(text: str) -> str:
     """Drop invisible characters, then defuse: in the other order, a drop could complete a token."""
-    return defuse(_invisible.sub("", text))
+    return defuse(re.sub(_INVISIBLE_RUN, "", text))
 
 
 def sanitize_json(value: Any) -> Any:
@@ -83,13 +88,14 @@ def frame(name: str, text: str, /, **attributes: str) -> str:
 
 def clip(text: str, limit: int) -> str:
     """Cut the middle out, down to `limit` characters with the mark. The mark stays even if it is longer."""
-    room = max(limit - len(_mark(len(text))), 0)
-    if len(text) <= max(limit, len(_mark(len(text)))):
+    mark_size = len(cut_mark(len(text)))
+    if len(text) <= max(limit, mark_size):
         return text
+    room = max(limit - mark_size, 0)
     tail = room // 2
-    return text[: room - tail] + _mark(len(text) - room) + text[len(text) - tail :]
+    return text[: room - tail] + cut_mark(len(text) - room) + text[len(text) - tail :]
 
 
-def _mark(count: int) -> str:
+def cut_mark(count: int) -> str:
     # No tag or token can run across this, so the two ends cannot join into one.
     return f"\n[... {count} characters cut ...]\n"

@@ -18,6 +18,7 @@ from wisp.failures import ToolError, WispError
 from wisp.jsontext import Json, mend
 from wisp.project import Project
 from wisp.project.folder import Folder
+from wisp.sanitize import cut_mark
 from wisp.tools import sandbox
 from wisp.tools.mounts import HOME
 from wisp.tools.tool import Result, Tool
@@ -114,9 +115,8 @@ class Shell:
         stack = ExitStack()
         try:
             prefix, mounts = await run_sync(sandbox.around, folder, bwrap, self._config, stack)
-            async with spawn(
-                [*prefix, *_BASH], env=self._confined_env(), pass_fds=mounts.descriptors
-            ) as shell:
+            argv = [*prefix, *_BASH]
+            async with spawn(argv, env=self._confined_env(), pass_fds=mounts.descriptors) as shell:
                 yield shell
         finally:
             with anyio.CancelScope(shield=True):
@@ -183,7 +183,7 @@ class _Output:
         self.add(b"", final=True)
         if self._total <= self._limit:
             return "".join(self._parts)
-        return f"\n[... {self._total - 2 * self._half} characters cut ...]\n".join(self._ends())
+        return cut_mark(self._total - 2 * self._half).join(self._ends())
 
     def _ends(self) -> list[str]:
         held = "".join(self._parts)
