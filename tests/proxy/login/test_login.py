@@ -2,7 +2,9 @@ import json
 import logging
 import os
 import socket
+import threading
 from contextlib import aclosing, asynccontextmanager
+from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
 import anyio
@@ -12,8 +14,7 @@ from tests.support.issuer import Issuer, free_redirect_uri
 from wisp import config, home
 from wisp.failures import ConfigError, Reason, Refusal, RunFailure, StorageError
 from wisp.http.client import Client, Origin, TransportError
-from wisp.proxy import login as login_module
-from wisp.proxy.login import Login, signin
+from wisp.proxy.login import Login, refresh, signin
 
 pytestmark = pytest.mark.anyio
 
@@ -322,7 +323,7 @@ async def test_a_rotated_token_outlives_a_cancelled_run_and_a_stopping_runtime(s
 
 
 async def test_a_silent_issuer_holds_up_neither_a_usable_token_nor_the_stop(start, issuer, age, monkeypatch):
-    monkeypatch.setattr(login_module, "PATIENCE", 0.05)
+    monkeypatch.setattr(refresh, "PATIENCE", 0.05)
     async with start() as login:
         await log_in(login, issuer)
     age("refreshAt")
@@ -339,6 +340,25 @@ async def test_a_logout_during_a_refresh_is_not_undone_by_it(start, issuer, expi
         await login.logout()
         issuer.gate.set()
     assert login.missing and "refresh-" not in (tmp_path / "login.json").read_text()
+
+
+async def test_a_new_login_does_not_share_the_fate_of_the_old_ones_refresh(start, issuer, expired):
+    issuer.scripted = [(400, {"error": "invalid_grant"})]
+    gate, holding, released = issuer.gate, threading.Event(), threading.Event()
+
+    def hold_this_request_alone():
+        issuer.gate = gate
+        holding.set()
+        released.wait()
+
+    issuer.gate = SimpleNamespace(wait=hold_this_request_alone, set=released.set)
+    async with start() as login, anyio.create_task_group() as run:
+        run.start_soon(login.token)
+        await anyio.to_thread.run_sync(holding.wait)
+        await log_in(login, issuer)
+        run.start_soon(anyio.to_thread.run_sync, released.set)
+        assert await login.refused(issuer.access_tokens[1])
+        assert await login.token() == issuer.access_tokens[2]
 
 
 async def test_a_logout_revokes_the_refresh_token(start, issuer):
@@ -418,6 +438,15 @@ async def test_a_refresh_token_goes_to_no_other_issuer(start, expired):
         assert other.grants == []
 
 
+async def test_a_token_with_no_stated_lifetime_is_never_due(start, issuer):
+    issuer.lifetime = None
+    async with start() as login:
+        await log_in(login, issuer)
+    async with start() as login:
+        assert await login.token() == issuer.access_tokens[0]
+    assert issuer.grants == ["authorization_code"]
+
+
 @pytest.mark.parametrize(
     "values", [{"loginIssuer": "http://issuer.invalid"}, {"loginRedirectUri": "http://issuer.invalid/back"}]
 )
@@ -428,7 +457,8 @@ async def test_a_setting_that_would_expose_a_login_stops_the_start(start, values
 
 
 @pytest.mark.parametrize(
-    "damage", [{"token": 7}, {"issuer": None}, {"expiresAt": "soon"}, {"refreshAt": None}]
+    "damage",
+    [{"token": 7}, {"issuer": None}, {"expiresAt": "soon"}, {"refreshAt": None}, {"expiresAt": 10**400}],
 )
 async def test_a_damaged_login_stops_the_start_and_is_named(start, expired, tmp_path, damage):
     file = tmp_path / "login.json"

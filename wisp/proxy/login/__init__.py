@@ -1,85 +1,65 @@
 """The Account Login: which bearer goes to the proxy, and whether a person has to get a new one."""
 
 import os
-import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 import anyio
-from anyio.abc import TaskGroup, TaskStatus
+from anyio.abc import TaskStatus
 
 from wisp import log
-from wisp.config import Config, is_loopback
-from wisp.failures import ConfigError, Reason, RunFailure, StorageError, invalid
+from wisp.config import Config
+from wisp.failures import ConfigError, Reason, invalid
 from wisp.http.client import Client, Origin
 from wisp.jsontext import Json
-from wisp.proxy.login.credential import MAX_TOKEN_CHARS, Credential, is_protected, is_sendable
-from wisp.store.secrets import SecretFile
+from wisp.proxy.login.credential import MAX_TOKEN_CHARS, Credential, is_sendable
+from wisp.proxy.login.stored import StoredLogin
 
 if TYPE_CHECKING:
     from wisp.proxy.login.signin import SignIn
 
-FILE = "login.json"
-PATIENCE = 3  # seconds to wait for a refresh when a Run could go on without it, or the Runtime is stopping
-
 _KEY_RULE = f"must be the key alone: up to {MAX_TOKEN_CHARS} visible ASCII characters, with no space"
-
-
-@dataclass
-class _Refresh:
-    # The issuer may already have rotated the token, so nobody's cancel may stop this halfway.
-    scope: anyio.CancelScope = field(default_factory=lambda: anyio.CancelScope(shield=True))
-    done: anyio.Event = field(default_factory=anyio.Event)
-    failure: RunFailure | None = None
 
 
 class Login:
     """`origin` is the proxy's, and None when there is no proxy or the model is embedded."""
 
     def __init__(self, config: Config, client: Client, origin: Origin | None) -> None:
-        _check_issuer(config)
         self.on_change: Callable[[], None] = lambda: None
         self._config = config
-        self._client = client
         self._origin = origin
-        self._file = SecretFile(config.wisp_home, FILE)
-        self._writing = anyio.Lock()
-        self._stored = self._load()
+        self._stored = StoredLogin(config, origin)
         self._from_environment = _environment_key() if origin else None
         self._rejected = False
-        self._refresh: _Refresh | None = None
-        self._unsaved: dict[Credential, Credential] = {}  # a refresh's result that the disk did not take
-        self._tasks: TaskGroup
+        self._tasks = anyio.create_task_group()
+        self._sign_in = self._refresher = None
+        if config.login_issuer is not None:
+            from wisp.proxy.login import oauth, refresh, signin
+
+            issuer = oauth.Issuer(config.login_issuer, config, client)
+            self._sign_in = signin.SignIn(issuer, config.login_redirect_uri, self._tasks, self._adopt)
+            self._refresher = refresh.Refresher(issuer, self._stored, self._tasks, self._reject)
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
-        async with anyio.create_task_group() as self._tasks:
+        async with self._tasks:
             task_status.started()
             try:
                 await anyio.sleep_forever()
             finally:
-                if self._refresh:
-                    self._refresh.scope.deadline = anyio.current_time() + PATIENCE
+                if self._refresher:
+                    self._refresher.wind_down()
 
     @property
     def missing(self) -> bool:
         """Whether the state is `login_required`."""
         if self._origin is None:
             return not self._config.local_model
-        return self._rejected or (self._config.require_login and not self.has_credentials)
-
-    @property
-    def has_credentials(self) -> bool:
-        """Whether there is a key or a token to send, even one that the proxy has refused."""
-        return self._current is not None
+        return self._rejected or (self._config.require_login and self._current is None)
 
     @property
     def _current(self) -> Credential | None:
         # The stored login comes first, so that `wisp login` mends a refused WISP_API_KEY too.
-        return self._stored or self._from_environment
+        return self._stored.credential or self._from_environment
 
     @property
     def _bearer(self) -> str | None:
@@ -89,15 +69,8 @@ class Login:
 
     async def token(self) -> str | None:
         """The bearer to send now. Raises RunFailure if it needed a refresh that failed."""
-        held = self._stored
-        if held and held.refresh_token and (now := time.time()) >= held.refresh_at:
-            if now < held.expires_at:
-                with anyio.move_on_after(min(PATIENCE, (held.expires_at - now) / 2)):
-                    failure = await self._refreshed(held)
-                    if failure and failure.reason is not Reason.NETWORK:
-                        raise failure
-            elif failure := await self._refreshed(held):
-                raise failure
+        if self._refresher and (held := self._stored.credential):
+            await self._refresher.refresh_if_due(held)
         return self._bearer
 
     async def refused(self, token: str | None) -> bool:
@@ -105,19 +78,17 @@ class Login:
 
         Raises RunFailure if that is unknown because the issuer cannot be reached.
         """
-        held = self._stored
+        held = self._stored.credential
         # Once a fresh token has been refused too, each further 401 is not worth a refresh.
-        if held and held.token == token and held.refresh_token and not self._rejected:
-            failure = await self._refreshed(held)
-            if failure and failure.reason is not Reason.NOT_ENTITLED:
-                raise failure
+        if self._refresher and held and held.token == token and not self._rejected:
+            await self._refresher.refresh(held, tolerated=Reason.NOT_ENTITLED)
         self.lost(token)
         return self._bearer is not None and not self._rejected
 
     def lost(self, token: str | None) -> None:
         """The proxy refuses `token` for now. It is kept, since the fault may be the proxy's."""
         if self._origin and token == self._bearer and not self._rejected:
-            self._changed("login.lost", rejected=True)
+            self._reject()
 
     def accepted(self) -> None:
         """The proxy took the current token."""
@@ -132,7 +103,7 @@ class Login:
             "loggedIn": held is not None,
             "method": held.method if held else None,
             "issuer": self._config.login_issuer,
-            **(self._sign_in.status() if self._uses_issuer else {"pending": False}),
+            **(self._sign_in.status() if self._sign_in else {"pending": False}),
         }
 
     async def use_key(self, api_key: str) -> None:
@@ -143,17 +114,15 @@ class Login:
 
     async def begin(self, manual: bool) -> str:
         """Start a login at the issuer, in place of any that is pending, and give the URL to open."""
-        self._need_issuer()
-        return await self._sign_in.begin(self._tasks, manual)
+        return await self._need_sign_in().begin(manual)
 
     async def complete(self, redirect_url: str) -> None:
-        self._need_issuer()
-        await self._sign_in.complete(redirect_url)
+        await self._need_sign_in().complete(redirect_url)
 
     async def logout(self) -> None:
-        held = self._stored
+        held = self._stored.credential
         await self._adopt(None)
-        if held and held.refresh_token:
+        if self._sign_in and held and held.refresh_token:
             await self._sign_in.issuer.revoke(held.refresh_token)
 
     def _need_proxy(self) -> None:
@@ -162,100 +131,22 @@ class Login:
         if self._origin is None:
             raise invalid("There is no proxy to log in to: set proxyUrl, and start the Runtime again.")
 
-    def _need_issuer(self) -> None:
+    def _need_sign_in(self) -> "SignIn":
         self._need_proxy()
-        if not self._uses_issuer:
+        if not self._sign_in:
             raise invalid("apiKey is required, since no loginIssuer is configured.")
+        return self._sign_in
 
-    @property
-    def _uses_issuer(self) -> bool:
-        return self._config.login_issuer is not None
-
-    @cached_property
-    def _sign_in(self) -> "SignIn":
-        from wisp.proxy.login.signin import SignIn
-
-        return SignIn(self._config, self._client, self._adopt)
-
-    # Refreshing.
-
-    async def _refreshed(self, held: Credential) -> RunFailure | None:
-        """Join the refresh that is under way, or start one."""
-        if self._refresh is None:
-            self._refresh = _Refresh()
-            self._tasks.start_soon(self._run_refresh, self._refresh, held)
-        refresh = self._refresh
-        await refresh.done.wait()
-        if self._stored not in (held, None) or not refresh.failure:  # a newer login is as good
-            return None
-        return RunFailure(refresh.failure.reason, refresh.failure.detail)
-
-    async def _run_refresh(self, refresh: _Refresh, held: Credential) -> None:
-        try:
-            with refresh.scope:
-                await self._renew(held)
-        except RunFailure as failure:
-            log.warning("login.refresh_failed", cause=failure.detail)
-            refresh.failure = failure
-        finally:
-            self._refresh = None
-            refresh.done.set()
-
-    async def _renew(self, held: Credential) -> None:
-        from wisp.proxy.login import oauth
-
-        assert held.refresh_token
-        try:
-            fresh = self._unsaved.get(held) or await self._sign_in.issuer.refresh(held.refresh_token)
-            self._unsaved = {held: fresh}
-            await self._swap(held, fresh)
-        except oauth.Unreachable as error:
-            raise RunFailure(Reason.NETWORK, f"the login cannot be refreshed: {error}") from None
-        except oauth.Refused as error:
-            await self._drop(held)
-            raise RunFailure(Reason.NOT_ENTITLED, f"{error}; run `wisp login`") from None
-        except StorageError as error:
-            raise RunFailure(Reason.INTERNAL, f"the refreshed login cannot be stored: {error}") from None
-
-    # Storing. A token is on disk before it is used.
-
-    def _load(self) -> Credential | None:
-        document = self._file.read()
-        if self._origin is None or document.get("origin") != str(self._origin):
-            return None
-        try:
-            held = Credential.from_json(document)
-        except (ValueError, TypeError):
-            path = os.path.join(self._config.wisp_home, FILE)
-            raise ConfigError(f"{path} is damaged: restore it, or remove it") from None
-        # A refresh token goes to the issuer that made it, and to no other.
-        return held if held.issuer in (None, self._config.login_issuer) else None
+    # Changes of state.
 
     async def _adopt(self, credential: Credential | None) -> None:
-        with anyio.CancelScope(shield=True):
-            async with self._writing:
-                await self._store(credential)
-        if self._uses_issuer:
+        await self._stored.keep(credential)
+        if self._sign_in:
             self._sign_in.abandon()
         self._changed("login.gained" if credential else "login.ended")
 
-    async def _swap(self, held: Credential, fresh: Credential) -> None:
-        """Replace `held`, unless a login or a logout has done so meanwhile."""
-        async with self._writing:
-            if self._stored is held:
-                await self._store(fresh)
-
-    async def _drop(self, held: Credential) -> None:
-        async with self._writing:
-            if self._stored is held:
-                with suppress(StorageError):  # the issuer would only refuse it again
-                    await self._store(None)
-                self._stored = None
-                self._changed("login.lost", rejected=True)
-
-    async def _store(self, credential: Credential | None) -> None:
-        await self._file.write({"origin": str(self._origin), **credential.to_json()} if credential else {})
-        self._stored, self._unsaved = credential, {}
+    def _reject(self) -> None:
+        self._changed("login.lost", rejected=True)
 
     def _changed(self, event: str, *, rejected: bool = False) -> None:
         self._rejected = rejected
@@ -274,13 +165,3 @@ def _environment_key() -> Credential | None:
     if text and not key:
         raise ConfigError(f"WISP_API_KEY {_KEY_RULE}")
     return key
-
-
-def _check_issuer(config: Config) -> None:
-    if config.login_issuer is None:
-        return
-    if not is_protected(config.login_issuer):
-        raise ConfigError("loginIssuer must use https, unless it is on loopback")
-    redirect = urlsplit(config.login_redirect_uri)
-    if redirect.scheme != "http" or not is_loopback(redirect.hostname or ""):
-        raise ConfigError("loginRedirectUri must be an http:// URL on loopback")

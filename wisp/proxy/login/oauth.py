@@ -5,23 +5,26 @@ The ID token is never read. Wisp needs a bearer for the proxy, and has no use fo
 
 import base64
 import hashlib
+import math
 import re
 import secrets
+import time
 from contextlib import suppress
 from dataclasses import dataclass
-from urllib.parse import parse_qsl, quote, quote_plus, urlencode
+from urllib.parse import parse_qsl, quote, quote_plus, urlencode, urlsplit
 
 import anyio
 
 from wisp import jsontext
-from wisp.config import Config
-from wisp.failures import WispError, invalid
+from wisp.config import Config, is_loopback
+from wisp.failures import ConfigError, WispError, invalid
 from wisp.http.client import Client, TransportError
 from wisp.jsontext import Json
-from wisp.proxy.login.credential import Credential, is_protected, is_sendable
+from wisp.proxy.login.credential import Credential, is_sendable
 
 TIMEOUT = 30
 REVOKE_TIMEOUT = 3
+REFRESH_AHEAD = 60
 MAX_ANSWER_BYTES = 2**20
 
 _PASSING_ERRORS = ("server_error", "temporarily_unavailable")
@@ -64,6 +67,11 @@ class Issuer:
     """Every method may raise Unreachable."""
 
     def __init__(self, url: str, config: Config, client: Client) -> None:
+        if not _is_protected(url):
+            raise ConfigError("loginIssuer must use https, unless it is on loopback")
+        redirect = urlsplit(config.login_redirect_uri)
+        if redirect.scheme != "http" or not is_loopback(redirect.hostname or ""):
+            raise ConfigError("loginRedirectUri must be an http:// URL on loopback")
         self._url = url
         self._config = config
         self._client = client
@@ -128,13 +136,12 @@ class Issuer:
         if str(answer.get("token_type", "bearer")).lower() != "bearer":
             raise Unreachable("the issuer gave a token that is not a bearer token")
         rotated = answer.get("refresh_token")
-        lifetime = re.fullmatch(r"([1-9]\d{0,11})(\.\d*)?", str(answer.get("expires_in")))
-        return Credential.issued(
-            self._url,
-            answer["access_token"],
-            rotated if rotated and isinstance(rotated, str) else form.get("refresh_token"),
-            int(lifetime[1]) if lifetime else None,
-        )
+        refresh_token = rotated if rotated and isinstance(rotated, str) else form.get("refresh_token")
+        stated = re.fullmatch(r"([1-9]\d{0,11})(\.\d*)?", str(answer.get("expires_in")))
+        lifetime = int(stated[1]) if stated else math.inf
+        expires_at = time.time() + lifetime
+        refresh_at = expires_at - min(REFRESH_AHEAD, lifetime / 2)
+        return Credential(answer["access_token"], self._url, refresh_token, refresh_at, expires_at)
 
     async def _post(self, metadata: Json, endpoint: str, form: dict[str, str]) -> tuple[int, Json]:
         client_id, secret = self._config.login_client_id, self._config.login_client_secret
@@ -168,9 +175,18 @@ class Issuer:
 
 def _endpoint(metadata: Json, name: str) -> str:
     url = metadata.get(name)
-    if not (is_sendable(url) and is_protected(url)):
+    if not (is_sendable(url) and _is_protected(url)):
         raise Unreachable(f"the issuer's OpenID configuration has no {name} with https")
     return url
+
+
+def _is_protected(url: str) -> bool:
+    """Whether what goes to `url` is out of the network's sight."""
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return False
+    return parts.scheme == "https" or (parts.scheme == "http" and is_loopback(parts.hostname or ""))
 
 
 def _refused(error: object) -> Refused:

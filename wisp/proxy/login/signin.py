@@ -10,10 +10,9 @@ import anyio
 from anyio.abc import TaskGroup
 
 from wisp import log
-from wisp.config import Config
 from wisp.failures import Refusal, WispError, invalid
 from wisp.http import tcp
-from wisp.http.client import Client, Origin
+from wisp.http.client import Origin
 from wisp.http.server import Request, Response, Server
 from wisp.jsontext import Json
 from wisp.proxy.login import oauth
@@ -21,6 +20,7 @@ from wisp.proxy.login.credential import Credential
 
 PENDING_SECONDS = 15 * 60
 
+_Adopt = Callable[[Credential], Awaitable[None]]
 _PAGE_HEADERS = (("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff"))
 
 
@@ -36,12 +36,10 @@ class _Pending:
 class SignIn:
     """At most one login is pending. `adopt` is given its tokens."""
 
-    def __init__(
-        self, config: Config, client: Client, adopt: Callable[[Credential], Awaitable[None]]
-    ) -> None:
-        assert config.login_issuer
-        self.issuer = oauth.Issuer(config.login_issuer, config, client)
-        self._redirect_uri = config.login_redirect_uri
+    def __init__(self, issuer: oauth.Issuer, redirect_uri: str, tasks: TaskGroup, adopt: _Adopt) -> None:
+        self.issuer = issuer
+        self._redirect_uri = redirect_uri
+        self._tasks = tasks
         self._adopt = adopt
         self._beginning = anyio.Lock()
         self._latest: _Pending | None = None
@@ -57,7 +55,7 @@ class SignIn:
             self._latest.failure = None
             self._latest.over.set()
 
-    async def begin(self, tasks: TaskGroup, manual: bool) -> str:
+    async def begin(self, manual: bool) -> str:
         try:
             attempt = await self.issuer.begin()
         except oauth.Unreachable as error:
@@ -68,7 +66,7 @@ class SignIn:
                 await self._latest.port_free.wait()
             listener = None if manual else self._listen()
             self._latest = _Pending(attempt)
-            tasks.start_soon(self._await_redirect, self._latest, listener)
+            self._tasks.start_soon(self._await_redirect, self._latest, listener)
         return attempt.url
 
     async def complete(self, redirect_url: str) -> None:
