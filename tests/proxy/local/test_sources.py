@@ -64,6 +64,13 @@ def test_a_quantisation_picks_its_own_files_and_no_look_alike(quant, chosen):
     assert choose(FILES, quant) == chosen
 
 
+def test_a_model_that_is_offered_both_whole_and_in_parts_is_downloaded_once():
+    halves = [f"m-Q4_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+    thirds = [f"m-Q4_0-0000{part}-of-00003.gguf" for part in (1, 2, 3)]
+    assert choose([*halves, "m-Q4_0.gguf"], "Q4_0") == ["m-Q4_0.gguf"]
+    assert choose([*thirds, *halves], "Q4_0") == halves
+
+
 @pytest.mark.parametrize("quant", ["Q5_0", "K_M"])
 def test_a_quantisation_that_is_not_there_lists_those_that_are(quant):
     with pytest.raises(WispError, match="has BF16, F16, IQ4_K_M, Q2_K, Q2_K_L, Q8_0, q4_k_m"):

@@ -141,12 +141,10 @@ async def _child(
 ) -> AsyncIterator[tuple[Process, BufferedByteReceiveStream]]:
     """Start a module that is written on `child`. The order goes by stdin, where `ps` cannot see it."""
     env = {name: value for name, value in os.environ.items() if name.upper().startswith(_SYSTEM + inherited)}
-    command = process.python(f"wisp.proxy.local.{module}")
+    spawning = process.spawn(process.python(f"wisp.proxy.local.{module}"), env=env, stdin=PIPE, stderr=stderr)
     async with AsyncExitStack() as stack:
         try:
-            child = await stack.enter_async_context(
-                process.spawn(command, env=env, stdin=PIPE, stderr=stderr)
-            )
+            child = await stack.enter_async_context(spawning)
         except OSError as error:
             raise WispError(f"The embedded model's process could not start: {error.strerror}.") from None
         assert child.stdin and child.stdout

@@ -1,4 +1,4 @@
-"""A child's side of `local.py`: one JSON line of orders on stdin, and JSON lines of reports on stdout."""
+"""A child's side of `LocalModel`: one JSON line of orders on stdin, and JSON lines of reports on stdout."""
 
 import json
 import os
@@ -25,6 +25,7 @@ def run(job: Callable[[Json, Report], None]) -> None:
             report({"error": str(error)})
         except ImportError as error:
             hint = "; install the system's libgomp (libgomp1 on Debian)" if "libgomp" in str(error) else ""
-            report({"error": f"the extra `local` is broken: {str(error).partition(chr(10))[0][:300]}{hint}"})
+            cause = str(error).partition("\n")[0][:300]
+            report({"error": f"the extra `local` is broken: {cause}{hint}"})
         except Exception as error:
             report({"error": getattr(error, "strerror", None) or f"an unexpected {type(error).__name__}"})

@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,13 @@ REACH_SECONDS = 20
 CHUNK_BYTES = 2**18  # small enough that a slow line is not taken for a stalled one
 
 _TINY_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
-_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
+_ENDING = re.compile(r"(-\d{5}-of-(?P<parts>\d{5}))?\.gguf$")
 
 Pulse = Callable[[], None]
 
 
 def fetch(order: Json, report: child.Report) -> None:
-    def pulse() -> None:
-        report({})
-
+    pulse = partial(report, {})
     model = sources.parse(order["name"])
     assert isinstance(model, HubModel)
     try:
@@ -43,14 +42,16 @@ def fetch(order: Json, report: child.Report) -> None:
 
 def choose(files: list[str], quant: str) -> list[str]:
     """The file of that quantisation, or all the parts of it."""
-    models: dict[str, list[str]] = {}
+    models: dict[str, dict[int, list[str]]] = {}  # by name, then by the number of parts
     for file in sorted(files):
-        if file.endswith(".gguf") and "mmproj" not in file.lower():  # a vision adapter, not a model
-            models.setdefault(_ENDING.sub("", file), []).append(file)
+        if (ending := _ENDING.search(file)) and "mmproj" not in file.lower():  # a vision adapter, not a model
+            forms = models.setdefault(file[: ending.start()], {})
+            forms.setdefault(int(ending["parts"] or 0), []).append(file)
     # An underscore starts the name in `model_Q4_K`, and is inside it before the `K`.
     wanted = re.compile(rf"(^|[-./]|_(?=[A-Z]+\d)){re.escape(quant)}$", re.IGNORECASE)
     if matches := list(filter(wanted.search, models)):
-        return models[min(matches, key=len)]
+        forms = models[min(matches, key=len)]
+        return forms[min(forms)]  # some repositories hold a model both whole and in parts
     offered = sorted({found[0] for name in models if (found := re.search(r"\w{1,32}$", name, re.ASCII))})
     if not offered:
         raise WispError("the repository has no GGUF file")
