@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.folders import SKILL, plant
 from wisp.project.folder import MAX_FILE_BYTES, Folder, FolderError
+from wisp.project.protected import hidden, read_only
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def test_a_loop_of_links_does_not_smuggle_an_unresolved_link(root):
 
 def test_an_endless_chain_of_links_gives_an_error_and_no_crash(root):
     folder = plant(root, {"AGENTS.md": Path("0")} | {str(n): Path(str(n + 1)) for n in range(1500)})
-    for act in (lambda: folder.read_bytes("0"), lambda: folder.write("file", b""), folder.read_only):
+    for act in (lambda: folder.read_bytes("0"), lambda: folder.write("file", b""), lambda: read_only(folder)):
         with suppress(FolderError):  # newer Pythons resolve any length
             act()
     assert not (root / "1500").exists()
@@ -112,7 +113,7 @@ def test_a_vanished_project_says_so_and_is_not_made_again(root, replaced_by_link
         with pytest.raises(FolderError, match="folder is gone"):
             act("secret")
     assert root.exists() == replaced_by_link
-    assert folder.hidden() == [*filter(os.path.lexists, folder.read_only())] == []
+    assert hidden(folder) == [*filter(os.path.lexists, read_only(folder))] == []
 
 
 @pytest.mark.parametrize(
@@ -210,13 +211,13 @@ class TestPrivatePlaces:
 
     def test_a_project_inside_one_is_open_but_wisps_home_itself_is_not(self, home):
         assert home("data/work").read_bytes("notes") == home(".ssh").read_bytes("id") == b"text"
-        assert home("data/work").hidden() == home(".ssh").hidden() == []
+        assert hidden(home("data/work")) == hidden(home(".ssh")) == []
         with pytest.raises(FolderError, match="private"):
             home("data").read_bytes("db")
 
     def test_the_sandbox_is_told_of_them(self, home, root):
         names = [".rc", ".ssh", "data", "dotfiles/rc", "wisp.json"]
-        assert home().hidden() == [str(root / name) for name in names]
+        assert hidden(home()) == [str(root / name) for name in names]
 
     def test_the_runtimes_environment_is_closed_to_a_project_at_the_top(self, root):
         assert Folder("/", ()).read_bytes(str(root.parent / "outside/secret")) == b"secret"
@@ -272,7 +273,7 @@ class TestProtectedPlaces:
         assert folder.read_bytes(folder.write(path, b"x")) == b"x"
 
     def test_the_sandbox_is_told_of_them_and_of_the_links_to_them(self, folder, root):
-        assert {os.path.relpath(path, root) for path in filter(os.path.lexists, folder.read_only())} == {
+        assert {os.path.relpath(path, root) for path in filter(os.path.lexists, read_only(folder))} == {
             *(
                 "AGENTS.md",
                 "docs/rules.md",
@@ -294,7 +295,7 @@ class TestProtectedPlaces:
     def test_the_sandbox_is_never_told_to_show_what_is_outside_or_hidden(self, root):
         plant(root, {"AGENTS.md": Path("../outside/secret"), "CLAUDE.md": Path("data/db"), "data/db": ""})
         folder = Folder(str(root), (str(root / "data"),))
-        assert [*filter(os.path.lexists, folder.read_only())] == [
+        assert [*filter(os.path.lexists, read_only(folder))] == [
             str(root / "AGENTS.md"),
             str(root / "CLAUDE.md"),
         ]

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.shell import Bench, write
-from wisp.project import folder
+from wisp.project import protected
 from wisp.project.folder import Folder
 from wisp.tools import mounts, sandbox, shell
 
@@ -126,7 +126,7 @@ async def test_what_a_dangling_protected_symlink_names_cannot_be_created(bench):
 
 @pytest.mark.parametrize("padded_before_the_first_call", [False, True])
 async def test_no_number_of_folders_hides_a_repository(bench, monkeypatch, padded_before_the_first_call):
-    monkeypatch.setattr(folder, "MAX_FOLDERS_SEARCHED_FOR_GIT", 10)
+    monkeypatch.setattr(protected, "MAX_FOLDERS_SEARCHED_FOR_GIT", 10)
     write(bench.root / "libs/dep/.git/config")
     if padded_before_the_first_call:
         for number in range(20):

@@ -32,7 +32,10 @@ class Survey:
 
     @cached_property
     def homes(self) -> set[str]:
-        return _user_homes()
+        homes = {os.path.expanduser("~")}
+        with suppress(KeyError):  # a container may run under an id that has no account
+            homes.add(pwd.getpwuid(os.getuid()).pw_dir)
+        return {os.path.realpath(home) for home in homes if os.path.isabs(home)}
 
     @cached_property
     def leads_to(self) -> dict[str, str]:
@@ -96,13 +99,6 @@ def _submodules(modules: str) -> Iterator[str]:
 def covered(path: str, places: Iterable[str]) -> bool:
     """Whether a resolved path is, or lies in, what one of `places` leads to."""
     return key(path).startswith(tuple(key(os.path.realpath(place)) for place in places))
-
-
-def _user_homes() -> set[str]:
-    homes = {os.path.expanduser("~")}
-    with suppress(KeyError):  # a container may run under an id that has no account
-        homes.add(pwd.getpwuid(os.getuid()).pw_dir)
-    return {os.path.realpath(home) for home in homes if os.path.isabs(home)}
 
 
 def _scan(folder: str) -> Iterator[os.DirEntry[str]]:

@@ -9,9 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
 from enum import Enum, auto
-from itertools import islice
 from typing import NamedTuple
 
 from wisp import install
@@ -22,12 +20,9 @@ from wisp.project import bounds, nofollow
 MAX_FILE_BYTES = 16 * 2**20
 MAX_PATH_CHARS = 4096
 MAX_DEPTH = 64
-MAX_FOLDERS_SEARCHED_FOR_GIT = 2000
 
 # Shared by all Folders, because Projects can overlap. A file always maps to the same lock.
 _WRITE_LOCKS = tuple(threading.Lock() for _ in range(64))
-# The `.git` entries ever found in each Project, so that new folders cannot push one out of the search.
-_GIT_ENTRIES: dict[str, set[str]] = {}
 
 
 class FolderError(ToolError):
@@ -49,8 +44,7 @@ class Entry(NamedTuple):
     kind: Kind
 
 
-@dataclass(frozen=True, slots=True)
-class Folder:
+class Folder(NamedTuple):
     root: str  # resolved
     private: tuple[str, ...]  # Wisp's home and config file
     skill_paths: tuple[str, ...] = ()
@@ -58,7 +52,7 @@ class Folder:
 
     def surveyed(self) -> "Folder":
         """This folder for a burst of reads, which share one look at the private places."""
-        return self if self.survey else replace(self, survey=bounds.Survey(self.private))
+        return self if self.survey else self._replace(survey=bounds.Survey(self.private))
 
     def has(self, path: str) -> bool:
         """One system call, to spare the work of opening what is not there. It proves nothing else."""
@@ -66,11 +60,11 @@ class Folder:
 
     def resolve(self, path: str) -> str:
         """Where `path` leads, which need not exist. The Project itself is `""`."""
-        return self._resolve(path, self._hidden())
+        return self._resolve(path, self.hidden())
 
     def read_bytes(self, path: str, limit: int = MAX_FILE_BYTES) -> bytes:
         parent, name = os.path.split(self.resolve(path))
-        with self._explained("read", path), self._open(parent) as folder:
+        with self.explained("read", path), self._open(parent) as folder:
             return nofollow.read(folder, name or ".", limit)
 
     def read_text(self, path: str, limit: int) -> str:
@@ -114,33 +108,38 @@ class Folder:
                     data = nofollow.read(folder, entry.name, MAX_FILE_BYTES)
                 yield entry.path, data
 
-    def hides(self, path: str) -> bool:
-        """Whether an absolute path names a private place in the Project, its links aside."""
-        return path in self._hidden()
-
-    def hidden(self) -> list[str]:
-        """For the sandbox: absolute paths in the Project that exist and may not be seen."""
-        return [*filter(os.path.lexists, self._inside(self._hidden().places))]
-
-    def read_only(self) -> list[str]:
-        """For the sandbox: absolute paths in the Project that may be neither written nor created."""
-        with self._explained("inspect", "the Project"):
-            places = bounds.steering_places(self.root, self.skill_paths) + install.code_places(self.root)
-            for entry in self._git_entries():
-                places += self._git_places(entry)
-            if bounds.covered(self.root, places):  # the Project is itself a skill, say, or a folder of skills
-                places.append(self.root)
-            hidden = self._hidden()
-            return [name for name in self._inside(places) if name not in hidden or not os.path.lexists(name)]
-
-    def _hidden(self) -> bounds.Hidden:
-        with self._explained("inspect", "the Project"):
+    def hidden(self) -> bounds.Hidden:
+        with self.explained("inspect", "the Project"):
             return bounds.Hidden(self.root, self.survey or bounds.Survey(self.private))
+
+    def git_places(self, entry: str) -> list[str]:
+        """What git runs or obeys. A `.git` entry is git's folder, or a file that says where that is."""
+        path = os.path.join(self.root, entry)
+        try:
+            pointer = os.fsdecode(self.read_bytes(entry, MAX_PATH_CHARS))
+        except FolderError:
+            return bounds.git_places(path)
+        target = pointer.removeprefix("gitdir:").partition("\0")[0].strip()
+        return [path, *bounds.git_places(os.path.join(os.path.dirname(path), target))]
+
+    @contextmanager
+    def explained(self, verb: str, path: str) -> Iterator[None]:
+        """Turn the system's faults into FolderErrors."""
+        try:
+            yield
+        except OSError as fault:
+            self._check_root()
+            missing = isinstance(fault, FileNotFoundError | NotADirectoryError)
+            raise FolderError(f"Cannot {verb} {path}: {fault.strerror}.", missing=missing) from None
+        except RecursionError:
+            raise FolderError(f"Cannot {verb} {path}: a chain of links is too long.") from None
+        except ValueError:  # NUL, or half a surrogate pair
+            raise FolderError(f"{path!r} is not a usable path.") from None
 
     def _resolve(self, path: str, hidden: bounds.Hidden) -> str:
         if len(path) > MAX_PATH_CHARS:
             raise FolderError(f"A path has at most {MAX_PATH_CHARS} characters.")
-        with self._explained("find", path):
+        with self.explained("find", path):
             named = os.path.join(self.root, os.path.expanduser(path) if path.startswith("~/") else path)
             real = os.path.realpath(named)
         if not bounds.within(real, self.root):
@@ -159,7 +158,7 @@ class Folder:
         real = os.path.join(self.root, resolved)
         if not resolved or path.endswith("/"):
             raise FolderError(f"Cannot write {path or '.'}: it names a folder.")
-        with self._explained("write", path):
+        with self.explained("write", path):
             if bounds.covered(real, bounds.steering_places(self.root, self.skill_paths)):
                 raise FolderError(f"{path} is protected: the agent cannot change its instructions or skills.")
             if bounds.covered(real, install.code_places(self.root)):
@@ -170,7 +169,7 @@ class Folder:
                 yield os.path.split(resolved)
 
     def _tree(self, path: str, enter: Callable[[Entry], bool]) -> Iterator[tuple[int, Entry]]:
-        hidden = self._hidden()
+        hidden = self.hidden()
 
         def visit(parent: int, name: str, at: str, depth: int) -> Iterator[tuple[int, Entry]]:
             with nofollow.open_listing(parent, name) as folder:
@@ -185,7 +184,7 @@ class Folder:
                             yield from visit(folder, entry.name, entry.path, depth + 1)
 
         start = self._resolve(path, hidden)
-        with self._explained("list", path or "."), self._open(start) as top:
+        with self.explained("list", path or "."), self._open(start) as top:
             yield from visit(top, ".", start, 1)
 
     def _belongs_to_git(self, resolved: str) -> bool:
@@ -193,54 +192,12 @@ class Folder:
             return True
         parts = resolved.split("/")
         entries = ("/".join([*parts[:depth], ".git"]) for depth in range(len(parts)))
-        places = [place for entry in entries if self.has(entry) for place in self._git_places(entry)]
+        places = [place for entry in entries if self.has(entry) for place in self.git_places(entry)]
         return bounds.covered(os.path.join(self.root, resolved), places)
-
-    def _git_places(self, entry: str) -> list[str]:
-        """A `.git` entry is the repository's own folder, or a file that says where that is."""
-        path = os.path.join(self.root, entry)
-        try:
-            pointer = os.fsdecode(self.read_bytes(entry, MAX_PATH_CHARS))
-        except FolderError:
-            return bounds.git_places(path)
-        target = pointer.removeprefix("gitdir:").partition("\0")[0].strip()
-        return [path, *bounds.git_places(os.path.join(os.path.dirname(path), target))]
-
-    def _git_entries(self) -> list[str]:
-        """Every `.git`. Each shell command waits for this, so only the first search goes all the way down."""
-        folders, found = [""], set()
-        for folder in islice(folders, MAX_FOLDERS_SEARCHED_FOR_GIT if self.root in _GIT_ENTRIES else None):
-            with suppress(OSError), self._open(folder) as parent, nofollow.open_listing(parent) as listing:
-                for item in list(os.scandir(listing)):
-                    if item.name.casefold() == ".git":
-                        found.add(os.path.join(folder, item.name))
-                    elif item.is_dir(follow_symlinks=False) and item.name != "node_modules":
-                        folders.append(os.path.join(folder, item.name))
-        known = _GIT_ENTRIES.setdefault(self.root, set())
-        known |= found
-        return [entry for entry in known.copy() if self.has(entry)]
-
-    def _inside(self, places: list[str]) -> list[str]:
-        """A place behind a link comes under both names: the link must stay, as must what it leads to."""
-        names = {*map(os.path.normpath, places), *map(os.path.realpath, places)}
-        return sorted(name for name in names if bounds.within(name, self.root))
 
     def _check_root(self) -> None:
         if os.path.realpath(self.root) != self.root or not os.path.isdir(self.root):
             raise FolderError("The Project's folder is gone: it was moved or deleted.", missing=True)
-
-    @contextmanager
-    def _explained(self, verb: str, path: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as fault:
-            self._check_root()
-            missing = isinstance(fault, FileNotFoundError | NotADirectoryError)
-            raise FolderError(f"Cannot {verb} {path}: {fault.strerror}.", missing=missing) from None
-        except RecursionError:
-            raise FolderError(f"Cannot {verb} {path}: a chain of links is too long.") from None
-        except ValueError:  # NUL, or half a surrogate pair
-            raise FolderError(f"{path!r} is not a usable path.") from None
 
 
 def _kind(item: os.DirEntry[str]) -> Kind:

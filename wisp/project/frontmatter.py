@@ -4,9 +4,9 @@ import json
 import re
 from contextlib import suppress
 
-_FIELD = re.compile(r"""["']?([\w-]++)["']?[ \t]*+:(.*)""")
-_BLOCK_HEADER = re.compile(r"[|>][-+\d]{0,2}(?:\s++#.*)?")
-_QUOTED = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^']|'')*+')(?:\s++#.*)?""")
+_FIELD = r"""["']?([\w-]++)["']?[ \t]*+:(.*)"""
+_BLOCK_HEADER = r"[|>][-+\d]{0,2}(?:\s++#.*)?"
+_QUOTED = r"""("(?:[^"\\]|\\.)*+"|'(?:[^']|'')*+')(?:\s++#.*)?"""
 
 
 def split(text: str) -> tuple[dict[str, str], str]:
@@ -28,7 +28,7 @@ def _fields(lines: list[str]) -> dict[str, str]:
         content = line.lstrip()
         indent = len(line) - len(content)
         outermost = margin is None or indent <= margin
-        if outermost and (field := _FIELD.match(content)):
+        if outermost and (field := re.match(_FIELD, content)):
             margin = indent
             value = fields[field[1].lower()] = [field[2].strip()]
         elif not (outermost and content.startswith("#")):
@@ -37,10 +37,10 @@ def _fields(lines: list[str]) -> dict[str, str]:
 
 
 def _scalar(lines: list[str]) -> str:
-    if _BLOCK_HEADER.fullmatch(lines[0]):
+    if re.fullmatch(_BLOCK_HEADER, lines[0]):
         return " ".join(" ".join(lines[1:]).split())
     text = " ".join(lines).strip()
-    if quoted := _QUOTED.fullmatch(text):
+    if quoted := re.fullmatch(_QUOTED, text):
         text = _unquote(quoted[1])
     return " ".join(text.split())
 

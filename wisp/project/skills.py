@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from wisp.failures import invalid
@@ -57,11 +56,11 @@ def find_skills(folder: Folder) -> tuple[list[Skill], list[BrokenSkill]]:
 def _search(project: Folder, place: str) -> Iterator[Skill | BrokenSkill]:
     def opener(path: str) -> tuple[Folder, str]:
         # Out of the agent's reach, the links are the owner's own: each skill is confined to where it leads.
-        return (project, path) if inside else (replace(project, root=os.path.realpath(path)), "")
+        return (project, path) if inside else (project._replace(root=os.path.realpath(path)), "")
 
     try:
         inside = within(place, project.root) or within(os.path.realpath(place), project.root)
-        if inside and place in project.skill_paths and project.hides(place):
+        if inside and place in project.skill_paths and place in project.hidden():
             inside = False  # such as ~/.agents/skills, when the Project is the user's home
         if inside:
             place = place.removeprefix(os.path.join(project.root, ""))

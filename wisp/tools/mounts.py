@@ -13,7 +13,7 @@ from pathlib import Path
 from wisp import log
 from wisp.config import Config
 from wisp.failures import ToolError
-from wisp.project import bounds, nofollow
+from wisp.project import bounds, nofollow, protected
 from wisp.project.folder import Folder
 
 MAX_MOUNTS = 500
@@ -56,8 +56,8 @@ class Mounts:
         for name in (*bounds.SKILL_FOLDERS, ".git/config"):
             _check_reachable(root / name)
         self._access[root] = _Access.WRITE
-        self._protect(folder.hidden(), _Access.NONE)
-        places = set(folder.read_only())
+        self._protect(protected.hidden(folder), _Access.NONE)
+        places = set(protected.read_only(folder))
         present = set(filter(os.path.lexists, places))
         self._protect([*present], _Access.READ)
         self._keep_absent([*places - present])
@@ -78,7 +78,7 @@ class Mounts:
                 continue
             granted.append(path)
             if self._show(path):
-                private = Folder(str(real), ()).hidden()
+                private = protected.hidden(Folder(str(real), ()))
                 self._protect([name for name in private if Path(name) not in self._access], _Access.NONE)
         for name in own:
             _check_reachable(Path(name))
