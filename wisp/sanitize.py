@@ -80,10 +80,8 @@ def sanitize_json(value: Any) -> Any:
 
 def frame(name: str, text: str, /, **attributes: str) -> str:
     """Wrap `text` in the kernel's tag `name`. Neither the text nor an attribute can close it."""
-    pairs = "".join(
-        f' {key}="{sanitize(value).translate(_ATTRIBUTE_ESCAPES)}"' for key, value in attributes.items()
-    )
-    return f"<wisp:{name}{pairs}>\n{defuse(text)}\n</wisp:{name}>"
+    pairs = [f' {key}="{sanitize(value).translate(_ATTRIBUTE_ESCAPES)}"' for key, value in attributes.items()]
+    return f"<wisp:{name}{''.join(pairs)}>\n{defuse(text)}\n</wisp:{name}>"
 
 
 def clip(text: str, limit: int) -> str:

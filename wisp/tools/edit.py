@@ -23,7 +23,6 @@ def replace(data: bytes, old: bytes, new: bytes, *, everywhere: bool, limit: int
         raise ToolError(f"The file would grow past {limit >> 20} MiB.")
     if len(plain) == len(data):
         return data.replace(old, new)
-
     if plain.count(b"\n") == len(data) - len(plain):
         return plain.replace(old, new).replace(b"\n", b"\r\n")
     return _replace_in_mixed(data, plain, old, new)

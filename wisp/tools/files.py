@@ -40,20 +40,19 @@ def _read(project: Project, arguments: Json) -> Result:
 
 
 def _write(project: Project, arguments: Json) -> Result:
-    data = _encode(arguments["content"])
+    data = mend(arguments["content"]).encode()
     check_cancelled()
     path = mend(project.folder.write(arguments["path"], data))
     return Result(f"Wrote {len(data)} bytes to {path}.", artifact=path)
 
 
 def _edit(project: Project, arguments: Json) -> Result:
-    old, new = _encode(arguments["old"]), _encode(arguments["new"])
+    old, new = mend(arguments["old"]).encode(), mend(arguments["new"]).encode()
+    everywhere = arguments.get("replaceAll", False)
 
     def change(data: bytes) -> bytes:
         data = _text_only(arguments["path"], data)
-        data = edit.replace(
-            data, old, new, everywhere=arguments.get("replaceAll", False), limit=MAX_FILE_BYTES
-        )
+        data = edit.replace(data, old, new, everywhere=everywhere, limit=MAX_FILE_BYTES)
         check_cancelled()
         return data
 
@@ -73,10 +72,6 @@ def _text_only(path: str, data: bytes) -> bytes:
     if b"\0" in data:
         raise ToolError(f"{mend(path)} is not UTF-8 text: it is binary, or saved as UTF-16.")
     return data
-
-
-def _encode(text: str) -> bytes:
-    return mend(text).encode()
 
 
 def _in_thread(work: Callable[[Project, Json], Result]) -> Callable[[Project, Json], Awaitable[Result]]:

@@ -58,9 +58,8 @@ def _step(rests: Rests, name: str) -> Rests:
     def matches(part: str) -> bool:
         return part == name or (name not in SKIPPED and fnmatch.fnmatchcase(name, part))
 
-    return _with_shortcuts(
-        rest if rest[0] == "**" else rest[1:] for rest in rests if rest and matches(rest[0])
-    )
+    matching = [rest for rest in rests if rest and matches(rest[0])]
+    return _with_shortcuts(rest if rest[0] == "**" else rest[1:] for rest in matching)
 
 
 def _with_shortcuts(rests: Iterable[tuple[str, ...]]) -> Rests:

@@ -40,12 +40,10 @@ _NAMESPACES = (
 def probe(config: Config) -> str:
     """The path of a bwrap that has just built a sandbox. A WispError says why there is none."""
     for path in config.bash_read_paths:
-        if (real := Path(os.path.realpath(path))) in (Path("/"), Path("/dev")) or real.is_relative_to(
-            "/proc"
-        ):
-            raise WispError(
-                f"bashReadPaths holds {path}, which would undo the sandbox: name smaller folders."
-            )
+        real = Path(os.path.realpath(path))
+        if real in (Path("/"), Path("/dev")) or real.is_relative_to("/proc"):
+            fault = f"bashReadPaths holds {path}, which would undo the sandbox"
+            raise WispError(f"{fault}: name smaller folders.")
     folders = (folder for folder in os.get_exec_path() if os.path.normpath(folder) in SYSTEM_BIN)
     bwrap = shutil.which("bwrap", path=os.pathsep.join(folders))
     if not bwrap:

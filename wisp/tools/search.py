@@ -13,8 +13,8 @@ from wisp import process
 from wisp.failures import ToolError
 from wisp.jsontext import Json, mend
 from wisp.project import Project
-from wisp.project.folder import Entry, FolderError, Kind
-from wisp.tools import globs, grep
+from wisp.project.folder import FolderError, Kind
+from wisp.tools import globs
 from wisp.tools.tool import Result
 
 MAX_ENTRIES = 2000
@@ -23,11 +23,11 @@ TIMEOUT_SECONDS = 10
 
 # What the child needs to start, to spell file names as the Runtime does, and to find the same home folder.
 _INHERITED = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONUTF8", "LANG", "LC_ALL", "LC_CTYPE", "HOME")
-_MARKS = {Kind.FOLDER: "/", Kind.LINK: "@"}
+_MARKS = {Kind.FOLDER: "/", Kind.LINK: "@", Kind.FILE: "", Kind.OTHER: ""}
 
 
 def list_folder(project: Project, arguments: Json) -> Result:
-    names = [entry.name + _mark(entry) for entry in project.folder.walk(arguments.get("path", ""))]
+    names = [entry.name + _MARKS[entry.kind] for entry in project.folder.walk(arguments.get("path", ""))]
     if len(names) > MAX_ENTRIES:
         names[MAX_ENTRIES:] = [f"[{len(names) - MAX_ENTRIES} more entries. Use fs_glob to narrow them.]"]
     return Result(mend("\n".join(names)) or "The folder is empty.")
@@ -47,7 +47,7 @@ def find_names(project: Project, arguments: Json) -> Result:
             if len(paths) == MAX_ENTRIES:
                 paths.append(f"[Stopped at {MAX_ENTRIES} paths. Narrow the pattern.]")
                 break
-            paths.append(mend(entry.path) + _mark(entry))
+            paths.append(mend(entry.path) + _MARKS[entry.kind])
     except FolderError as fault:
         if not (fault.missing and project.folder.has(".")):
             raise
@@ -55,6 +55,8 @@ def find_names(project: Project, arguments: Json) -> Result:
 
 
 async def find_text(project: Project, arguments: Json) -> Result:
+    from wisp.tools import grep  # most Runtimes never need it
+
     request = [project.folder.root, project.folder.private, _pattern(arguments), arguments.get("path", "")]
     env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     output, status = bytearray(), None
@@ -89,7 +91,3 @@ def _pattern(arguments: Json) -> str:
 def _too_slow(found: str) -> ToolError:
     advice = f"The search was stopped after {TIMEOUT_SECONDS} s. Use a simpler pattern or a smaller folder."
     return ToolError(f"{advice} Found so far:\n{found}" if found else advice)
-
-
-def _mark(entry: Entry) -> str:
-    return _MARKS.get(entry.kind, "")

@@ -109,7 +109,8 @@ class Shell:
     async def _start(self, bwrap: str | None, folder: Folder, faults: list[str]) -> AsyncIterator[Process]:
         spawn = partial(process.spawn, stdin=PIPE, stderr=STDOUT)
         if not bwrap:
-            async with spawn(_BASH, env=_open_env(), cwd=folder.root) as shell:
+            env = _env(os.get_exec_path(), os.path.expanduser("~"))
+            async with spawn(_BASH, env=env, cwd=folder.root) as shell:
                 yield shell
             return
         stack = ExitStack()
@@ -126,7 +127,7 @@ class Shell:
     def _confined_env(self) -> dict[str, str]:
         granted = tuple(os.path.join(path, "") for path in self._config.bash_read_paths)
         extra = [folder for folder in os.get_exec_path() if os.path.join(folder, "").startswith(granted)]
-        return _common_env() | {"PATH": os.pathsep.join([*extra, *sandbox.SYSTEM_BIN]), "HOME": HOME}
+        return _env([*extra, *sandbox.SYSTEM_BIN], HOME)
 
 
 async def _converse(shell: Process, command: bytes, output: "_Output") -> int:
@@ -138,13 +139,9 @@ async def _converse(shell: Process, command: bytes, output: "_Output") -> int:
     return await shell.wait()
 
 
-def _open_env() -> dict[str, str]:
-    return _common_env() | {"PATH": os.pathsep.join(os.get_exec_path()), "HOME": os.path.expanduser("~")}
-
-
-def _common_env() -> dict[str, str]:
+def _env(programs: list[str], home: str) -> dict[str, str]:
     zone = {"TZ": os.environ["TZ"]} if "TZ" in os.environ else {}
-    return {"LANG": "C.UTF-8", "TERM": "dumb", **zone}
+    return {"PATH": os.pathsep.join(programs), "HOME": home, "LANG": "C.UTF-8", "TERM": "dumb", **zone}
 
 
 def _checked(command: str) -> bytes:
