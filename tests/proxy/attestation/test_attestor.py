@@ -1,6 +1,7 @@
 """The gate as a caller meets it: a real Runtime, in front of a proxy on TLS that mints its own quotes."""
 
 import json
+import re
 import signal
 import threading
 
@@ -49,7 +50,7 @@ def test_a_verified_proxy_gets_the_conversation_on_one_attestation(attested, enc
     assert SECRET.encode() in enclave.chats[0].body
     assert (len(enclave.reports), len(enclave.pccs.requests)) == (1, 4)
     found = verdict(wisp)
-    assert found.pop("checkedAt")
+    assert re.fullmatch(r"20\d\d-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z", found.pop("checkedAt"))
     assert found == {
         "mode": "enforce",
         "verdict": "verified",

@@ -28,7 +28,7 @@ from wisp.proxy.attestation.gate import Finding, Gate, Proof, Rejection, Scope
 from wisp.proxy.attestation.ledger import Entry, Ledger
 from wisp.proxy.errors import ProxyError
 from wisp.proxy.exchange import Route
-from wisp.records import Verdict
+from wisp.records import Verdict, now, rfc3339
 
 T = TypeVar("T")
 
@@ -65,8 +65,8 @@ class Attestor:
         self._interval = config.re_attest_interval_ms / 1000
         self._next = _Attestation()
         self._current: _Attestation | None = None
-        self._last_round = (-math.inf, -math.inf)
-        self._checked_at: float | None = None
+        self._last_round = (-math.inf, -math.inf)  # by the monotonic clock, and by the wall clock
+        self._checked_at: int | None = None
         self._unsaved: str | None = None
         self._verifiable: frozenset[str] | None = None
 
@@ -74,7 +74,7 @@ class Attestor:
 
     @property
     def blackout(self) -> RunFailure | None:
-        return RunFailure(Reason.ATTESTATION_BLOCKED, self.gate.reason or "") if self.gate.failed else None
+        return _blocked(self.gate.reason or "") if self.gate.failed else None
 
     async def guard(self, attempt: Callable[[Route], Awaitable[T]], model: str | None, route: Route) -> T:
         """Make `attempt` on a connection that the gate admits, or raise RunFailure with nothing sent."""
@@ -95,7 +95,7 @@ class Attestor:
                     self._move(self.gate.after_silence(error.detail))
                     self.wake()
                 raise
-        raise RunFailure(Reason.ATTESTATION_BLOCKED, "every connection shows another TLS key")
+        raise _blocked("every connection shows another TLS key")
 
     def _check_peer(self, scope: Scope | None, certificate: bytes | None) -> None:
         key = key_of(certificate)
@@ -128,11 +128,9 @@ class Attestor:
             except (ProxyError, ValueError) as error:
                 if isinstance(error, ProxyError) and not _is_final(error.status):
                     raise
-                raise RunFailure(
-                    Reason.ATTESTATION_BLOCKED, "the gateway's model list cannot be read"
-                ) from None
+                raise _blocked("the gateway's model list cannot be read") from None
         if model not in self._verifiable:
-            raise RunFailure(Reason.ATTESTATION_BLOCKED, "the gateway does not mark this model verifiable")
+            raise _blocked("the gateway does not mark this model verifiable")
 
     # Attesting.
 
@@ -198,7 +196,7 @@ class Attestor:
             self._unsaved = str(error)
         if isinstance(finding, Proof):
             self._verifiable = None
-        self._checked_at = time.time()
+        self._checked_at = now()
         self._move(self.gate.after(finding, is_round=is_round))
 
     def _move(self, gate: Gate) -> None:
@@ -214,13 +212,12 @@ class Attestor:
     # Reporting.
 
     def status(self) -> Json:
-        at = self._checked_at
         return {
             "mode": "enforce",
             "verdict": self.gate.verdict,
             "scope": self.gate.scope,
             "reason": self.gate.reason,
-            "checkedAt": at and time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at)),
+            "checkedAt": rfc3339(self._checked_at) if self._checked_at else None,
             "transportFailures": self.gate.failures,
             "measurements": self._examiner.measurements,
             "warnings": self._warnings(),
@@ -239,6 +236,10 @@ class Attestor:
         if self._unsaved:
             warnings.append(f"The verdict is not on disk yet, since {self._unsaved}.")
         return warnings
+
+
+def _blocked(detail: str) -> RunFailure:
+    return RunFailure(Reason.ATTESTATION_BLOCKED, detail)
 
 
 def _is_final(status: int) -> bool:

@@ -29,9 +29,8 @@ def key_fingerprint(certificate: bytes) -> bytes:
 
 def crl_period(crl: bytes) -> tuple[datetime, datetime]:
     """A revocation list's thisUpdate and nextUpdate."""
-    start, end = (
-        _time(field) for field in _signed_fields(crl) if field.tag in (_UTC_TIME, _GENERALIZED_TIME)
-    )
+    times = [field for field in _signed_fields(crl) if field.tag in (_UTC_TIME, _GENERALIZED_TIME)]
+    start, end = map(_time, times)
     return start, end
 
 

@@ -4,8 +4,8 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import anyio
 
@@ -19,15 +19,14 @@ from wisp.proxy.errors import ProxyError
 from wisp.proxy.exchange import Route
 
 TIMEOUT = 30
-MAX_PASSED_OVER = 8  # connections to backends already known, in the search for one that is not
+MAX_SKIPPED = 8  # connections to backends already known, in the search for one that is not
 
 
 class _Known(Exception):
     """The connection shows a key that needs no attesting."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Answer:
+class _Answer(NamedTuple):
     key: bytes  # of the connection that delivered it: another connection may reach another backend
     status: int
     body: bytes | None  # None if it broke off
@@ -85,7 +84,7 @@ class Examiner:
 
     async def _seek(self, nonce: bytes, known: frozenset[bytes], route: Route) -> _Answer:
         try:
-            for _ in range(MAX_PASSED_OVER if known else 0):
+            for _ in range(MAX_SKIPPED if known else 0):
                 with suppress(_Known):
                     return await self._ask(nonce, known, route)
             return await self._ask(nonce, frozenset(), route)
@@ -93,20 +92,16 @@ class Examiner:
             raise ProxyError(Reason.NETWORK, str(error)) from None
 
     async def _ask(self, nonce: bytes, known: frozenset[bytes], route: Route) -> _Answer:
-        def pass_over_known(certificate: bytes | None) -> None:
+        def skip_known(certificate: bytes | None) -> None:
             if key_of(certificate) in known:
                 raise _Known
 
+        url = route.url + report.path(nonce)
+        # On a new connection: an idle one may show a key that the endpoint has since replaced.
+        asking = self._client.request("GET", url, route.headers, check_peer=skip_known, at_most_once=True)
         response = body = None
         with anyio.move_on_after(TIMEOUT):
-            # On a new connection: an idle one may show a key that the endpoint has since replaced.
-            async with self._client.request(
-                "GET",
-                route.url + report.path(nonce),
-                route.headers,
-                check_peer=pass_over_known,
-                at_most_once=True,
-            ) as response:
+            async with asking as response:
                 try:
                     body = await response.read(report.MAX_BYTES)
                 except TooLarge:
@@ -135,7 +130,6 @@ def _read_root(path: str) -> bytes:
     except OSError as error:
         raise ConfigError(f"attestationRootCa {path} cannot be read: {error.strerror}") from None
     except ValueError:
-        raise ConfigError(
-            f"attestationRootCa {path} is not a DER certificate: convert it with `openssl x509 -outform der`"
-        ) from None
+        advice = "convert it with `openssl x509 -outform der`"
+        raise ConfigError(f"attestationRootCa {path} is not a DER certificate: {advice}") from None
     return root

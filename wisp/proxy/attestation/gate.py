@@ -88,13 +88,8 @@ class Gate:
         match finding:
             case Proof(key, scope):
                 joins = self.verdict is Verdict.VERIFIED and self.scope is scope and not is_round
-                return Gate(
-                    self.grace,
-                    Verdict.VERIFIED,
-                    None,
-                    scope,
-                    self.keys | {key} if joins else frozenset({key}),
-                )
+                keys = self.keys | {key} if joins else frozenset({key})
+                return Gate(self.grace, Verdict.VERIFIED, None, scope, keys)
             case Rejection(reason):
                 return Gate(self.grace, Verdict.REJECTED, reason)
             case TransportFailure(key, reason):

@@ -3,7 +3,7 @@
 import ipaddress
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 from wisp.config import is_loopback
 from wisp.failures import ConfigError
@@ -13,14 +13,9 @@ from wisp.store.secrets import SecretFile
 FILE = "attestation.json"
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(NamedTuple):
     quoted: bool = False
     rejection: str | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.quoted, bool) or not isinstance(self.rejection, str | None):
-            raise TypeError
 
 
 class Ledger:
@@ -32,6 +27,9 @@ class Ledger:
         try:
             origins = self._file.read().get("origins", {})
             self._entries = {origin: Entry(**fields) for origin, fields in origins.items()}
+            for quoted, rejection in self._entries.values():
+                if not isinstance(quoted, bool) or not isinstance(rejection, str | None):
+                    raise TypeError
         except (TypeError, AttributeError):
             raise ConfigError(f"{os.path.join(home, FILE)} is damaged: restore it, or remove it") from None
 
@@ -44,7 +42,7 @@ class Ledger:
         """Raises StorageError."""
         if entry != self.entry:
             entries = self._entries | {self._origin: entry}
-            await self._file.write({"origins": {origin: asdict(kept) for origin, kept in entries.items()}})
+            await self._file.write({"origins": {origin: kept._asdict() for origin, kept in entries.items()}})
             self._entries = entries
 
 

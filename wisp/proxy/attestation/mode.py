@@ -15,21 +15,19 @@ if TYPE_CHECKING:
 
 def attestor_for(config: Config, client: Client, with_login: "WithLogin") -> "Attestor | None":
     """None when attestation is off. Raises ConfigError."""
+    url = config.proxy_url
     if config.attestation_mode == "off":
-        if config.proxy_url and Ledger(config.wisp_home, config.proxy_url).entry.quoted:
+        if url and Ledger(config.wisp_home, url).entry.quoted:
             raise ConfigError(
-                f"attestationMode cannot be off for {Origin.of(config.proxy_url)},"
+                f"attestationMode cannot be off for {Origin.of(url)},"
                 " which has shown this home a quote: set it to enforce"
             )
         return None
-    if not config.proxy_url or Origin.of(config.proxy_url).scheme != "https":
-        raise ConfigError(
-            "attestationMode enforce needs an https proxyUrl, since a quote vouches for a TLS key"
-        )
+    needs = "attestationMode enforce needs"
+    if not url or Origin.of(url).scheme != "https":
+        raise ConfigError(f"{needs} an https proxyUrl, since a quote vouches for a TLS key")
     if not find_spec("dcap_qvl"):
-        raise ConfigError(
-            "attestationMode enforce needs the extra `attest`: pip install 'wisp-runtime[attest]'"
-        )
+        raise ConfigError(f"{needs} the extra `attest`: pip install 'wisp-runtime[attest]'")
     from wisp.proxy.attestation.attestor import Attestor
 
-    return Attestor(config, client, Ledger(config.wisp_home, config.proxy_url), with_login)
+    return Attestor(config, client, Ledger(config.wisp_home, url), with_login)

@@ -1,6 +1,6 @@
 """NEAR AI's attestation protocol: the request for a quote, its two shapes of answer, and the model list."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from wisp import jsontext
 from wisp.proxy.attestation.gate import Scope
@@ -10,8 +10,7 @@ MAX_BYTES = 8 * 2**20  # a model host adds its event log and GPU evidence, twice
 MODEL_LIST = "/model/list?limit=1000"  # a page holds 100 unless told otherwise; the whole is a few dozen
 
 
-@dataclass(frozen=True, slots=True)
-class Report:
+class Report(NamedTuple):
     scope: Scope
     quote: bytes
     signer: bytes
@@ -31,9 +30,8 @@ def parse(status: int, body: bytes) -> Report:
         answer = jsontext.loads(body)
         gateway = answer.get("gateway_attestation")
         fields = gateway or answer
-        quote, signer = (
-            bytes.fromhex(fields[name].removeprefix("0x")) for name in ("intel_quote", "signing_address")
-        )
+        quote = bytes.fromhex(fields["intel_quote"].removeprefix("0x"))
+        signer = bytes.fromhex(fields["signing_address"].removeprefix("0x"))
     except (ValueError, LookupError, TypeError, AttributeError):
         raise Rejected("the endpoint has no attestation route that answers with a readable quote") from None
     return Report(Scope.GATEWAY if gateway else Scope.MODEL, quote, signer)

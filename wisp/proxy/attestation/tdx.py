@@ -86,9 +86,8 @@ class Policy:
         except ValueError as error:
             raise Rejected(_explain(str(error))) from None
         if status not in self.tcb_statuses:  # the library lets an out-of-date platform pass
-            raise Rejected(
-                f"the platform's TCB status is {status}, which attestationTcbStatuses does not list"
-            )
+            fault = f"the platform's TCB status is {status}"
+            raise Rejected(f"{fault}, which attestationTcbStatuses does not list")
         self.check_claims(quote)
 
     def check_claims(self, quote: Quote) -> None:
