@@ -15,7 +15,7 @@ import pytest
 from tests.support.command import finish, launch, refused
 from tests.support.proxy import call
 from tests.support.runtime import TOKEN, environment, eventually
-from wisp import __version__, home
+from wisp import __version__, lock
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_of_simultaneous_starts_one_wins_and_the_others_name_it(prepare):
         [winner] = [process for process in starts if process.poll() is None]
         for loser in set(starts) - {winner}:
             refused(finish(loser), 78, f"kind serve, pid {winner.pid}")
-        assert eventually(lambda: home.address(str(wisp.home)))["pid"] == winner.pid
+        assert eventually(lambda: lock.address(str(wisp.home)))["pid"] == winner.pid
     finally:
         for process in starts:
             process.kill()
@@ -87,14 +87,14 @@ def test_of_simultaneous_starts_one_wins_and_the_others_name_it(prepare):
 
 CONTENDER = """
 import os, sys
-from wisp import home
+from wisp import lock
 from wisp.failures import ConfigError
 folder = sys.argv[1]
 for _ in range(400):
     try:
-        with home.hold(folder, "serve"):
+        with lock.hold(folder, "serve"):
             os.mkdir(f"{folder}/inside")
-            assert home.owner(folder)["pid"] == os.getpid()
+            assert lock.owner(folder)["pid"] == os.getpid()
             os.rmdir(f"{folder}/inside")
             print("won")
     except ConfigError as error:
@@ -158,7 +158,7 @@ def test_after_a_crash_a_stranger_with_the_old_pid_and_port_gets_no_token_and_no
 
 
 def test_what_a_crash_left_is_gone_before_the_next_owner_has_the_lock(tmp_path, monkeypatch):
-    for name in (home.OWNER_LOCK, home.RUNTIME_LOCK):
+    for name in (lock.OWNER_LOCK, lock.RUNTIME_LOCK):
         (tmp_path / name).write_text('{"kind": "serve", "pid": 1}')
     flock, seen = fcntl.flock, []
 
@@ -168,12 +168,12 @@ def test_what_a_crash_left_is_gone_before_the_next_owner_has_the_lock(tmp_path, 
         flock(descriptor, mode)
 
     monkeypatch.setattr(fcntl, "flock", look_first)
-    with home.hold(str(tmp_path), "serve"):
-        assert seen == [{home.OWNER_LOCK: ""}]
+    with lock.hold(str(tmp_path), "serve"):
+        assert seen == [{lock.OWNER_LOCK: ""}]
 
 
 @pytest.mark.parametrize("text", ["", "{", "[]", "{}", '{"pid": 1, "url": "http://127.0.0.1:1"}'])
 def test_an_address_that_is_not_the_holders_is_none(tmp_path, text):
-    with home.hold(str(tmp_path), "serve"):
-        Path(tmp_path, home.RUNTIME_LOCK).write_text(text)
-        assert home.address(str(tmp_path)) is None
+    with lock.hold(str(tmp_path), "serve"):
+        Path(tmp_path, lock.RUNTIME_LOCK).write_text(text)
+        assert lock.address(str(tmp_path)) is None

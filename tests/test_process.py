@@ -8,20 +8,20 @@ import anyio
 import pytest
 
 from tests.support.sleepers import Sleepers
-from wisp import home, process
+from wisp import lock, process
 
 pytestmark = pytest.mark.anyio
 ENV = {"PATH": os.defpath}
 
 HOLDER = """
 import anyio, os, sys
-from wisp import home, process
+from wisp import lock, process
 
 async def main():
     async with process.spawn(["sh", "-c", sys.argv[2]], env={"PATH": os.defpath}):
         await anyio.sleep_forever()
 
-with home.hold(sys.argv[1], "serve"):
+with lock.hold(sys.argv[1], "serve"):
     anyio.run(main)
 """
 
@@ -119,12 +119,12 @@ def test_no_descendant_and_no_lock_survives_sigkill_of_the_runtime(tmp_path):
     with subprocess.Popen([sys.executable, "-c", HOLDER, tmp_path, f"{sleepers.three}; wait"]) as runtime:
         try:
             sleepers.wait_for(3)
-            assert home.owner(str(tmp_path))["pid"] == runtime.pid
+            assert lock.owner(str(tmp_path))["pid"] == runtime.pid
             held = [os.readlink(fd) for pid in sleepers.alive() for fd in Path(f"/proc/{pid}/fd").iterdir()]
-            assert not any(home.OWNER_LOCK in name for name in held)
+            assert not any(lock.OWNER_LOCK in name for name in held)
         finally:
             runtime.kill()
-    assert home.owner(str(tmp_path)) is None
+    assert lock.owner(str(tmp_path)) is None
     assert sleepers.all_end()
 
 

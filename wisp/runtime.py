@@ -11,7 +11,7 @@ from contextlib import aclosing, closing, contextmanager, suppress
 import anyio
 from anyio.abc import TaskGroup
 
-from wisp import __version__, home, log, schema
+from wisp import __version__, lock, log, schema
 from wisp.api.app import App
 from wisp.api.call import Parts
 from wisp.config import Config
@@ -122,7 +122,7 @@ def _announce(config: Config, kind: str, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     address = {"url": str(Origin("http", host, port)), "pid": os.getpid(), "version": __version__}
     try:
-        home.announce(config.wisp_home, address | {"token": config.agent_token, "kind": kind})
+        lock.announce(config.wisp_home, address | {"token": config.agent_token, "kind": kind})
     except OSError as error:
         raise StorageError(f"the home cannot be written: {error.strerror}") from None
     log.info("runtime.listening", url=str(address["url"]), version=__version__, kind=kind)

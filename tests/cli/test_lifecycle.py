@@ -12,7 +12,7 @@ import pytest
 from tests.support.command import Terminal, finish, launch, refused
 from tests.support.proxy import Hold, error
 from tests.support.runtime import CHECKOUT, TOKEN, eventually
-from wisp import __version__, home, log
+from wisp import __version__, disk, lock, log
 
 READY = f"ready (wisp {__version__}, serve)\n"
 REMOTE = "https://models.example/v1"  # only ever written down
@@ -60,8 +60,8 @@ def test_up_takes_an_empty_account_to_an_answer_and_stop_waits_for_the_drain(use
     line = "up", "--proxy", proxy.url, "--port", "0"
     done = user.cli(*line)
     assert (done.returncode, done.stdout) == (0, READY) and "is a guess" in done.stderr
-    owner = home.owner(str(user.home))
-    assert user.cli(*line).stdout == READY and home.owner(str(user.home)) == owner
+    owner = lock.owner(str(user.home))
+    assert user.cli(*line).stdout == READY and lock.owner(str(user.home)) == owner
     refused(user.cli("up", "--model", "other"), 2, '"model": "other"')
 
     proxy.script(hold := Hold("drained"))
@@ -103,11 +103,11 @@ def test_up_waits_out_a_draining_runtime_and_starts_another(user, proxy):
     proxy.script(hold := Hold())
     user.cli("run", "hello", "--detach")
     hold.wait()
-    os.kill(draining := home.owner(str(user.home))["pid"], signal.SIGTERM)
+    os.kill(draining := lock.owner(str(user.home))["pid"], signal.SIGTERM)
     terminal = Terminal(user, "up", streams=["stderr"])
     terminal.expect("starting")
     hold.release()
-    assert terminal.finish().stdout == READY and home.owner(str(user.home))["pid"] != draining
+    assert terminal.finish().stdout == READY and lock.owner(str(user.home))["pid"] != draining
 
 
 def test_simultaneous_ups_share_one_config_and_one_runtime(user, proxy):
@@ -147,13 +147,13 @@ def test_the_key_wisp_home_moves_the_data_and_every_command_follows(user, proxy)
     user.cli("init", "--proxy", proxy.url, "--port", "0")
     user.configure(wispHome="~/data")
     assert user.cli("up").stdout == READY and user.cli("run", "hello").stdout == "ok\n"
-    assert os.listdir(user.home) == ["runtime.json"] and home.owner(str(user.folder / "data"))
+    assert os.listdir(user.home) == ["runtime.json"] and lock.owner(str(user.folder / "data"))
 
 
 def test_the_log_file_is_bounded_and_private(user, proxy):
     user.cli("init", "--proxy", proxy.url, "--port", "0")
     for name in ("wisp.log", "wisp.log.1"):
-        home.write_private(str(user.home / name), name.ljust(log.MAX_FILE_BYTES - 1))
+        disk.write_private(str(user.home / name), name.ljust(log.MAX_FILE_BYTES - 1))
     user.cli("up")
     newer, older = sorted(user.home.glob("wisp.log*"))
     assert "runtime.listening" in newer.read_text() and newer.stat().st_size < 10_000
@@ -198,6 +198,6 @@ def test_a_sidecar_prints_its_address_refuses_stop_and_drains_when_stdin_closes(
 def test_a_signal_while_it_is_still_starting_is_a_clean_exit(prepare):
     wisp = prepare()
     wisp.process = launch(wisp, "serve")
-    eventually(lambda: home.owner(str(wisp.home)))
+    eventually(lambda: lock.owner(str(wisp.home)))
     wisp.process.send_signal(signal.SIGTERM)
     assert finish(wisp.process).returncode == 0

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.command import finish, launch, refused
 from tests.support.runtime import eventually
-from wisp import home
+from wisp import lock
 
 ODD = """a b 'c' "d" 100%h $HOME ${x} \\n é;"""
 
@@ -36,7 +36,7 @@ def test_the_unit_and_the_shim_work_with_any_path_and_import_nothing_from_the_fo
         (user.project / f"{module}.py").write_text("import os; os._exit(99)")
 
     service = bare(user, *exec_start(user.unit.read_text()), PYTHONPATH=".")
-    assert eventually(lambda: home.address(str(folder)))["pid"] == service.pid
+    assert eventually(lambda: lock.address(str(folder)))["pid"] == service.pid
     shim = folder / "bin/wisp"
     assert finish(bare(user, shim, "run", ODD)).stdout == "ok\n" and ODD in proxy.messages[-1]["content"]
     assert finish(bare(user, shim, "status", WISP_HOME="other")).returncode == 4

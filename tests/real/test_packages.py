@@ -16,7 +16,7 @@ from tests.support.command import finish, launch, refused, user  # noqa: F401
 from tests.support.counterparts import need
 from tests.support.proxy import Hold, call, say
 from tests.support.runtime import CHECKOUT, eventually
-from wisp import __version__, home
+from wisp import __version__, lock
 
 UV = shutil.which("uv", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
 SOURCES = ("wisp", "schemas", "wisp.py", "setup.cfg", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE")
@@ -173,5 +173,5 @@ def test_the_sidecar_ends_when_its_app_is_killed(example, stranger, proxy):
     hold.wait()
     assert json.loads((stranger.home / "runtime.lock").read_text())["kind"] == "desktop"
     node.send_signal(signal.SIGKILL)
-    eventually(lambda: not home.owner(str(stranger.home)))
+    eventually(lambda: not lock.owner(str(stranger.home)))
     assert "runtime.stopped" in finish(node).stderr

@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 from tests.support.runtime import PATIENCE, WISP, environment
-from wisp import home
+from wisp import lock
 
 # Stands in for systemctl, so that no test reaches the machine's own. It refuses what `refuses` lists.
 _SYSTEMCTL = """#!/bin/sh
@@ -58,8 +58,8 @@ class Account:
 def user(tmp_path, project):
     """An Account. The Runtimes that its commands leave in the background are ended afterwards."""
     yield Account(tmp_path / "user", project)
-    for lock in tmp_path.rglob(home.OWNER_LOCK):
-        if owner := home.owner(str(lock.parent)):
+    for file in tmp_path.rglob(lock.OWNER_LOCK):
+        if owner := lock.owner(str(file.parent)):
             with suppress(ProcessLookupError):
                 os.kill(owner["pid"], signal.SIGKILL)
 

@@ -22,11 +22,11 @@ _PING = {
 
 
 async def run_doctor(wisp: Parts, _: Call) -> Response:
-    return json_response({"sandboxFault": await wisp.supply.shell.fault(), **await _try_model(wisp)})
+    return json_response({"sandboxError": await wisp.supply.shell.fault(), **await _try_model(wisp)})
 
 
 async def _try_model(wisp: Parts) -> Json:
-    found: Json = {"model": None, "calledTool": False, "modelFault": None, "proxyError": None}
+    found: Json = {"model": None, "calledTool": False, "modelError": None, "proxyError": None}
     try:
         with anyio.fail_after(_PATIENCE):
             model = await wisp.channel.choose(None)
@@ -35,9 +35,9 @@ async def _try_model(wisp: Parts) -> Json:
             reply = await wisp.channel.complete(model, jsontext.dumps(_MESSAGE), tools)
             found["calledTool"] = bool(reply.calls)
     except TimeoutError:
-        found["modelFault"] = f"The model did not answer within {_PATIENCE} s."
+        found["modelError"] = f"The model did not answer within {_PATIENCE} s."
     except RunFailure as failure:
-        found["modelFault"] = str(failure)
+        found["modelError"] = str(failure)
         if isinstance(failure, ProxyError) and failure.text:
             with suppress(RunFailure):  # some proxies quote the key that they refuse
                 token = await wisp.login.token()

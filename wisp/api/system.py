@@ -48,7 +48,8 @@ async def list_models(wisp: Parts, call: Call) -> Response:
         for model in (catalog.models if catalog else ())
     ]
     default = catalog.default if catalog else wisp.config.model
-    return listing_by("id", call, "models", models, defaultModel=default, fault=str(fault) if fault else None)
+    reason = str(fault) if fault else None
+    return listing_by("id", call, "models", models, defaultModel=default, stateReason=reason)
 
 
 async def get_metrics(wisp: Parts, _: Call) -> Response:

@@ -27,7 +27,7 @@ COMMANDS = {
     "cancel": ("sessions", "cancel a Session's live and queued Runs"),
     "runs": ("runs", "list Runs, or show one or its events"),
     "models": ("status", "list the proxy's models"),
-    "skills": ("permissions", "list a Project's skills"),
+    "skills": ("skills", "list a Project's skills"),
     "permissions": ("permissions", "show or change the Rules that say which tools may run"),
     "connectors": ("connectors", "add and manage MCP servers"),
     "audit": ("audit", "list tool calls, or verify their record"),

@@ -9,7 +9,7 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
-from wisp import home
+from wisp import home, lock
 from wisp.cli.output import BAD_TOKEN, FAILED, NO_RUNTIME, USAGE, Exit
 from wisp.failures import ConfigError
 
@@ -34,7 +34,7 @@ class Client:
         self.token = (args.token or os.environ.get("WISP_TOKEN", "")).strip()
         if not (self.url and self.token):
             folder = find_home(args)
-            address = home.address(folder)
+            address = lock.address(folder)
             if not (self.url or address):
                 raise Exit(NO_RUNTIME, f"no Runtime is serving {folder}: start one with `wisp up`")
             if address and self.url in ("", address["url"]):  # its token goes to no other address
@@ -102,7 +102,7 @@ def find_home(args: Namespace) -> str:
     except ConfigError as error:
         if args.home or args.config or os.environ.get("WISP_HOME"):
             raise Exit(USAGE, str(error)) from None
-        if not home.owner(usual := home.absolute(home.DEFAULT)):
+        if not lock.owner(usual := home.absolute(home.DEFAULT)):
             raise Exit(NO_RUNTIME, f"no Runtime was found, and {error}") from None
         return usual
 

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from wisp import __version__, config, home
+from wisp import __version__, config, home, lock
 from wisp.cli import service, status
 from wisp.cli.client import Client, Refused, segment
 from wisp.cli.output import BAD_TOKEN, FAILED, NO_RUNTIME, USAGE, Exit, answer
@@ -65,7 +65,7 @@ def _doctor(args: Namespace) -> int:
 def _load(args: Namespace) -> config.Config:
     # A Runtime that was given its token in a variable needs none in the file.
     location = home.locate(args.home, args.config)
-    serving = "agentToken" not in home.read_config(location.config_file) and home.address(location.home)
+    serving = "agentToken" not in home.read_config(location.config_file) and lock.address(location.home)
     return config.load(args.home, args.config, {"agentToken": serving["token"]} if serving else None)
 
 
@@ -100,9 +100,9 @@ def _runtime(client: Client, settings: config.Config | None) -> Iterator[Check]:
 
     catalog = client.collect("/v1/models", "models")
     state = status.health(client)["status"]  # asking for the catalog has probed the proxy
-    no_proxy = status.lacks_proxy(catalog["fault"])
+    no_proxy = status.lacks_proxy(catalog["stateReason"])
     if state == "login_required" and not no_proxy:
-        yield Check("login", "fail", catalog["fault"] or state, status.MOVES[state])
+        yield Check("login", "fail", catalog["stateReason"] or state, status.MOVES[state])
     else:
         detail = f"logged in ({login['method']})" if login["loggedIn"] else "none is needed"
         yield Check("login", "ok", detail)
@@ -110,7 +110,7 @@ def _runtime(client: Client, settings: config.Config | None) -> Iterator[Check]:
         fix = "Set proxyUrl or localModel in the config, and restart."
         yield Check("proxy", "fail", "none is configured", fix)
     elif state == "proxy_failed":
-        yield Check("proxy", "fail", catalog["fault"] or state, status.MOVES[state])
+        yield Check("proxy", "fail", catalog["stateReason"] or state, status.MOVES[state])
     elif state == "ready":
         yield Check("proxy", "ok", f"models in its catalog: {len(catalog['models'])}")
         yield from (Check("proxy", "warn", *doubt) for doubt in status.doubts(catalog))
@@ -122,8 +122,8 @@ def _runtime(client: Client, settings: config.Config | None) -> Iterator[Check]:
     if settings and settings.bash_sandbox == "off":
         fix = "Remove bashSandbox from the config."
         yield Check("sandbox", "warn", "off: allowing bash_run grants everything", fix)
-    elif found["sandboxFault"]:
-        yield Check("sandbox", "warn", "There is none, so bash_run is not offered.", found["sandboxFault"])
+    elif found["sandboxError"]:
+        yield Check("sandbox", "warn", "There is none, so bash_run is not offered.", found["sandboxError"])
     else:
         yield Check("sandbox", "ok", "bash_run can be offered")
     yield from _connectors(client)
@@ -141,10 +141,10 @@ def _attestation(gate: dict[str, Any]) -> Iterator[Check]:
 
 
 def _model(found: dict[str, Any]) -> Check:
-    if found["modelFault"]:
+    if found["modelError"]:
         said = f"\nThe proxy said: {found['proxyError']}" if found["proxyError"] else ""
         fix = "Check proxyUrl, model and modelParams in the config, and the account at the proxy."
-        return Check("model", "fail", found["modelFault"] + said, fix)
+        return Check("model", "fail", found["modelError"] + said, fix)
     if found["calledTool"]:
         return Check("model", "ok", f"{found['model']} answered, and called a tool")
     fix = "Choose a model that can call tools, and turn tool calling on in its server."

@@ -7,9 +7,9 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from wisp import home
+from wisp import disk, home
+from wisp.cli.options import add_local, refuse_address
 from wisp.cli.output import FAILED, USAGE, Exit, answer, note
-from wisp.cli.serve import add_local_option, refuse_address
 from wisp.failures import ConfigError
 
 _QUESTION = """\
@@ -25,7 +25,7 @@ def define_init(parser: ArgumentParser) -> None:
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--proxy", metavar="URL", help="the model's address, like http://127.0.0.1:8080/v1")
     parser.add_argument("--model", help="the model to ask it for")
-    add_local_option(parser)
+    add_local(parser)
     parser.add_argument("--attestation", choices=("enforce", "off"), help="make the proxy prove what it runs")
     parser.add_argument("--port", type=int, help="0 takes a free one (default 3008)")
 
@@ -77,10 +77,10 @@ def create(args: Namespace, location: home.Location) -> bool:
     if settings.attestation_mode == "enforce" and not args.attestation:
         values["attestationMode"] = _ask_about_attestation()
     if (folder := os.path.dirname(location.config_file)) == location.home:
-        home.make_private_folder(folder)
+        disk.make_private_folder(folder)
     os.makedirs(folder, exist_ok=True)
     try:
-        home.write_private(location.config_file, json.dumps(values, indent=2) + "\n", replace=False)
+        disk.write_private(location.config_file, json.dumps(values, indent=2) + "\n", replace=False)
     except FileExistsError:
         return False
     return True

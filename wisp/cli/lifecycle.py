@@ -8,11 +8,11 @@ import time
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
-from wisp import home
+from wisp import home, lock
 from wisp.cli import attestation, init, status
 from wisp.cli.client import Client, find_home
+from wisp.cli.options import refuse_address
 from wisp.cli.output import EX_CONFIG, FAILED, NO_RUNTIME, USAGE, Exit, answer, note
-from wisp.cli.serve import refuse_address
 from wisp.cli.spinner import Spinner
 
 BOOT_SECONDS = 300
@@ -34,7 +34,7 @@ def _up(args: Namespace) -> int:
     for variable in ("WISP_URL", "WISP_TOKEN"):
         os.environ.pop(variable, None)
     location = home.locate(args.home, args.config)
-    if not home.owner(location.home) and init.create(args, location):
+    if not lock.owner(location.home) and init.create(args, location):
         note(f"Wrote {location.config_file}.")
     _refuse_other_choices(args, location)
     if status.config_has_changed(location.config_file, location.home):
@@ -65,7 +65,7 @@ def _refuse_other_choices(args: Namespace, location: home.Location) -> None:
     sources = {"proxyUrl", "localModel"}
     if sources & wanted.keys():
         steps += [f"remove {key}" for key in sources - wanted.keys() if stored.get(key)]
-    if home.owner(location.home):
+    if lock.owner(location.home):
         steps.append("run `wisp stop`")
     fault = f"the flags disagree with {location.config_file}, which `wisp up` never rewrites"
     raise Exit(USAGE, f"{fault}: {', '.join(steps)}, then run `wisp up`")
@@ -103,7 +103,7 @@ def _bring_up(args: Namespace, folder: str, spinner: Spinner) -> None:
     """Wait for the home's Runtime to boot. Start one if there is none, or once a draining one has gone."""
     child, deadline = None, time.monotonic() + BOOT_SECONDS
     while time.monotonic() < deadline:
-        if home.owner(folder):  # it need not be the child, which may have lost a race for the home
+        if lock.owner(folder):  # it need not be the child, which may have lost a race for the home
             with suppress(Exit):
                 if status.health(Client(args))["status"] != "booting":
                     return
@@ -111,7 +111,7 @@ def _bring_up(args: Namespace, folder: str, spinner: Spinner) -> None:
             spinner.hide()
             child, deadline = _start(args), time.monotonic() + BOOT_SECONDS
             spinner.show()
-        elif child.poll() is not None and not home.owner(folder):
+        elif child.poll() is not None and not lock.owner(folder):
             said = child.communicate()[1].decode(errors="replace").strip().removeprefix("wisp: ")
             code = EX_CONFIG if child.returncode == EX_CONFIG else FAILED
             raise Exit(code, said or f"the Runtime stopped: see {os.path.join(folder, home.LOG_FILE)}")
@@ -121,7 +121,7 @@ def _bring_up(args: Namespace, folder: str, spinner: Spinner) -> None:
 def _stop(args: Namespace) -> None:
     refuse_address(args)
     folder = find_home(args)
-    if not (owner := home.owner(folder)):
+    if not (owner := lock.owner(folder)):
         raise Exit(NO_RUNTIME, f"no Runtime is serving {folder}")
     if owner["kind"] != "serve":
         served = f"{folder} is served by a Runtime of kind {owner['kind']}"
@@ -129,6 +129,6 @@ def _stop(args: Namespace) -> None:
     with suppress(ProcessLookupError):
         os.kill(owner["pid"], signal.SIGTERM)
     with Spinner("draining"):
-        while home.owner(folder) == owner:
+        while lock.owner(folder) == owner:
             time.sleep(_POLL_SECONDS)
     answer(args, {"stopped": True, "pid": owner["pid"]}, "stopped")

@@ -101,5 +101,5 @@ def _await_redirect(client: Client) -> None:
     note("Waiting for it. If the browser is on another machine, use `wisp login --manual`.")
     while (status := client.call("GET", "/v1/auth/status"))["pending"]:
         time.sleep(4 * _POLL_SECONDS)
-    if "failure" in status or not status["loggedIn"]:
-        raise Exit(FAILED, status.get("failure", "the login was not finished, or the proxy refuses it"))
+    if "lastError" in status or not status["loggedIn"]:
+        raise Exit(FAILED, status.get("lastError", "the login was not finished, or the proxy refuses it"))

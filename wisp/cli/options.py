@@ -32,6 +32,22 @@ def add_limit(parser: ArgumentParser) -> None:
     parser.add_argument("--limit", type=_positive, default=50, metavar="N", help="how many (default 50)")
 
 
+def add_local(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--local",
+        nargs="?",
+        const="Qwen/Qwen3-4B-GGUF:Q4_K_M",
+        metavar="MODEL",
+        help="run a model in Wisp: tiny, a .gguf file, or repo:quant from Hugging Face (default %(const)s)",
+    )
+
+
+def refuse_address(args: Namespace) -> None:
+    if args.url or args.token:
+        hint = "; the model's address goes in --proxy" if args.url and "proxy" in args else ""
+        raise Exit(USAGE, f"this command acts on a home: name it with --home, not --url or --token{hint}")
+
+
 def project(path: str) -> str:
     """A Project's root, as the Runtime stores it."""
     try:

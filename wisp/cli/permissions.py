@@ -1,4 +1,4 @@
-"""`wisp permissions` and `wisp skills`."""
+"""`wisp permissions`."""
 
 from argparse import ArgumentParser, Namespace
 from typing import Any
@@ -25,11 +25,6 @@ def define_permissions(parser: ArgumentParser) -> None:
     add_name(allow, "name", "the Connector")
     allow.add_argument("--all", action="store_true", help="also those that it does not mark read-only")
     add_project(allow, "in this Project alone")
-
-
-def define_skills(parser: ArgumentParser) -> None:
-    action = Actions(parser).add("list", _skills, "list the skills, and report broken ones")
-    add_project(action, "default: the current folder", default=".")
 
 
 def _get(args: Namespace) -> None:
@@ -80,10 +75,3 @@ def _write(client: Client, tool: str, decision: str, root: str | None) -> Any:
 
 def _rules(rules: list[Any]) -> str:
     return table((rule["tool"], rule["decision"], rule.get("projectRoot", "every Project")) for rule in rules)
-
-
-def _skills(args: Namespace) -> None:
-    found = Client(args).collect("/v1/skills", "skills", projectRoot=args.project)
-    answer(args, found, table((skill["name"], skill["description"]) for skill in found["skills"]))
-    for skill in found["broken"]:
-        note(f"{skill['path']} is broken: {skill['error']}")

@@ -8,7 +8,8 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
 from wisp import install
-from wisp.cli.output import FAILED, USAGE, Exit
+from wisp.cli.options import add_local, refuse_address
+from wisp.cli.output import FAILED
 from wisp.failures import WispError, first_cause
 
 
@@ -18,7 +19,7 @@ def define_serve(parser: ArgumentParser) -> None:
     parser.add_argument("--port", type=int, help="0 takes a free one (default 3008)")
     parser.add_argument("--proxy", metavar="URL", help="in place of the config's proxyUrl")
     parser.add_argument("--model", help="in place of the config's model")
-    add_local_option(parser)
+    add_local(parser)
     parser.add_argument(
         "--log-file", metavar="FILE", help="log there, within a bounded size, and not to stderr"
     )
@@ -28,22 +29,6 @@ def define_serve(parser: ArgumentParser) -> None:
         help="take a free port, print it as JSON, and stop when stdin closes",
     )
     parser.set_defaults(act=_serve)
-
-
-def add_local_option(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--local",
-        nargs="?",
-        const="Qwen/Qwen3-4B-GGUF:Q4_K_M",
-        metavar="MODEL",
-        help="run a model in Wisp: tiny, a .gguf file, or repo:quant from Hugging Face (default %(const)s)",
-    )
-
-
-def refuse_address(args: Namespace) -> None:
-    if args.url or args.token:
-        hint = "; the model's address goes in --proxy" if args.url and "proxy" in args else ""
-        raise Exit(USAGE, f"this command acts on a home: name it with --home, not --url or --token{hint}")
 
 
 def _serve(args: Namespace) -> int:
@@ -56,7 +41,7 @@ def _serve(args: Namespace) -> int:
     gc.disable()  # what the imports build lives for ever, so no collection need ever look at it
     import anyio
 
-    from wisp import config, home, log, runtime
+    from wisp import config, lock, log, runtime
 
     gc.freeze()
     gc.enable()
@@ -70,7 +55,7 @@ def _serve(args: Namespace) -> int:
         "localModel": args.local,
     }
     settings, kind = config.load(args.home, args.config, flags), "desktop" if args.sidecar else "serve"
-    with home.hold(settings.wisp_home, kind):
+    with lock.hold(settings.wisp_home, kind):
         if os.path.dirname(os.path.realpath(settings.file)) == os.path.realpath(settings.wisp_home):
             with suppress(OSError):  # an editor leaves it readable by all
                 os.chmod(settings.file, 0o600)

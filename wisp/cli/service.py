@@ -8,10 +8,10 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from pathlib import Path
 
-from wisp import home
+from wisp import disk, home, lock
 from wisp.cli.client import find_home
+from wisp.cli.options import refuse_address
 from wisp.cli.output import FAILED, Exit, answer, note
-from wisp.cli.serve import refuse_address
 
 UNIT = "wisp.service"
 STOP_MARGIN_SECONDS = 15  # after the drain window, for the last outcomes and the children
@@ -103,17 +103,17 @@ def _install(args: Namespace) -> None:
     settings = config.load(args.home, args.config, {"agentToken": "-" * 32})
     configured = len(str(home.read_config(settings.file).get("agentToken"))) >= 32
     folder, shim, unit = settings.wisp_home, shim_path(settings.wisp_home), unit_path()
-    home.make_private_folder(folder)
-    home.make_private_folder(str(shim.parent))
-    home.write_private(str(shim), _shim_text(folder, settings.file), mode=0o700)
+    disk.make_private_folder(folder)
+    disk.make_private_folder(str(shim.parent))
+    disk.write_private(str(shim), _shim_text(folder, settings.file), mode=0o700)
     if unit.exists() and not unit_of(folder):
         raise Exit(FAILED, f"wrote {shim}, but left {unit}, which is not this home's: remove it first")
     unit.parent.mkdir(parents=True, exist_ok=True)
     text = _unit_text(folder, settings.file, settings.shutdown_drain_timeout_ms)
-    home.write_private(str(unit), text, mode=0o644)
+    disk.write_private(str(unit), text, mode=0o644)
 
     enabled = systemctl("daemon-reload") and systemctl("enable", UNIT)
-    taken = home.owner(folder)  # a second Runtime would exit 78
+    taken = lock.owner(folder)  # a second Runtime would exit 78
     started = enabled and configured and not taken and systemctl("start", UNIT)
     done = {"shim": str(shim), "unit": str(unit), "enabled": enabled, "started": started}
     answer(args, done, f"{shim}\n{unit}")
@@ -193,5 +193,5 @@ def _uninstall(args: Namespace) -> None:
             shim.parent.rmdir()
     answer(args, {"removed": removed}, "\n".join(f"removed {path}" for path in removed))
     note(f"The data in {folder} is kept." if removed else "Nothing was installed.")
-    if home.owner(folder):
+    if lock.owner(folder):
         note("A Runtime is still serving it: `wisp stop` ends that.")

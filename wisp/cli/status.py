@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from wisp import home
+from wisp import lock
 from wisp.cli.client import Client
 from wisp.cli.output import FAILED, NO_RUNTIME, Exit, answer, note, table
 
@@ -44,7 +44,7 @@ def report(args: Namespace) -> int:
         note("Attestation is off.")
     if found["status"] == "ready":
         return 0
-    if fault := client.token and client.call("GET", "/v1/models", limit=1)["fault"]:
+    if fault := client.token and client.call("GET", "/v1/models", limit=1)["stateReason"]:
         note(fault)
     note(_NO_PROXY_MOVE if lacks_proxy(fault) else MOVES.get(found["status"], ""))
     return FAILED
@@ -53,14 +53,14 @@ def report(args: Namespace) -> int:
 def config_has_changed(file: str, folder: str) -> bool:
     """Whether `file` was saved after the Runtime that serves `folder` had started."""
     try:
-        saved, started = os.path.getmtime(file), os.path.getmtime(os.path.join(folder, home.RUNTIME_LOCK))
+        saved, started = os.path.getmtime(file), os.path.getmtime(os.path.join(folder, lock.RUNTIME_LOCK))
     except OSError:
         return False
-    return saved > started and bool(home.address(folder))
+    return saved > started and bool(lock.address(folder))
 
 
 def lacks_proxy(fault: str | None) -> bool:
-    """Whether the catalog's `fault` is the kind of `login_required` that no login mends."""
+    """Whether the catalog's `stateReason` is the kind of `login_required` that no login mends."""
     return "no proxy is configured" in (fault or "")
 
 
@@ -90,6 +90,6 @@ def _models(args: Namespace) -> int:
         for model in catalog["models"]
     )
     answer(args, catalog, table(rows))
-    if catalog["fault"]:
-        note(catalog["fault"])
-    return FAILED if catalog["fault"] else 0
+    if catalog["stateReason"]:
+        note(catalog["stateReason"])
+    return FAILED if catalog["stateReason"] else 0

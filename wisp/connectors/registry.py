@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from wisp.config import Config
 from wisp.connectors.remote_tool import RemoteTool
-from wisp.failures import ConfigError, Refusal, invalid, not_found
+from wisp.failures import Refusal, invalid, not_found
 from wisp.http.client import Client
 from wisp.jsontext import Json
 from wisp.store.secrets import SecretFile
@@ -38,8 +38,7 @@ class Connectors:
             stored = map(_parse, self._file.read().get("connectors", []))
             self._connectors = {connector.name: connector for connector in stored}
         except (Refusal, LookupError, TypeError, AttributeError):
-            path = os.path.join(config.wisp_home, _FILE)
-            raise ConfigError(f"{path} is damaged: restore it, or remove it") from None
+            raise self._file.damaged() from None
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         """Own the servers' tasks. Cancelling this stops every server."""

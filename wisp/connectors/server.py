@@ -21,7 +21,7 @@ from wisp.connectors.connector import Endpoint, Program
 from wisp.connectors.link import SUSPECT_TIMEOUT, Link
 from wisp.connectors.mcp import Connection, McpError, Refused, SessionLost, Transport, Undelivered
 from wisp.connectors.remote_tool import RemoteTool
-from wisp.failures import ToolError
+from wisp.failures import ToolError, first_cause
 from wisp.http.client import Client
 from wisp.jsontext import Json
 
@@ -159,14 +159,12 @@ class Server:
             self._inquiry, self._asked = None, anyio.Event()
 
     def _note(self, error: BaseException) -> None:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        if isinstance(error, McpError):
+        if isinstance(error := first_cause(error), McpError):
             self.error = str(error)
             log.warning("connector.down", connector=self._name, cause=self.error)
         else:
             self.error = "Wisp failed while talking to it; the Runtime's log has the diagnostics"
-            log.error("connector.fault", error, connector=self._name)
+            log.error("connector.crashed", error, connector=self._name)
 
     async def _call(self, tool: Json, arguments: Json) -> str:
         try:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import BinaryIO
 
-from wisp import home
+from wisp import disk
 from wisp.jsontext import Json
 
 ROWS_PER_FILE = 100_000
@@ -41,9 +41,9 @@ class AuditFiles:
         """The file that takes row `seq`, for appending."""
         path = self.path(seq)
         if not os.path.exists(path):
-            home.make_private_folder(self._folder)
-            os.close(home.private_opener(path, os.O_WRONLY | os.O_CREAT))
-            home.sync_folder(self._folder)
+            disk.make_private_folder(self._folder)
+            os.close(disk.private_opener(path, os.O_WRONLY | os.O_CREAT))
+            disk.sync_folder(self._folder)
         return open(path, "a+b")
 
     def append(self, rows: Sequence[tuple[int, bytes]]) -> None:

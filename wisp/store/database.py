@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import anyio
 
-from wisp import home
+from wisp import disk
 from wisp.failures import ConfigError, StorageError
 from wisp.store.migrations import migrate
 from wisp.store.writer import Change, Write, Writer
@@ -35,7 +35,7 @@ class Database:
         self._path = os.path.join(home_dir, FILE)
         try:
             # SQLite gives its other files this one's mode.
-            os.close(home.private_opener(self._path, os.O_RDWR | os.O_CREAT))
+            os.close(disk.private_opener(self._path, os.O_RDWR | os.O_CREAT))
             writing = self._connect()
             writing.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
             migrate(writing)

@@ -5,7 +5,7 @@ import os
 
 import anyio
 
-from wisp import home
+from wisp import disk
 from wisp.failures import ConfigError, StorageError
 from wisp.jsontext import Json
 
@@ -28,10 +28,13 @@ class SecretFile:
         except FileNotFoundError:
             return {}
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            raise ConfigError(f"{self._path} is damaged or unreadable: restore it, or remove it") from None
+            raise self.damaged() from None
         if newer:
             raise ConfigError(f"{self._path} was written by a newer release of Wisp: upgrade")
         return document
+
+    def damaged(self) -> ConfigError:
+        return ConfigError(f"{self._path} is damaged or unreadable: restore it, or remove it")
 
     async def write(self, document: Json) -> None:
         """Writes land in the order of the calls, and a cancel does not stop one."""
@@ -39,6 +42,6 @@ class SecretFile:
         with anyio.CancelScope(shield=True):
             async with self._lock:
                 try:
-                    await anyio.to_thread.run_sync(home.write_private, self._path, text)
+                    await anyio.to_thread.run_sync(disk.write_private, self._path, text)
                 except OSError as error:
                     raise StorageError(f"the home cannot be written: {error.strerror}") from None

@@ -1,12 +1,10 @@
 """What a home remembers of each origin: whether it has ever shown a quote, and a standing rejection."""
 
 import ipaddress
-import os
 from contextlib import suppress
 from typing import NamedTuple
 
 from wisp.config import is_loopback
-from wisp.failures import ConfigError
 from wisp.http.client import Origin
 from wisp.store.secrets import SecretFile
 
@@ -31,7 +29,7 @@ class Ledger:
                 if not isinstance(quoted, bool) or not isinstance(rejection, str | None):
                     raise TypeError
         except (TypeError, AttributeError):
-            raise ConfigError(f"{os.path.join(home, FILE)} is damaged: restore it, or remove it") from None
+            raise self._file.damaged() from None
 
     @property
     def entry(self) -> Entry:

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from wisp import home
+from wisp import disk
 from wisp.failures import WispError
 from wisp.jsontext import Json
 from wisp.proxy.local import child, sources
@@ -93,7 +93,7 @@ def _fill(model: HubModel, pulse: Pulse, *, convert: bool) -> None:
                 os.fsync(weights.fileno())
         shutil.rmtree(model.folder, ignore_errors=True)
         whole.rename(model.folder)
-        home.sync_folder(str(model.folder.parent))
+        disk.sync_folder(str(model.folder.parent))
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

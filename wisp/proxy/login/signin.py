@@ -47,7 +47,7 @@ class SignIn:
     def status(self) -> Json:
         """An older login may still stand, so `loggedIn` alone cannot tell how this one ended."""
         latest = self._latest
-        failure = {"failure": latest.failure} if latest and latest.failure else {}
+        failure = {"lastError": latest.failure} if latest and latest.failure else {}
         return {"pending": latest is not None and not latest.over.is_set(), **failure}
 
     def abandon(self) -> None:

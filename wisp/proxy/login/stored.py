@@ -1,12 +1,11 @@
 """The login that the home holds. A credential is on disk before it is used."""
 
-import os
 from contextlib import suppress
 
 import anyio
 
 from wisp.config import Config
-from wisp.failures import ConfigError, StorageError
+from wisp.failures import StorageError
 from wisp.http.client import Origin
 from wisp.proxy.login.credential import Credential
 from wisp.store.secrets import SecretFile
@@ -53,7 +52,6 @@ class StoredLogin:
         try:
             held = Credential.from_json(document)
         except (ValueError, TypeError, OverflowError):
-            path = os.path.join(config.wisp_home, FILE)
-            raise ConfigError(f"{path} is damaged: restore it, or remove it") from None
+            raise self._file.damaged() from None
         # A refresh token goes to the issuer that made it, and to no other.
         return held if held.issuer in (None, config.login_issuer) else None

@@ -1,0 +1,44 @@
+"""Files and folders that only their owner can read, and that survive a power cut. Everything here blocks."""
+
+import os
+import stat
+from contextlib import suppress
+
+from wisp.failures import ConfigError
+
+
+def make_private_folder(path: str) -> None:
+    os.makedirs(path, 0o700, exist_ok=True)
+    if os.stat(path).st_mode & stat.S_ISVTX:  # root could lock everyone else out of /tmp
+        raise ConfigError(f"{path} is shared with other users: name a folder inside it")
+    os.chmod(path, 0o700)
+
+
+def sync_folder(path: str) -> None:
+    """Make a file's creation, removal or renaming in this folder survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def private_opener(path: str, flags: int) -> int:
+    """For `open(..., opener=)`: a file that is created gets mode 0600."""
+    return os.open(path, flags, 0o600)
+
+
+def write_private(path: str, text: str, replace: bool = True, mode: int = 0o600) -> None:
+    """Write a file whole and durably. Without `replace`, one that exists raises FileExistsError."""
+    draft = f"{path}.new" if replace else f"{path}.{os.getpid()}"
+    try:
+        with open(draft, "w", encoding="utf-8", errors="surrogateescape", opener=private_opener) as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        (os.replace if replace else os.link)(draft, path)
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+    sync_folder(os.path.dirname(path))
