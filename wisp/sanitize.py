@@ -57,9 +57,13 @@ def defuse(text: str) -> str:
     return text
 
 
+def drop_invisible(text: str) -> str:
+    return re.sub(_INVISIBLE_RUN, "", text)
+
+
 def sanitize(text: str) -> str:
     """Drop invisible characters, then defuse: in the other order, a drop could complete a token."""
-    return defuse(re.sub(_INVISIBLE_RUN, "", text))
+    return defuse(drop_invisible(text))
 
 
 def sanitize_json(value: Any) -> Any:

@@ -20,6 +20,7 @@ from wisp.http.client import Client, Origin, TooLarge, TransportError
 
 pytestmark = pytest.mark.anyio
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
+FRAMING = ("content-length", "transfer-encoding")
 LARGE = b"x" * 24 * 2**20
 
 
@@ -45,6 +46,7 @@ class Visit(StreamRequestHandler):
 
     def read_request(self):
         if self.read_head():
+            self.framing = [field for field in self.headers.items() if field[0].lower() in FRAMING]
             self.server.bodies.append(self.rfile.read(int(self.headers.get("content-length", 0))))
         return self.line
 
@@ -303,6 +305,14 @@ async def test_the_peer_is_checked_before_every_request_on_a_kept_connection_too
         await fetch(client, peer.url, b"second", check_peer=check)
     await happens(peer.hung_up)
     assert seen[0] == seen[1] and b"localhost" in seen[0] and peer.bodies == [b"first"]
+
+
+async def test_a_callers_headers_cannot_change_where_its_body_ends(client, serve):
+    peer = serve()
+    for body in (b"short", b"a longer one"):
+        await fetch(client, peer.url, body, headers={"Content-Length": "1", "Transfer-Encoding": "chunked"})
+    (visit,) = peer.visits
+    assert peer.bodies == [b"short", b"a longer one"] and visit.framing == [("content-length", "12")]
 
 
 @pytest.mark.parametrize("form", ["http://{}", "{}", "https://{}"])

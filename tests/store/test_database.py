@@ -68,3 +68,28 @@ async def test_a_faulty_write_fails_whole_and_alone_in_a_shared_commit(tmp_path,
             callers.start_soon(faulty)
             callers.start_soon(database.write, rule("c"))
         assert database.rows("SELECT tool FROM rules WHERE project_root = '/p'") == [("a",), ("c",)]
+
+
+@pytest.mark.anyio
+async def test_a_write_counts_the_rows_that_it_changed(tmp_path):
+    rule = "INSERT OR IGNORE INTO rules VALUES ('/p', 'a', 'ask')", ()
+    with closing(Database(str(tmp_path))) as database:
+        assert [await database.write(rule, rule), await database.write(rule)] == [1, 0]
+
+
+@pytest.mark.anyio
+async def test_a_cancel_waits_for_a_write_and_then_takes_effect(tmp_path, connection):
+    async def release():
+        await anyio.wait_all_tasks_blocked()
+        connection.execute("ROLLBACK")
+
+    with closing(Database(str(tmp_path))) as database:
+        connection.execute("BEGIN IMMEDIATE")  # holds the commit back until the cancel has been delivered
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(release)
+            with anyio.CancelScope() as scope:
+                scope.cancel()
+                await database.write(("DELETE FROM rules", ()))
+                left = database.rows("SELECT * FROM rules")
+                await anyio.sleep_forever()
+        assert left == [] and scope.cancelled_caught

@@ -8,7 +8,7 @@ from wisp.failures import Refusal, invalid
 from wisp.jsontext import Json
 from wisp.project import Project
 from wisp.records import Content
-from wisp.sanitize import frame, sanitize
+from wisp.sanitize import drop_invisible, frame, sanitize
 
 _SIGNATURES = {
     b"\x89PNG\r\n": "image/png",
@@ -33,7 +33,7 @@ def of_input(given: str | list[Json]) -> Content:
     for index, block in enumerate(blocks):
         text, attachment = _read(block, f"input[{index}]")
         if foreign := block.get("author") == "third_party":
-            text = sanitize(text)
+            text = drop_invisible(text)  # its frame does the rest of the sanitising
         if not text or text.isspace():
             continue
         texts.append(frame("third_party", text) if foreign else text)

@@ -213,7 +213,7 @@ async def test_the_listener_takes_one_redirect_and_closes(start, issuer):
 async def test_a_denial_ends_the_login_and_is_named(start, issuer):
     async with start() as login:
         status, page = await browse(issuer.deny(await login.begin(manual=False)))
-        assert status == 400 and "access_denied" in page
+        assert status == 400 and "access_denied" in page and "access_denied" in login.status()["lastError"]
         assert login.missing and not login.status()["pending"]
 
 
