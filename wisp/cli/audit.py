@@ -3,12 +3,12 @@
 from argparse import ArgumentParser, Namespace
 
 from wisp.cli.client import Client
-from wisp.cli.options import add_limit, add_name
+from wisp.cli.options import add_limit, add_operand
 from wisp.cli.output import FAILED, answer, listing, to_the_second
 
 
 def define_audit(parser: ArgumentParser) -> None:
-    add_name(parser, "session", "only this Session's calls", nargs="?")
+    add_operand(parser, "session", "only this Session's calls", nargs="?")
     add_limit(parser)
     parser.add_argument("--verify", action="store_true", help="check every row; exit 1 if one was altered")
     parser.set_defaults(act=lambda args: _verify(args) if args.verify else _list(args))

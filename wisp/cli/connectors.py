@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from wisp.cli.client import Client, Refused, segment
-from wisp.cli.options import Actions, add_name, add_project, project
+from wisp.cli.options import Actions, add_operand, add_project, project
 from wisp.cli.output import FAILED, USAGE, Exit, answer, note, table
 
 Fields = dict[str, Any]
@@ -27,7 +27,7 @@ def define_connectors(parser: ArgumentParser) -> None:
     show = actions.add("show", _show, "start the server, and show its tools or why it is down")
     remove = actions.add("remove", _remove, "stop the server, and delete its secrets and its allow Rules")
     for action in (add, enable, disable, show, remove):
-        add_name(action, "name", "the Connector: up to 24 of a-z, 0-9 and -")
+        add_operand(action, "name", "the Connector: up to 24 of a-z, 0-9 and -")
 
     many: Fields = {"action": "append", "default": []}
     how = add.add_mutually_exclusive_group()

@@ -20,7 +20,7 @@ class Actions:
         return action
 
 
-def add_name(parser: ArgumentParser, name: str, summary: str, **options: Any) -> None:
+def add_operand(parser: ArgumentParser, name: str, summary: str, **options: Any) -> None:
     parser.add_argument(name, type=nonempty, metavar=name.upper(), help=summary, **options)
 
 

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from wisp.cli.client import Client, segment
-from wisp.cli.options import Actions, add_name, add_project
+from wisp.cli.options import Actions, add_operand, add_project
 from wisp.cli.output import answer, note, table
 
 _DECISIONS = ("allow", "ask", "deny", "default")
@@ -17,12 +17,12 @@ def define_permissions(parser: ArgumentParser) -> None:
     add_project(get, "as they apply to this Project")
 
     write = actions.add("set", _set, "write or remove a Rule")
-    add_name(write, "tool", "a tool's name, or a prefix such as 'mcp__git__*'")
+    add_operand(write, "tool", "a tool's name, or a prefix such as 'mcp__git__*'")
     write.add_argument("decision", choices=_DECISIONS, help="default removes the Rule")
     add_project(write, "in this Project alone")
 
     allow = actions.add("allow-connector", _allow_connector, "allow a Connector's read-only tools")
-    add_name(allow, "name", "the Connector")
+    add_operand(allow, "name", "the Connector")
     allow.add_argument("--all", action="store_true", help="also those that it does not mark read-only")
     add_project(allow, "in this Project alone")
 

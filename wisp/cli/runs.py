@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from wisp.cli.client import Client, segment
-from wisp.cli.options import Actions, add_limit, add_name
+from wisp.cli.options import Actions, add_limit, add_operand
 from wisp.cli.output import answer, listing, say, table, to_the_second
 from wisp.cli.watch import events
 
@@ -18,12 +18,12 @@ def define_runs(parser: ArgumentParser) -> None:
     actions = Actions(parser)
 
     newest = actions.add("list", _list, "list Runs, newest first")
-    add_name(newest, "session", "only this Session's", nargs="?")
+    add_operand(newest, "session", "only this Session's", nargs="?")
     newest.add_argument("--status", choices=_STATUSES, help="only those with this status")
     add_limit(newest)
 
-    add_name(actions.add("show", _show, "show a Run and, if it has ended, its outcome"), "run", "its id")
-    add_name(actions.add("events", _events, "print a Run's events until it ends"), "run", "its id")
+    add_operand(actions.add("show", _show, "show a Run and, if it has ended, its outcome"), "run", "its id")
+    add_operand(actions.add("events", _events, "print a Run's events until it ends"), "run", "its id")
 
 
 def _list(args: Namespace) -> None:

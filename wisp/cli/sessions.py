@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from wisp.cli.client import Client, segment
-from wisp.cli.options import Actions, add_limit, add_name, add_project, nonempty
+from wisp.cli.options import Actions, add_limit, add_operand, add_project, nonempty
 from wisp.cli.output import answer, listing, note, table, to_the_second
 
 
@@ -22,12 +22,12 @@ def define_sessions(parser: ArgumentParser) -> None:
     newest.add_argument("--origin", choices=("cli", "desktop"), help="only those of this origin")
     add_limit(newest)
 
-    add_name(actions.add("show", _show, "show a Session and its history"), "session", "its id")
-    add_name(actions.add("delete", _delete, "cancel a Session's Runs and erase it"), "session", "its id")
+    add_operand(actions.add("show", _show, "show a Session and its history"), "session", "its id")
+    add_operand(actions.add("delete", _delete, "cancel a Session's Runs and erase it"), "session", "its id")
 
 
 def define_cancel(parser: ArgumentParser) -> None:
-    add_name(parser, "session", "its id")
+    add_operand(parser, "session", "its id")
     parser.set_defaults(act=_cancel)
 
 

@@ -1,7 +1,8 @@
-"""The one confined opener. Every access to a Project passes here, and every method blocks.
+"""The one confined opener. Every read and write of a Project's files passes here.
 
 A path is resolved, checked against the Project's bounds, and then opened without following any link.
-Paths that come in are relative to the Project, or absolute; paths that go out are relative.
+Paths that come in are relative to the Project, or absolute; paths that go out are relative. Every method
+blocks.
 """
 
 import io

@@ -14,7 +14,7 @@ MAX_FOLDERS_SEARCHED_FOR_GIT = 2000
 _GIT_ENTRIES: dict[str, set[str]] = {}
 
 
-def hidden(folder: Folder) -> list[str]:
+def unreadable(folder: Folder) -> list[str]:
     """What exists in the Project and may not be seen."""
     return [*filter(os.path.lexists, _inside(folder.root, folder.hidden().places))]
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from wisp.proxy.local import LocalModel, Served
 
 T = TypeVar("T")
-Attempt = Callable[[Route], Awaitable[T]]
+Sender = Callable[[Route], Awaitable[T]]  # one attempt at one request
 
 MAX_BACKOFF_SECONDS = 30
 
@@ -160,12 +160,12 @@ class Channel:
             await anyio.sleep(pause)
             retries, backoff = retries + 1, 2 * backoff
 
-    async def _send(self, purpose: str, attempt: Attempt[T], model: str | None = None) -> T:
+    async def _send(self, purpose: str, attempt: Sender[T], model: str | None = None) -> T:
         if self.attestor:
             attempt = partial(self.attestor.guard, attempt, model)
         return await self._with_login(purpose, attempt)
 
-    async def _with_login(self, purpose: str, attempt: Attempt[T], refreshed: bool = False) -> T:
+    async def _with_login(self, purpose: str, attempt: Sender[T], refreshed: bool = False) -> T:
         """Make an attempt, and after a 401 one more, if there is a fresher token."""
         if self._served:
             return await attempt(_route(self._served.url, self._served.key))

@@ -30,10 +30,10 @@ class Write:
     rows: int = 0
 
     async def wait(self) -> int:
-        """How many rows it changed, once they are on disk. A cancel stops neither it nor this wait."""
+        """How many rows it changed, once they are on disk. A cancel scope stops neither it nor the wait."""
         try:
             await self.done.wait()
-        except asyncio.CancelledError:  # a cancelled scope raises it again at the next wait
+        except asyncio.CancelledError:  # the scope raises it again at the next wait; a shield is costly
             with anyio.CancelScope(shield=True):
                 await self.done.wait()
         if self.fault:

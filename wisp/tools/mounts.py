@@ -56,7 +56,7 @@ class Mounts:
         for name in (*bounds.SKILL_FOLDERS, ".git/config"):
             _check_reachable(root / name)
         self._access[root] = _Access.WRITE
-        self._protect(protected.hidden(folder), _Access.NONE)
+        self._protect(protected.unreadable(folder), _Access.NONE)
         places = set(protected.read_only(folder))
         present = set(filter(os.path.lexists, places))
         self._protect([*present], _Access.READ)
@@ -78,7 +78,7 @@ class Mounts:
                 continue
             granted.append(path)
             if self._show(path):
-                private = protected.hidden(Folder(str(real), ()))
+                private = protected.unreadable(Folder(str(real), ()))
                 self._protect([name for name in private if Path(name) not in self._access], _Access.NONE)
         for name in own:
             _check_reachable(Path(name))

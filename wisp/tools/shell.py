@@ -59,12 +59,15 @@ class Shell:
 
     async def _probe(self) -> None:
         try:
-            self._tool = self._describe(await run_sync(sandbox.probe, self._config))
+            self._tool = self._describe(await run_sync(sandbox.probe, self._config, abandon_on_cancel=True))
         except WispError as error:
             if not self._fault:
                 log.warning("sandbox.unavailable", fix="wisp doctor")
             self._fault = str(error)
-            self._next_probe = time.monotonic() + REPROBE_SECONDS
+        except Exception as error:  # a fault here costs the shell, and leaves the rest of the Runtime up
+            log.error("sandbox.crashed", error)
+            self._fault = "The sandbox could not be tried; the Runtime's log has the diagnostics."
+        self._next_probe = time.monotonic() + REPROBE_SECONDS
 
     def _describe(self, bwrap: str | None) -> Tool:
         default = self._config.bash_timeout_ms
