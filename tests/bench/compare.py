@@ -115,7 +115,7 @@ def main():
     parser.add_argument("work", type=lambda path: Path(path).resolve())
     parser.add_argument("peers", nargs="+", choices=PEERS)
     parser.add_argument("--phases", nargs="+", choices=phases, default=list(phases))
-    for option, default in {"rounds": 3, "starts": 3, "seconds": 5, "clients": 32, "turns": 200}.items():
+    for option, default in {"rounds": 3, "starts": 5, "seconds": 5, "clients": 32, "turns": 200}.items():
         parser.add_argument(f"--{option}", type=int, default=default)
     args, rows = parser.parse_args(), defaultdict(list)
     with harness.model() as port:
