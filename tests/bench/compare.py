@@ -1,18 +1,21 @@
 """Wisp beside other agent servers, against an instant model. Usage: compare.py WORK_DIR PEER...
 
 A Run counts only if its answer is the mock's text. CPU and memory cover the server's whole process tree.
-Peers take turns in each round, so that they share the machine's noise, and the table gives the medians.
+
+A virtual machine's speed can halve from one second to the next. So the servers take short turns, in many
+rounds, and a lead is the median of the ratios within each round.
 """
 
 import argparse
-import math
+import os
+import signal
 import subprocess
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from time import perf_counter as now
 
 import harness
@@ -20,112 +23,128 @@ from harness import Http, report, server, timed_run, usage
 from peers import PEERS
 
 FIGURES = {
-    "Runs a second, 32 clients": ("concurrent", "runs_per_s"),
-    "CPU per Run, ms": ("sequential", "cpu_ms_per_run"),
-    "Median latency, ms": ("sequential", "p50_ms"),
-    "Turn 200 of one Session, ms": ("long", "last_turns_ms"),
-    "Cold start to first Run, ms": ("cold", "ms"),
-    "Idle memory, MiB": ("cold", "idle_rss_mib"),
-    "Installed size, MiB": ("cold", "installed_mib"),
+    "runs_per_s": "Runs a second, 32 clients",
+    "cpu_ms": "CPU per Run, ms",
+    "latency_ms": "Median latency, ms",
+    "late_turn_ms": "Turn 200 of one Session, ms",
+    "start_ms": "Cold start to first Run, ms",
+    "idle_mib": "Idle memory, MiB",
+    "installed_mib": "Installed size, MiB",
 }
+CLIENTS, LATE_TURN = 32, 200
 
 
-def cold(start, model, args):
-    rows = []
-    for _ in range(args.starts):
-        with start() as (peer, pid, wall):
-            cpu = usage(pid)[0]
+class Resident:
+    """A server that lives through all the rounds, and is stopped while the others take their turns."""
+
+    def __init__(self, peer, pid, model_port, args):
+        self.peer, self.pid, self.model_port, self.seconds = peer, pid, model_port, args.seconds
+        http = self.connect()
+        self.session = peer.session(http)
+        for _ in range(LATE_TURN - args.rounds // 2 - 1):  # each round adds a turn
+            timed_run(peer, http, self.session)
+        os.killpg(pid, signal.SIGSTOP)
+
+    def connect(self):
+        return Http(self.peer.port, self.peer.headers)
+
+    @contextmanager
+    def awake(self):
+        os.killpg(self.pid, signal.SIGCONT)
+        time.sleep(0.05)  # for the timers that came due meanwhile
+        yield
+        os.killpg(self.pid, signal.SIGSTOP)
+
+    def sequential(self):
+        http, times = self.connect(), []
+        for _ in range(3):
+            timed_run(self.peer, http)
+        calls, cpu, deadline = self.model_stats()["calls"], usage(self.pid)[0], now() + self.seconds
+        while now() < deadline:
+            times.append(timed_run(self.peer, http))
+        cpu, calls = usage(self.pid)[0] - cpu, self.model_stats()["calls"] - calls
+        timed_run(self.peer, http)  # so that the late turn follows a Run, as the others did
+        return {
+            "cpu_ms": cpu / len(times),
+            "latency_ms": median(times),
+            "model_calls_per_run": calls / len(times),
+            "late_turn_ms": timed_run(self.peer, http, self.session),
+            "late_turn_messages": self.model_stats()["messages"],
+        }
+
+    def concurrent(self):
+        def client(_):
+            http, done = self.connect(), 0
+            while now() < began + 2 * self.seconds:
+                timed_run(self.peer, http)
+                done += 1
+            return done
+
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            began = now()
+            return {"runs_per_s": sum(pool.map(client, range(CLIENTS))) / (now() - began)}
+
+    def model_stats(self):
+        return Http(self.model_port).call("GET", "/stats")
+
+
+def cold(args, port):
+    for name in args.peers * args.rounds:
+        with server(name, args.work, port) as (peer, pid, took):
             time.sleep(1)
-            rows.append((wall, cpu, usage(pid)[1]))
-    size = int(subprocess.check_output(["du", "-sk", peer.root]).split()[0]) / 1024
-    medians = dict(zip(("ms", "cpu_ms", "idle_rss_mib"), map(median, zip(*rows, strict=True)), strict=True))
-    return {**medians, "installed_mib": size, "packages": peer.packages()}
+            size = int(subprocess.check_output(["du", "-sk", peer.root]).split()[0]) / 1024
+            row = {"start_ms": took, "idle_mib": usage(pid)[1], "installed_mib": size}
+        yield name, row | {"packages": peer.packages()}
 
 
-def sequential(start, model, args):
-    with start() as (peer, pid, _):
-        http, times = Http(peer.port, peer.headers), []
-        for _ in range(10):
-            timed_run(peer, http)
-        calls, cpu, deadline = model()["calls"], usage(pid)[0], now() + args.seconds
-        while now() < deadline or len(times) < 100:
-            times.append(timed_run(peer, http))
-        cpu, last, n = usage(pid)[0] - cpu, model(), len(times)
-    return {
-        "runs": n,
-        "p50_ms": median(times),
-        "p99_ms": sorted(times)[math.ceil(0.99 * n) - 1],
-        "cpu_ms_per_run": cpu / n,
-        "model_calls_per_run": (last.pop("calls") - calls) / n,
-        "model_request": last,
-    }
+def warm(args, port):
+    with ExitStack() as servers:
+        residents = {}
+        for name in args.peers:
+            peer, pid, _ = servers.enter_context(server(name, args.work, port))
+            residents[name] = Resident(peer, pid, port, args)
+        for measure in [Resident.sequential, Resident.concurrent] * args.rounds:
+            for name, resident in residents.items():
+                with resident.awake():
+                    row = measure(resident)
+                yield name, row
 
 
-def concurrent(start, model, args):
-    def client(_):
-        http, done = Http(peer.port, peer.headers), 0
-        while now() < began + args.seconds:
-            timed_run(peer, http)
-            done += 1
-        return done
-
-    with start() as (peer, pid, _), ThreadPoolExecutor(args.clients) as pool:
-        before, began = usage(pid)[0], now()
-        n = sum(pool.map(client, range(args.clients)))
-        wall, (cpu, rss) = now() - began, usage(pid)
-    return {"runs": n, "runs_per_s": n / wall, "cpu_ms_per_run": (cpu - before) / n, "rss_mib": rss}
+def lead(key, ours, theirs):
+    """The median ratio, and the middle half of the ratios."""
+    ratios = [a / b if key == "runs_per_s" else b / a for a, b in zip(ours, theirs, strict=True)]
+    low, middle, high = quantiles(ratios)
+    return f"{middle:.1f}× ({low:.1f} to {high:.1f})"
 
 
-def long(start, model, args):
-    """One session. The last ten turns alternate with first turns of new sessions, to share their noise."""
-    with start() as (peer, pid, _):
-        http, first, last = Http(peer.port, peer.headers), [], []
-        session, cpu = peer.session(http), usage(pid)[0]
-        for _ in range(args.turns - 10):
-            timed_run(peer, http, session)
-        cpu = (usage(pid)[0] - cpu) / (args.turns - 10)
-        for _ in range(10):
-            first.append(timed_run(peer, http, peer.session(http)))
-            last.append(timed_run(peer, http, session))
-    return {
-        "first_turn_ms": median(first),
-        "last_turns_ms": median(last),
-        "mean_cpu_ms_per_turn": cpu,
-        "messages_sent": model()["messages"],
-    }
-
-
-def print_table(peers, rows):
-    ratio = {"wisp", "agents"} <= set(peers)
-    print("| |", " | ".join(peers), "|" + " Wisp's lead over agents |" * ratio)
-    print("|---" * (1 + len(peers) + ratio) + "|")
-    for title, (phase, key) in FIGURES.items():
-        if rows[peers[0], phase]:
-            values = {peer: median(row[key] for row in rows[peer, phase]) for peer in peers}
-            cells = [f"{value:.0f}" if value >= 100 else f"{value:.1f}" for value in values.values()]
-            if ratio:
-                lead = values["agents"] / values["wisp"]
-                cells.append(f"{1 / lead if key == 'runs_per_s' else lead:.1f}×")
+def print_table(peers, samples):
+    rivals = [name for name in ("wisp", "floor-full") if name in peers and "agents" in peers]
+    print("| |", " | ".join([*peers, *(f"Lead of {name} over agents" for name in rivals)]), "|")
+    print("|---" * (1 + len(peers) + len(rivals)) + "|")
+    for key, title in FIGURES.items():
+        if samples[peers[0], key]:
+            values = [median(samples[peer, key]) for peer in peers]
+            cells = [f"{value:.0f}" if value >= 100 else f"{value:.1f}" for value in values]
+            cells += [lead(key, samples[name, key], samples["agents", key]) for name in rivals]
             print(f"| {title} |", " | ".join(cells), "|")
 
 
 def main():
-    phases = {phase.__name__: phase for phase in (cold, sequential, concurrent, long)}
+    phases = {phase.__name__: phase for phase in (cold, warm)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=lambda path: Path(path).resolve())
     parser.add_argument("peers", nargs="+", choices=PEERS)
     parser.add_argument("--phases", nargs="+", choices=phases, default=list(phases))
-    for option, default in {"rounds": 3, "starts": 5, "seconds": 5, "clients": 32, "turns": 200}.items():
-        parser.add_argument(f"--{option}", type=int, default=default)
-    args, rows = parser.parse_args(), defaultdict(list)
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--seconds", type=float, default=1, help="of one client's turn; 32 get twice that")
+    args, samples = parser.parse_args(), defaultdict(list)
     with harness.model() as port:
-        for phase in args.phases * args.rounds:
-            for name in args.peers:
-                start = partial(server, name, args.work, port)
-                row = phases[phase](start, lambda: Http(port).call("GET", "/stats"), args)
-                report(peer=name, phase=phase, **row)
-                rows[name, phase].append(row)
-    print_table(args.peers, rows)
+        for phase in args.phases:
+            for name, row in phases[phase](args, port):
+                report(peer=name, **row)
+                for key, value in row.items():
+                    samples[name, key].append(value)
+    print_table(args.peers, samples)
 
 
 if __name__ == "__main__":
