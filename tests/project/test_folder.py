@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.folders import SKILL, plant
 from wisp.project.folder import MAX_FILE_BYTES, Folder, FolderError
-from wisp.project.protected import hidden, read_only
+from wisp.project.protected import read_only, unreadable
 
 
 @pytest.fixture
@@ -113,7 +113,7 @@ def test_a_vanished_project_says_so_and_is_not_made_again(root, replaced_by_link
         with pytest.raises(FolderError, match="folder is gone"):
             act("secret")
     assert root.exists() == replaced_by_link
-    assert hidden(folder) == [*filter(os.path.lexists, read_only(folder))] == []
+    assert unreadable(folder) == [*filter(os.path.lexists, read_only(folder))] == []
 
 
 @pytest.mark.parametrize(
@@ -211,13 +211,13 @@ class TestPrivatePlaces:
 
     def test_a_project_inside_one_is_open_but_wisps_home_itself_is_not(self, home):
         assert home("data/work").read_bytes("notes") == home(".ssh").read_bytes("id") == b"text"
-        assert hidden(home("data/work")) == hidden(home(".ssh")) == []
+        assert unreadable(home("data/work")) == unreadable(home(".ssh")) == []
         with pytest.raises(FolderError, match="private"):
             home("data").read_bytes("db")
 
     def test_the_sandbox_is_told_of_them(self, home, root):
         names = [".rc", ".ssh", "data", "dotfiles/rc", "wisp.json"]
-        assert hidden(home()) == [str(root / name) for name in names]
+        assert unreadable(home()) == [str(root / name) for name in names]
 
     def test_the_runtimes_environment_is_closed_to_a_project_at_the_top(self, root):
         assert Folder("/", ()).read_bytes(str(root.parent / "outside/secret")) == b"secret"
