@@ -234,6 +234,24 @@ def limits(start, _):
         report(phase="limits", peak_mib=status_field(pid, "VmHWM") / 1024, next_run_ms=timed_run(peer, http))
 
 
+def project(start, _):
+    """The comparison's Project is empty, since the peers have none. This is what a real one adds."""
+    with start() as (peer, _, _):
+        http, roots = Http(peer.port, peer.headers), (peer.state / "project", peer.state / "furnished")
+        for number in range(10):
+            (skill := roots[1] / f".agents/skills/skill-{number}").mkdir(parents=True)
+            (skill / "SKILL.md").write_text("---\ndescription: A procedure\n---\n" + "A step.\n" * 200)
+        (roots[1] / "AGENTS.md").write_text("Be brief.\n" * 100)
+
+        def run(root):
+            return timed_run(peer, http, http.post("/v1/sessions", {"projectRoot": str(root)})["id"])
+
+        for state, pause in (("just edited", 0), ("unchanged", 4)):
+            time.sleep(pause)
+            empty, furnished = map(median, zip(*[map(run, roots) for _ in range(100)], strict=True))
+            report(phase="project", state=state, empty_ms=empty, furnished_ms=furnished)
+
+
 def cli(start, _):
     with start() as (peer, _, _):
         run = partial(subprocess.run, env={"HOME": str(peer.state)}, check=True, capture_output=True)
@@ -247,7 +265,7 @@ def cli(start, _):
 
 
 def main():
-    phases = {phase.__name__: phase for phase in (age, endurance, load, size, limits, cli)}
+    phases = {phase.__name__: phase for phase in (age, endurance, load, size, limits, project, cli)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=lambda path: Path(path).resolve())
     parser.add_argument("phases", nargs="*", help=f"of {', '.join(phases)}; by default all")

@@ -7,6 +7,7 @@ from pathlib import Path
 from tests.support.folders import SKILL, plant
 from tests.support.proxy import Hold, call, calls
 from tests.support.runtime import TOKEN, eventually, in_background
+from wisp.project.stamp import take_stamp
 
 
 def oks(outcome):
@@ -132,3 +133,13 @@ def test_a_project_that_vanishes_during_a_run_fails_the_calls_and_not_the_run(wi
     hold.release()
     assert oks(running.result()) == [False] * 4
     assert all("folder is gone" in result for result in proxy.results) and not project.exists()
+
+
+def test_an_edit_to_long_unchanged_instructions_counts_from_the_next_run(wisp, proxy, project):
+    folder = plant(project, {"AGENTS.md": "Be brief."})
+    eventually(lambda: take_stamp(folder))
+    wisp.run()
+    plant(project, {"AGENTS.md": "Be blunt."})
+    wisp.run()
+    prompts = [request["messages"][0]["content"] for request in proxy.requests]
+    assert [prompt.splitlines()[-1] for prompt in prompts] == ["Be brief.", "Be blunt."]

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.folders import SKILL, plant
-from wisp.project import MAX_INSTRUCTION_BYTES, is_bare, read_project
+from wisp.project import MAX_INSTRUCTION_BYTES, read_project
 from wisp.project.folder import Folder, FolderError
 
 
@@ -58,18 +58,6 @@ def test_a_skill_path_inside_the_project_cannot_be_written_by_its_run(tmp_path):
     project = read_project(plant(tmp_path, {}, [tmp_path / "extra"]))
     with pytest.raises(FolderError, match="protected"):
         project.folder.write("extra/new/SKILL.md", b"x")
-
-
-@pytest.mark.parametrize(
-    "name", ["AGENTS.md", "CLAUDE.md", ".settings/skills", ".agents/skills", ".claude/skills", "../shared"]
-)
-def test_a_project_is_bare_only_while_it_exists_with_nothing_to_read(tmp_path, name):
-    root = tmp_path / "project"
-    assert not is_bare(Folder(str(root), ()))
-    folder = plant(root, {"notes.md": "", ".claude/settings.json": ""}, [tmp_path / "shared"])
-    assert is_bare(folder)
-    plant(root, {name: Path("nowhere")})
-    assert not is_bare(folder)
 
 
 def test_the_users_home_is_listed_once_for_all_skills_and_afresh_for_the_tools(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Projects as this Runtime's config confines them, read off the event loop."""
+"""Projects as this Runtime's config confines them, read off the event loop and again once they change."""
 
 import os
 
@@ -6,22 +6,35 @@ import anyio
 
 from wisp.config import Config
 from wisp.failures import Refusal, invalid
-from wisp.project import Project, is_bare, read_project
+from wisp.project import Project, read_project
 from wisp.project.folder import Folder
+from wisp.project.stamp import Stamp, take_stamp
+
+MAX_KEPT = 32
 
 
 class Projects:
     def __init__(self, config: Config) -> None:
         self._private = (config.wisp_home, config.file)
         self._skill_paths = tuple(config.skill_paths)
+        self._kept: dict[str, tuple[Stamp, Project]] = {}
 
     def folder(self, root: str) -> Folder:
         return Folder(root, self._private, self._skill_paths)
 
     async def read(self, root: str) -> Project:
-        if is_bare(folder := self.folder(root)):
-            return Project(folder)
-        return await anyio.to_thread.run_sync(read_project, folder, abandon_on_cancel=True)
+        stamp, project = self._kept.pop(root, (None, None))
+        if not (stamp and project and stamp.holds()):
+            stamp, project = await anyio.to_thread.run_sync(self._load, root, abandon_on_cancel=True)
+        if stamp and project.whole:  # what could not be read may only have been short of a descriptor
+            self._kept[root] = stamp, project
+            if len(self._kept) > MAX_KEPT:
+                del self._kept[next(iter(self._kept))]
+        return project
+
+    def _load(self, root: str) -> tuple[Stamp | None, Project]:
+        folder = self.folder(root)
+        return take_stamp(folder), read_project(folder)
 
 
 def resolve_root(path: str, must_exist: bool = True) -> str:

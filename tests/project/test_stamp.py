@@ -1,0 +1,138 @@
+"""A Project is opened again only when it has changed, and every Run sees it as it stands."""
+
+import os
+import random
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import anyio
+import pytest
+
+from tests.support.folders import SKILL, plant
+from tests.support.runtime import eventually
+from wisp.project import read_project, stamp
+from wisp.runs import projects
+
+TREE = {"AGENTS.md": "Rules", ".agents/skills/one/SKILL.md": SKILL, "../shared/two/SKILL.md": SKILL}
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Reads as a Run does, with no time to settle. `read.opened` has each root that was really read."""
+    config = SimpleNamespace(
+        wisp_home=str(tmp_path / "home"),
+        file=str(tmp_path / "config"),
+        skill_paths=[str(tmp_path / "shared")],
+    )
+    reader = projects.Projects(config)
+
+    def read(name="project"):
+        return anyio.run(reader.read, str(tmp_path / name))
+
+    def spy(folder):
+        read.opened.append(os.path.basename(folder.root))
+        return read_project(folder)
+
+    read.opened = []
+    monkeypatch.setattr(projects, "read_project", spy)
+    monkeypatch.setattr(stamp, "SETTLE_SECONDS", 0)
+    return read
+
+
+def tick(folder):
+    """Wait until the file system's clock has moved."""
+
+    def clock():
+        (folder / "clock").touch()
+        return (folder / "clock").stat().st_ctime_ns
+
+    before = clock()
+    eventually(lambda: clock() > before)
+
+
+def test_the_agents_own_work_does_not_have_the_project_read_again(tmp_path, read):
+    plant(tmp_path / "project", TREE)
+    first = read()
+    plant(tmp_path / "project", {"notes.md": "new"})
+    assert (read(), read.opened) == (first, ["project"])
+    assert (first.instructions, len(first.skills)) == ("Rules", 2)
+
+
+def test_an_edit_that_keeps_the_size_and_the_time_is_seen(tmp_path, read):
+    plant(tmp_path / "project", TREE)
+    path = tmp_path / "project/AGENTS.md"
+    before, _ = path.stat(), read()
+    tick(tmp_path)
+    path.write_text("Other")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert read().instructions == "Other"
+
+
+def test_a_file_that_was_just_saved_is_not_trusted_to_show_its_next_edit(tmp_path, read, monkeypatch):
+    monkeypatch.setattr(stamp, "SETTLE_SECONDS", 3600)
+    plant(tmp_path / "project", TREE)
+    assert read() == read()
+    assert len(read.opened) == 2
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"AGENTS.md": b"caf\xe9"},
+        {".agents/skills/one/SKILL.md": "no front matter"},
+        {f".claude/skills/{number}/SKILL.md": SKILL for number in range(stamp.MAX_PATHS)},
+        {f".claude/skills/{number}/SKILL.md": SKILL + "x" * (stamp.MAX_BYTES // 8) for number in range(8)},
+    ],
+    ids=["unreadable", "broken", "many", "large"],
+)
+def test_a_faulty_or_large_project_is_not_kept(tmp_path, read, more):
+    plant(tmp_path / "project", TREE | more)
+    assert read() == read()
+    assert len(read.opened) == 2
+
+
+def test_the_project_that_was_used_longest_ago_is_dropped(tmp_path, read, monkeypatch):
+    monkeypatch.setattr(projects, "MAX_KEPT", 2)
+    for name in "abacab":
+        plant(tmp_path / name, {})
+        read(name)
+    assert read.opened == list("abcb")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_after_any_change_a_run_sees_what_a_fresh_read_does(tmp_path, read, seed):
+    chance, root = random.Random(seed), tmp_path / "project"
+    skills = [".agents/skills/one", ".agents/skills/.two", ".claude/skills/one", "../shared/three", "real"]
+    files = ["AGENTS.md", "CLAUDE.md", *(f"{skill}/SKILL.md" for skill in skills)]
+    folder = plant(root, TREE, [tmp_path / "shared"])
+
+    def remove(path):
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+
+    def link(name, target):
+        remove(root / name)
+        plant(root, {name: root / target})
+
+    changes = [
+        *[lambda: plant(root, {chance.choice(files): f"{SKILL}{chance.randrange(10)}"})] * 4,
+        *[lambda: remove(Path(os.path.normpath(root / chance.choice([*files, *skills]))))] * 3,
+        lambda: remove(root / chance.choice([".agents", ".claude/skills", "../shared", ""])),
+        lambda: link(chance.choice(files[:-1]), files[-1]),
+        lambda: link(chance.choice(skills[:-1]), skills[-1]),
+        lambda: None,
+    ]
+    for _ in range(150):
+        with suppress(OSError):  # such as a write through a link that leads nowhere
+            chance.choice(changes)()
+        project = read()
+        assert project[1:] == read_project(folder)[1:]
+        if not (project.whole and stamp.take_stamp(folder)):  # it is not kept, so the next would test nothing
+            for path in (root, tmp_path / "shared"):
+                remove(path)
+            plant(root, chance.choice([TREE, {}]))
+            read()
+        opened = len(read.opened)
+        assert (read().whole, len(read.opened)) == (True, opened)
+        tick(tmp_path)

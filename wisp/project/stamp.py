@@ -1,0 +1,61 @@
+"""Tells, without opening them, whether a Project's instructions and skills are still as they were."""
+
+import os
+import time
+from typing import NamedTuple
+
+from wisp.project.bounds import INSTRUCTION_FILES, SKILL_FILE, SKILL_FOLDERS
+from wisp.project.folder import Folder
+
+MAX_PATHS = 128  # they are looked at on the event loop
+MAX_BYTES = 2**20
+SETTLE_SECONDS = 3  # a file system's clock can be so coarse (2 s on FAT) that two edits get one time
+
+
+class _Mark(NamedTuple):
+    device: int
+    inode: int
+    size: int
+    modified: int
+    changed: int  # which, unlike `modified`, no program can set back
+
+
+class Stamp(NamedTuple):
+    root: str
+    marks: dict[str, _Mark | None]
+
+    def holds(self) -> bool:
+        try:
+            return _exists(self.root + "/.") and all(_mark(path) == was for path, was in self.marks.items())
+        except OSError:
+            return False
+
+
+def take_stamp(folder: Folder) -> Stamp | None:
+    """Blocks. Take it before reading. None if the Project is too large, or a change to it might not show."""
+    settled = (time.time() - SETTLE_SECONDS) * 1e9
+    places = [os.path.join(folder.root, place) for place in (*SKILL_FOLDERS, *folder.skill_paths)]
+    paths = [*(os.path.join(folder.root, name) for name in INSTRUCTION_FILES), *places]
+    try:
+        for place in filter(_exists, places):
+            paths += [os.path.join(place, name, SKILL_FILE) for name in os.listdir(place)]
+        if len(paths) > MAX_PATHS:
+            return None
+        marks = {path: _mark(path) for path in paths}
+    except OSError:
+        return None
+    found = [mark for mark in marks.values() if mark]
+    if sum(mark.size for mark in found) > MAX_BYTES or any(mark.changed > settled for mark in found):
+        return None
+    return Stamp(folder.root, marks)
+
+
+def _mark(path: str) -> _Mark | None:
+    if not _exists(path):
+        return None
+    status = os.stat(path)
+    return _Mark(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _exists(path: str) -> bool:
+    return os.access(path, os.F_OK, follow_symlinks=False)  # as lstat, without the cost of an exception
