@@ -101,6 +101,15 @@ def test_the_project_that_was_used_longest_ago_is_dropped(tmp_path, read, monkey
     assert read.opened == list("abcb")
 
 
+@pytest.mark.parametrize("moved", ["project", "project/.agents", "project/docs", "project/docs/rules.md"])
+def test_what_is_moved_out_and_linked_to_is_refused_at_once(tmp_path, read, moved):
+    plant(tmp_path / "project", TREE | {"AGENTS.md": Path("docs/rules.md"), "docs/rules.md": "Rules"})
+    assert read().whole
+    tick(tmp_path)
+    (tmp_path / moved).symlink_to((tmp_path / moved).rename(tmp_path / "elsewhere"))
+    assert not read().whole
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_after_any_change_a_run_sees_what_a_fresh_read_does(tmp_path, read, seed):
     chance, root = random.Random(seed), tmp_path / "project"
@@ -115,7 +124,11 @@ def test_after_any_change_a_run_sees_what_a_fresh_read_does(tmp_path, read, seed
         remove(root / name)
         plant(root, {name: root / target})
 
+    def move_out(path):
+        path.symlink_to(path.rename(tmp_path / f"moved-{chance.random()}"))
+
     changes = [
+        *[lambda: move_out(root / chance.choice([".agents", ".agents/skills", "", *skills, *files]))] * 2,
         *[lambda: plant(root, {chance.choice(files): f"{SKILL}{chance.randrange(10)}"})] * 4,
         *[lambda: remove(Path(os.path.normpath(root / chance.choice([*files, *skills]))))] * 3,
         lambda: remove(root / chance.choice([".agents", ".claude/skills", "../shared", ""])),

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 from wisp.project.bounds import INSTRUCTION_FILES, SKILL_FILE, SKILL_FOLDERS
@@ -23,16 +24,19 @@ class _Mark(NamedTuple):
 class Stamp(NamedTuple):
     root: str
     marks: dict[str, _Mark | None]
+    folders: set[str]  # those that the files lie in: moving one and leaving a link changes no mark
 
     def holds(self) -> bool:
+        if not _exists(self.root + "/.") or any(map(os.path.islink, self.folders)):
+            return False
         try:
-            return _exists(self.root + "/.") and all(_mark(path) == was for path, was in self.marks.items())
+            return all(_mark(path) == was for path, was in self.marks.items())
         except OSError:
             return False
 
 
 def take_stamp(folder: Folder) -> Stamp | None:
-    """Blocks. Take it before reading. None if the Project is too large, or a change to it might not show."""
+    """Blocks. None if the Project is too large, or a change to it might not show."""
     settled = (time.time() - SETTLE_SECONDS) * 1e9
     places = [os.path.join(folder.root, place) for place in (*SKILL_FOLDERS, *folder.skill_paths)]
     paths = [*(os.path.join(folder.root, name) for name in INSTRUCTION_FILES), *places]
@@ -44,13 +48,17 @@ def take_stamp(folder: Folder) -> Stamp | None:
         marks = {path: _mark(path) for path in paths}
     except OSError:
         return None
-    found = [mark for mark in marks.values() if mark]
-    if sum(mark.size for mark in found) > MAX_BYTES or any(mark.changed > settled for mark in found):
+    found = {path: mark for path, mark in marks.items() if mark}
+    if sum(mark.size for mark in found.values()) > MAX_BYTES:
         return None
-    return Stamp(folder.root, marks)
+    if any(mark.changed > settled for mark in found.values()):
+        return None
+    folders = {str(parent) for path in found for parent in Path(os.path.realpath(path)).parents}
+    return Stamp(folder.root, marks, folders)
 
 
 def _mark(path: str) -> _Mark | None:
+    """None if nothing is there. Raises OSError for a link that leads nowhere."""
     if not _exists(path):
         return None
     status = os.stat(path)

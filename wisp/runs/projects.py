@@ -17,7 +17,7 @@ class Projects:
     def __init__(self, config: Config) -> None:
         self._private = (config.wisp_home, config.file)
         self._skill_paths = tuple(config.skill_paths)
-        self._kept: dict[str, tuple[Stamp, Project]] = {}
+        self._kept: dict[str, tuple[Stamp, Project]] = {}  # the one used longest ago comes first
 
     def folder(self, root: str) -> Folder:
         return Folder(root, self._private, self._skill_paths)
@@ -26,7 +26,7 @@ class Projects:
         stamp, project = self._kept.pop(root, (None, None))
         if not (stamp and project and stamp.holds()):
             stamp, project = await anyio.to_thread.run_sync(self._load, root, abandon_on_cancel=True)
-        if stamp and project.whole:  # what could not be read may only have been short of a descriptor
+        if stamp and project.whole:  # what could not be read may be readable next time
             self._kept[root] = stamp, project
             if len(self._kept) > MAX_KEPT:
                 del self._kept[next(iter(self._kept))]
@@ -34,7 +34,8 @@ class Projects:
 
     def _load(self, root: str) -> tuple[Stamp | None, Project]:
         folder = self.folder(root)
-        return take_stamp(folder), read_project(folder)
+        stamp = take_stamp(folder)  # first, so that an edit during the read breaks it
+        return stamp, read_project(folder)
 
 
 def resolve_root(path: str, must_exist: bool = True) -> str:
