@@ -31,8 +31,8 @@ def load(tmp_path, monkeypatch):
 
 
 def test_every_key_has_a_field_and_a_description():
-    fields = {f"WISP_{field.name.upper()}" for field in dataclasses.fields(config.Config)} - {"WISP_FILE"}
-    assert fields == {*map(config.variable, config.KEYS)}
+    fields = {f"WISP_{field.name.upper()}" for field in dataclasses.fields(config.Config)}
+    assert fields - {"WISP_FILE", "WISP_WISP_HOME"} == {*map(config.variable, config.KEYS)} - {"WISP_HOME"}
     assert all(rule["description"] for rule in config.KEYS.values())
 
 

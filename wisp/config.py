@@ -134,7 +134,7 @@ def is_loopback(host: str) -> bool:
 
 
 def variable(key: str) -> str:
-    return "WISP_" + _snake(key).upper()
+    return "WISP_" + _snake(key).upper().removeprefix("WISP_")
 
 
 def _snake(key: str) -> str:

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 from tests.support.proxy import call, error
@@ -42,6 +43,12 @@ def test_a_bad_config_and_no_runtime_are_both_told(user):
 def test_a_runtime_set_up_by_variables_alone_has_no_config_fault(start):
     wisp = start(agentToken=None, env={"WISP_AGENT_TOKEN": TOKEN})
     assert doctor(wisp, env={"WISP_AGENT_TOKEN": ""})[0] == 0
+
+
+def test_only_a_variable_that_is_ignored_is_said_to_be(wisp):
+    real = {"WISP_HOME": wisp.home, "WISP_TOKEN": TOKEN, "WISP_API_KEY": "key", "WISP_LOG_LEVEL": "info"}
+    warning = doctor(wisp, env=real | {"WISP_WISP_HOME": "elsewhere"})[1]["config", "warn"]
+    assert re.findall(r"(\w+) is not a setting", warning) == ["WISP_WISP_HOME"]
 
 
 def test_doubts_are_warnings_and_no_fault(start):
