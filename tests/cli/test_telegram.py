@@ -24,9 +24,11 @@ real = sessions.StringSession
 sessions.StringSession = lambda saved: real(os.environ["TELEGRAM_SESSION"])
 """
 SIGN_IN = f"""{REDIRECT}
+import signal
 from wisp.cli.telegram import sign_in
 from wisp.failures import WispError
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
 if "NO_EXTRA" in os.environ:
     sys.modules["telethon"] = None
 try:
