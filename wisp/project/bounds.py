@@ -12,6 +12,11 @@ SKILL_FOLDERS = (".settings/skills", ".agents/skills", ".claude/skills")
 SKILL_FILE = "SKILL.md"
 
 
+def skill_places(root: str, skill_paths: Sequence[str]) -> list[str]:
+    """The folders that may hold skills, in the order in which they are searched."""
+    return [os.path.join(root, place) for place in (*SKILL_FOLDERS, *skill_paths)]
+
+
 def within(path: str, folder: str) -> bool:
     return os.path.join(path, "").startswith(os.path.join(folder, ""))
 
@@ -69,7 +74,7 @@ class Hidden:
 
 def steering_places(root: str, skill_paths: Sequence[str]) -> list[str]:
     """Where instructions and skills are read from, whether or not they exist. Any may be a link."""
-    folders = [os.path.join(root, folder) for folder in [*SKILL_FOLDERS, *skill_paths]]
+    folders = skill_places(root, skill_paths)
     skills = [entry.path for folder in folders for entry in _scan(folder)]
     files = [os.path.join(root, name) for name in INSTRUCTION_FILES]
     inside = [*skills, *(os.path.join(skill, SKILL_FILE) for skill in skills)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from wisp.failures import invalid
 from wisp.jsontext import mend
 from wisp.project import frontmatter
-from wisp.project.bounds import SKILL_FILE, SKILL_FOLDERS, within
+from wisp.project.bounds import SKILL_FILE, skill_places, within
 from wisp.project.folder import Folder, FolderError, Kind
 
 MAX_SKILL_BYTES = 256 * 2**10
@@ -43,7 +43,7 @@ def find_skills(folder: Folder) -> tuple[list[Skill], list[BrokenSkill]]:
     skills: dict[str, Skill] = {}
     broken = []
     folder = folder.surveyed()
-    places = (os.path.join(folder.root, place) for place in (*SKILL_FOLDERS, *folder.skill_paths))
+    places = skill_places(folder.root, folder.skill_paths)
     for place in filter(folder.has, dict.fromkeys(places)):
         for found in _search(folder, place):
             if isinstance(found, Skill):

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from wisp.project.bounds import INSTRUCTION_FILES, SKILL_FILE, SKILL_FOLDERS
+from wisp.project.bounds import INSTRUCTION_FILES, SKILL_FILE, skill_places
 from wisp.project.folder import Folder
 
 MAX_PATHS = 128  # they are looked at on the event loop
@@ -38,7 +38,7 @@ class Stamp(NamedTuple):
 def take_stamp(folder: Folder) -> Stamp | None:
     """Blocks. None if the Project is too large, or a change to it might not show."""
     settled = (time.time() - SETTLE_SECONDS) * 1e9
-    places = [os.path.join(folder.root, place) for place in (*SKILL_FOLDERS, *folder.skill_paths)]
+    places = skill_places(folder.root, folder.skill_paths)
     paths = [*(os.path.join(folder.root, name) for name in INSTRUCTION_FILES), *places]
     try:
         for place in filter(_exists, places):
