@@ -3,6 +3,8 @@
 import re
 import signal
 
+import pytest
+
 from tests.support.runtime import CHECKOUT, eventually
 
 MAX_FILES = 35
@@ -32,22 +34,40 @@ PROVIDER_FIELDS = re.compile(
 )
 
 
-def test_a_keyed_run_without_tools_enters_few_files(prepare, tmp_path):
+@pytest.fixture
+def profiled(prepare, tmp_path):
+    """A Runtime, and a function that gives the files it has entered since the last call."""
+
     def entered():
         wisp.process.send_signal(signal.SIGUSR1)
         files = eventually(report.exists) and report.read_text().splitlines()
         report.unlink()
-        return sorted(file for file in files if file.startswith(f"{CHECKOUT}/wisp/"))
+        return sorted(files)
 
     (tmp_path / "sitecustomize.py").write_text(PROFILER)
     report = tmp_path / "entered"
     wisp = prepare(env={"PYTHONPATH": f"{CHECKOUT}:{tmp_path}", "ENTERED": report}).start()
+    return wisp, entered
+
+
+def test_a_keyed_run_without_tools_enters_few_files(profiled):
+    wisp, entered = profiled
     wisp.run()
     session = wisp.session()
     entered()
     assert wisp.run("hello", session, idempotencyKey="k")["status"] == "completed"
-    files = entered()
+    files = [file for file in entered() if file.startswith(f"{CHECKOUT}/wisp/")]
     assert f"{CHECKOUT}/wisp/runs/turn.py" in files and len(files) <= MAX_FILES, "\n".join(files)
+
+
+def test_jsonschema_is_not_loaded_until_a_request_is_wrong(profiled):
+    wisp, entered = profiled
+    assert (
+        wisp.run("hello", idempotencyKey="k", confirmationMode="policy", wait=True)["status"] == "completed"
+    )
+    assert not [file for file in entered() if "/jsonschema/" in file]
+    assert wisp.post("/v1/sessions", {"projectRoot": 7}).status == 400
+    assert [file for file in entered() if "/jsonschema/" in file]
 
 
 def test_nothing_above_the_channel_spells_a_providers_field():

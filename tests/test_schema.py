@@ -7,13 +7,30 @@ from jsonschema import Draft202012Validator
 from wisp.schema import Checker
 
 RULES = {
-    "type": ["string", "object", "integer", ["string", "null"], ["array", "null"]],
+    "type": [
+        "string",
+        "object",
+        "integer",
+        "number",
+        "boolean",
+        "array",
+        ["string", "null"],
+        ["array", "null"],
+    ],
     "minLength": [1, 2],
     "maxLength": [0, 2],
-    "enum": [["a"]],
-    "maxItems": [0],
+    "pattern": ["^a", "c"],
+    "enum": [["a"], [1, None]],
+    "const": ["a"],
+    "minimum": [1, 2],
+    "maximum": [0, 1],
+    "minItems": [1],
+    "maxItems": [0, 1],
+    "items": [{"type": "integer"}, {"maxLength": 0}],
+    "anyOf": [[{"type": "null"}, {"minLength": 2}], [{"type": "object"}, {"type": "integer"}]],
     "required": [["a"]],
-    "additionalProperties": [False],
+    "additionalProperties": [False, {"type": "string"}],
+    "maxProperties": [1],
 }
 
 
@@ -27,10 +44,10 @@ def test_on_random_schemas_and_values():
     def value(depth):
         if depth and rng.random() < 0.6:
             return {name: value(depth - 1) for name in rng.sample("aabbc", rng.randrange(3))}
-        return rng.choice(["", "a", "abc", 1, None, [1]])
+        return rng.choice(["", "a", "abc", 0, 1, 2, 1.0, 1.5, True, None, [], [1], ["a", 1], {}])
 
     rng, verdicts = random.Random(1), []
-    for _ in range(500):
+    for _ in range(2000):
         checker = Checker(schema(2), "it")
         for given in (value(2) for _ in range(10)):
             verdicts.append(Draft202012Validator(checker.schema).is_valid(given))

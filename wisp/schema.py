@@ -1,18 +1,22 @@
-"""Loading the JSON Schemas in schemas/, and turning their validation errors into plain sentences."""
+"""Loading the JSON Schemas in schemas/, and turning their validation errors into plain sentences.
 
-import difflib
+jsonschema takes a quarter of the Runtime's start to import, and builds a validator for each field that it
+checks. So a value that is plainly valid is let through without it. Only jsonschema ever refuses one.
+"""
+
 import json
 import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
-
-from jsonschema import Draft202012Validator, ValidationError, validators
-from jsonschema.protocols import Validator
+from typing import TYPE_CHECKING, Any
 
 from wisp import PACKAGE_DIR
 from wisp.jsontext import Json
+
+if TYPE_CHECKING:
+    from jsonschema import ValidationError
+    from jsonschema.protocols import Validator
 
 _TYPES = {
     "array": "an array",
@@ -32,8 +36,19 @@ _BOUNDS = {
     "maxProperties": "must have at most {} entries",
     "pattern": "must match {}",
 }
-_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
-_PLAIN_STRING = {"type", "minLength", "maxLength", "description", "items", "maxItems"}
+_TYPE_NAMES = {
+    str: "string",
+    dict: "object",
+    list: "array",
+    int: "integer",
+    bool: "boolean",
+    type(None): "null",
+}
+_PLAIN_KEYWORDS = {
+    *("$schema", "title", "description", "default", "x-fault"),  # these say nothing of a value
+    *("type", "anyOf", "enum", "minimum", "maximum", "minLength", "maxLength", "pattern"),
+    *("items", "minItems", "maxItems", "properties", "additionalProperties", "required"),
+}
 _FIELD_NAME = re.compile(r"[\w$.-]{1,64}", re.ASCII)
 
 
@@ -47,54 +62,62 @@ def load(name: str) -> Json:
     return document
 
 
-def _check_pattern(_: Validator, pattern: str, value: object, __: Json) -> Iterator[ValidationError]:
+def _is_plainly_valid(schema: Json | bool, value: Any) -> bool:
+    """False means only that jsonschema has to be asked."""
+    if isinstance(schema, bool):
+        return schema
+    kind, rule = _TYPE_NAMES.get(type(value)), schema.get
+    if not (kind and kind in rule("type", kind) and schema.keys() <= _PLAIN_KEYWORDS):
+        return False
+    if "anyOf" in schema and not any(_is_plainly_valid(branch, value) for branch in schema["anyOf"]):
+        return False
+    if "enum" in schema and not (kind == "string" and value in schema["enum"]):
+        return False
+    if kind == "string":
+        fits: bool = rule("minLength", 0) <= len(value) <= rule("maxLength", len(value))
+        return fits and ("pattern" not in schema or _matches(schema["pattern"], value))
+    if kind == "object":
+        fields, other = rule("properties", {}), rule("additionalProperties", True)
+        return value.keys() >= set(rule("required", ())) and all(
+            _is_plainly_valid(fields.get(name, other), item) for name, item in value.items()
+        )
+    if kind == "array":
+        fits = rule("minItems", 0) <= len(value) <= rule("maxItems", len(value))
+        return fits and all(_is_plainly_valid(rule("items", True), item) for item in value)
+    return kind != "integer" or rule("minimum", value) <= value <= rule("maximum", value)
+
+
+def _matches(pattern: str, text: str) -> bool:
     # Python's `$` also matches before a final newline, and JSON Schema's does not.
-    pattern = pattern[:-1] + r"\Z" if pattern.endswith("$") else pattern
-    if isinstance(value, str) and not re.search(pattern, value):
-        yield ValidationError("does not match")
-
-
-_Validator = validators.extend(Draft202012Validator, {"pattern": _check_pattern})  # type: ignore[no-untyped-call]
+    return bool(re.search(pattern[:-1] + r"\Z" if pattern.endswith("$") else pattern, text))
 
 
 class Checker:
-    """A schema whose validator is built once, on first use. Errors call the whole value `root_name`."""
+    """A schema whose validator is built once, when first needed. Errors call the whole value `root_name`."""
 
     def __init__(self, schema: Json, root_name: str) -> None:
         self.schema = schema
         self._root_name = root_name
 
-    @cached_property
-    def _validator(self) -> Validator:
-        built: Validator = _Validator(self.schema)
-        return built
-
     def first_error(self, value: Any) -> str | None:
         """A sentence that names the first field at fault, never its value; None if there is none."""
-        error = None if self._is_plainly_valid(value) else next(self._validator.iter_errors(value), None)
-        return None if error is None else self._describe(error)
+        if _is_plainly_valid(self.schema, value):
+            return None
+        return next(map(self._describe, self._validator.iter_errors(value)), None)
 
     @cached_property
-    def _fields(self) -> "dict[str, Checker]":
-        """A checker for each field, if the schema says nothing else about an object."""
-        is_plain = self.schema.keys() <= _PLAIN_OBJECT and "object" in self.schema.get("type", "")
-        fields = self.schema.get("properties", {}) if is_plain else {}
-        return {name: Checker(schema, name) for name, schema in fields.items()}
+    def _validator(self) -> "Validator":
+        from jsonschema import Draft202012Validator, ValidationError, validators
 
-    def _is_plainly_valid(self, value: Any) -> bool:
-        """A shortcut for objects and strings, since jsonschema builds a validator for each field."""
-        schema, fields = self.schema, self._fields
-        if type(value) is str and schema.keys() <= _PLAIN_STRING and "string" in schema.get("type", "string"):
-            return bool(schema.get("minLength", 0) <= len(value) <= schema.get("maxLength", len(value)))
-        if not (fields and isinstance(value, dict)):
-            return False
-        return all(name in value for name in schema.get("required", ())) and all(
-            name in fields
-            and (fields[name]._is_plainly_valid(item) or fields[name]._validator.is_valid(item))
-            for name, item in value.items()
-        )
+        def check_pattern(_: object, pattern: str, value: object, __: Json) -> Iterator[ValidationError]:
+            if isinstance(value, str) and not _matches(pattern, value):
+                yield ValidationError("does not match")
 
-    def _describe(self, error: ValidationError) -> str:
+        extended = validators.extend(Draft202012Validator, {"pattern": check_pattern})  # type: ignore[no-untyped-call]
+        built: Validator = extended(self.schema)
+        return built
+
+    def _describe(self, error: "ValidationError") -> str:
         path, expected = list(error.absolute_path), error.validator_value
         schema: Any = error.schema
         instance: Any = error.instance
@@ -103,9 +126,11 @@ class Checker:
             case "required", list(names):
                 return f"{_field_path([*path, next(n for n in names if n not in instance)])} is required"
             case "additionalProperties", _:
+                from difflib import get_close_matches
+
                 known = schema.get("properties", {})
                 extra = next(key for key in instance if key not in known)
-                matches = difflib.get_close_matches(extra[:64], known, 1, 0.5)
+                matches = get_close_matches(extra[:64], known, 1, 0.5)
                 hint = f"; did you mean {matches[0]}?" if matches else ""
                 return f"{_field_path([*path, extra])} is not known{hint}"
             case "type", str() | list() as types:
@@ -123,7 +148,7 @@ class Checker:
         return f"{name} " + _BOUNDS.get(str(error.validator), "is not valid").format(expected)
 
 
-def _best_branch_error(error: ValidationError) -> ValidationError | None:
+def _best_branch_error(error: "ValidationError") -> "ValidationError | None":
     """The first error in the `oneOf` or `anyOf` branch that fits the value's JSON type and `type` field."""
     errors = error.context or []
     ruled_out = {
