@@ -35,7 +35,7 @@ from wisp.tasks import STEADY_SECONDS, backoff
 STALL_SECONDS = 60
 LOAD_SECONDS = 600
 
-_LIBRARIES = ("xllamacpp", "huggingface_hub", "gguf")
+_LIBRARIES = ("xllamacpp", "huggingface_hub", "gguf", "platformdirs")
 # A child inherits the variables whose names start with one of these, in any case.
 _SYSTEM = ("HOME", "PATH", "LANG", "LC_", "TMPDIR", "PYTHON", "LD_LIBRARY_PATH", "DYLD_")
 _COMPUTE = ("GGML_", "OMP_", "CUDA_", "HIP_", "ROCR_", "HSA_", "VK_")
