@@ -4,8 +4,8 @@ Reads are indexed and run on the event loop, on a connection of their own, so th
 committed. A read that is not indexed goes through `scan`, in a thread.
 
 A sync is too slow for the event loop, so one thread makes every write. Tables describe their writes as
-`Change`s, and a caller passes several at once to commit them together. Writes that arrive while the thread
-is syncing wait in a queue and then share one transaction (a group commit), in the order of their arrival.
+`Change`s, and a caller passes several at once to commit them together. Writes that arrive in one pass of the
+event loop, or while the thread is syncing, share one transaction (a group commit), in the order of arrival.
 
 A write that fails is normally dropped, and its caller told. The record of something that has already
 happened, such as a tool's result, must not be dropped. `write_with_retry` keeps it at the head of the queue
@@ -312,8 +312,14 @@ class _Writer:
     def _flush(self) -> None:
         self._flush_wanted = self._committing
         if self._queue and not self._committing:
-            batch, self._queue, self._committing = self._queue, [], True
-            self._batches.put(batch)
+            self._committing = True
+            self._loop.call_soon(
+                self._start_commit
+            )  # after the other tasks that are ready, which may write too
+
+    def _start_commit(self) -> None:
+        batch, self._queue, self._flush_wanted = self._queue, [], False
+        self._batches.put(batch)
 
     def _finish(self, batch: list[Write], errors: list[Exception | None], wal_in_use: bool) -> None:
         """Back on the event loop: wake the batch's callers, and queue what is to be tried again."""
@@ -359,7 +365,8 @@ class _Writer:
 
     def _commit(self, batch: list[Write]) -> list[Exception | None]:
         """Each write's error, or None. If the batch fails, they go one by one, so a bad one fails alone."""
-        error = self._transact(batch)
+        if not (error := self._transact(batch)):
+            return [None] * len(batch)
         if _may_be_full(error) and self._truncate_wal():
             error = self._transact(batch)
         if _may_be_full(error) and _may_use_reserve(batch):
