@@ -66,7 +66,7 @@ def test_jsonschema_is_not_loaded_until_a_request_is_wrong(profiled):
         wisp.run("hello", idempotencyKey="k", confirmationMode="policy", wait=True)["status"] == "completed"
     )
     assert not [file for file in entered() if "/jsonschema/" in file]
-    assert wisp.post("/v1/sessions", {"projectRoot": 7}).status == 400
+    assert wisp.request("POST", "/v1/sessions", {"projectRoot": 7}).status == 400
     assert [file for file in entered() if "/jsonschema/" in file]
 
 
