@@ -23,9 +23,7 @@ def by_wisp(wire, rng):
     while wire and not chunks.ended:
         size = rng.choice([1, 2, 7, 500])
         chunks.unread, wire = chunks.unread + wire[:size], wire[size:]
-        pieces = chunks.take()
-        assert all(pieces)
-        body += b"".join(pieces)
+        body += chunks.take()
     return body, chunks.ended
 
 

@@ -43,24 +43,13 @@ def test_events_survive_any_line_end_any_comment_and_any_cuts(seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_where_noise_is_cut_makes_no_difference(seed):
     chance = random.Random(seed)
-    words = [
-        b"data",
-        b"id",
-        b"event",
-        b"retry",
-        b":",
-        b" ",
-        b"\r",
-        b"\n",
-        b"\n",
-        b"7",
-        b"\0",
-        b"\xff",
-        b"\xc3",
-    ]
+    odd = b"data,id,event,retry,:, ,\r,\n,\n,7,\0,\xff,\xc3,id: 7\n,event: \n".split(b",")
+    usual = [b"data: a\n\n", b"data: \xc3\n\n", b"data: \n\n", b"event: b\n"]
     for _ in range(300):
-        noise = b"".join(chance.choices(words, k=60))
-        assert parse(*cut(noise, chance)) == parse(noise)
+        words = odd + usual * chance.choice([0, 3, 30])
+        noise = b"".join(chance.choices(words, k=chance.choice([8, 60])))
+        byte_by_byte = parse(*(noise[at : at + 1] for at in range(len(noise))))
+        assert parse(*cut(noise, chance)) == parse(noise) == byte_by_byte
 
 
 def test_an_event_that_is_cut_off_is_not_given_and_its_id_not_kept():
@@ -70,7 +59,13 @@ def test_an_event_that_is_cut_off_is_not_given_and_its_id_not_kept():
 
 
 @pytest.mark.parametrize(
-    "pieces", [[b"data: " + b"x" * 200], [b"data: x\n"] * 50, [b"data: " + b"x" * 200 + b"\n\n"]]
+    "pieces",
+    [
+        [b"data: " + b"x" * 200],
+        [b"data: x\n"] * 50,
+        [b"data: " + b"x" * 200 + b"\n\n"],
+        [b"data: x\n\ndata: " + b"x" * 200 + b"\n\n"],
+    ],
 )
 def test_an_event_over_the_limit_is_refused_however_it_arrives(pieces):
     with pytest.raises(ValueError, match="too large"):

@@ -65,27 +65,22 @@ class Chunks:
         self.ended = False
         self._left = 0  # bytes of the present chunk
 
-    def take(self) -> list[bytes]:
-        """The pieces of the body that `unread` holds. Raises TransportError."""
-        data, at, size = self.unread, 0, self._left
-        pieces = []
-        while True:
-            if size and at < len(data):
-                pieces.append(data[at : at + size])
-            at += size
-            if not (found := _NEXT_CHUNK.match(data, at)):
-                break
-            at = found.end()
-            if not found[1]:
-                self.ended = True
-                break
-            size = int(found[1], 16)
+    def take(self) -> bytes:
+        """As much of the body as `unread` holds. Raises TransportError."""
+        data, at = self.unread, self._left
+        pieces = [data[:at]]
+        while (found := _NEXT_CHUNK.match(data, at)) and (size := found[1]):
+            start = found.end()
+            at = start + int(size, 16)
+            pieces.append(data[start:at])
+        if found:
+            at, self.ended = found.end(), True
         self.unread, self._left = data[at:], max(at - len(data), 0)
         if not self.ended and (
             len(self.unread) > MAX_HEAD_BYTES or not _START_OF_NEXT_CHUNK.fullmatch(self.unread)
         ):
             raise TransportError("the answer is not HTTP", sent=True)
-        return pieces
+        return b"".join(pieces)
 
 
 class Connection:
@@ -143,7 +138,7 @@ class Connection:
             elif not isinstance(event, h11.InformationalResponse):
                 raise TransportError("the connection closed early", sent=True)
             event = self.next_event()
-        fields = dict(event.headers)
+        fields = {name.lower(): value for name, value in event.headers.raw_items()}
         if b"transfer-encoding" in fields and event.status_code not in (204, 304):  # h11 takes only `chunked`
             self.chunks = Chunks(self.http.trailing_data[0])
             self._keep_alive = (
@@ -200,15 +195,17 @@ class Response:
 
     async def receive(self) -> bytes:
         """As much of the body as has arrived, waiting for some; b"" at its end."""
-        parts = [self._ahead] if self._ahead else []
-        self._ahead = b""
+        if self._ahead:
+            ahead, self._ahead = self._ahead, b""
+            return ahead
         while (chunks := self._connection.chunks) and not self._ended:
-            parts, self._ended = parts + chunks.take(), chunks.ended
-            if parts or self._ended:
-                return b"".join(parts)
+            body, self._ended = chunks.take(), chunks.ended
+            if body or self._ended:
+                return body
             if not (data := await self._connection.read()):
                 raise TransportError("the connection closed early", sent=True)
             chunks.unread += data
+        parts = []
         while not self._ended:
             event = self._connection.next_event()
             if isinstance(event, h11.Data):
