@@ -1,6 +1,7 @@
 """Saves working out the same thing again for every message of a conversation that only grows."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from wisp.records import Message
@@ -8,25 +9,45 @@ from wisp.records import Message
 T = TypeVar("T")
 
 MAX_CHARS = 2**19  # of the messages that one cache holds
+_MIN_MESSAGES = 3  # so that a Session of one turn pays nothing
 _MESSAGE_CHARS = 200  # what a message takes in memory, apart from its text
+
+
+@dataclass(slots=True)
+class _Prefix:
+    args: Sequence[object]
+    state: Sequence[object]
+    messages: Sequence[Message] = ()
+    results: Sequence[Any] = ()
+    chars: int = 0
 
 
 class PrefixCache:
     """It cannot go stale, because it compares what it is given with what it was given before."""
 
     def __init__(self) -> None:
-        self._last: dict[object, tuple[object, list[Message], list[Any], int]] = {}  # by function
+        self._last: dict[object, _Prefix] = {}  # by function
 
-    def map(self, function: Callable[..., T], messages: Sequence[Message], *args: object) -> list[T]:
-        """`[function(message, *args) for message in messages]`, for a function without side effects."""
-        old_args, old, results, chars = self._last.pop(function, (args, [], [], 0))
-        if old_args != args or messages[: len(old)] != old:  # quick, since most are the very same objects
-            old, results, chars = [], [], 0
-        new = messages[len(old) :]
-        results += [function(message, *args) for message in new]
-        if (chars := chars + memory_size(new)) <= MAX_CHARS:
-            self._last[function] = args, [*messages], results, chars
-        return results.copy()
+    def map(
+        self,
+        function: Callable[..., T],
+        messages: Sequence[Message],
+        *args: object,
+        state: Callable[[], object] | None = None,
+    ) -> list[T]:
+        """`[function(message, *args) for message in messages]`, for a function without side effects.
+
+        One that has to remember earlier messages gets a last argument for that, which `state` makes.
+        """
+        old = self._last.pop(function, None)
+        # The comparison is quick, since most messages are the very same objects.
+        if not old or old.args != args or messages[: len(old.messages)] != old.messages:
+            old = _Prefix(args, [state()] if state else ())
+        new, given = messages[len(old.messages) :], (*args, *old.state)
+        results = [*old.results, *[function(message, *given) for message in new]]
+        if len(messages) >= _MIN_MESSAGES and (chars := old.chars + memory_size(new)) <= MAX_CHARS:
+            self._last[function] = _Prefix(args, old.state, [*messages], results.copy(), chars)
+        return results
 
 
 def memory_size(messages: Sequence[Message]) -> int:

@@ -10,8 +10,9 @@ import pytest
 from tests.support.proxy import DIALECTS, objection, on_every_api
 from wisp.prefix_cache import PrefixCache
 from wisp.proxy import wire
-from wisp.records import Finish, Message, Model, ModelRequest, Reply, Role, Run, ToolCall, Usage
+from wisp.records import Compaction, Finish, Message, Model, ModelRequest, Reply, Role, Run, ToolCall, Usage
 from wisp.runs.compaction import Compactor
+from wisp.runs.context import Context, visible
 from wisp.runs.lifecycle import Outcome
 from wisp.store import Store, history
 
@@ -76,3 +77,17 @@ async def test_every_request_is_well_formed_and_a_later_run_sees_what_compaction
                 later = await send(api, store, run, 10**6)
                 assert [m for m in later if m["role"] != "tool"] == [m for m in sent if m["role"] != "tool"]
     assert summarised
+
+
+@on_every_api
+@pytest.mark.parametrize("seed", range(5))
+def test_a_growing_conversation_is_sent_the_same_with_its_cache_as_without(api, seed):
+    def body(cache):
+        context = Context("system", "model", Compaction(), visible(stored, cache), cache)
+        request = ModelRequest("model", "system", context.render(), [], {})
+        return context.tokens, wire.load(api).render(request, cache, set()).body
+
+    rng, stored, kept = random.Random(seed), [], PrefixCache()
+    for number in range(20):
+        turn(rng, stored, number, live=False)
+        assert body(kept) == body(PrefixCache())

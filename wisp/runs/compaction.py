@@ -62,7 +62,8 @@ class Compactor:
         self._saved, stored = store.history.load(self._session_id)
         self._loaded_to = stored[-1].position
         cache = store.history.prefix_cache(self._session_id)
-        self._context = context = Context(system, model.id, self._saved, visible(stored), cache, config.zone)
+        context = Context(system, model.id, self._saved, visible(stored, cache), cache, config.zone)
+        self._context = context
         context.limit_attachments()
         self._was_refused = False
         self._save_compaction = True  # False after a summary has failed for now, so that a later Run retries

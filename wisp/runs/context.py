@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
 from functools import lru_cache
+from itertools import chain, compress, count
+from operator import attrgetter
 
 from wisp.jsontext import dumps
 from wisp.prefix_cache import PrefixCache
@@ -118,7 +120,7 @@ class Context:
     @property
     def opening(self) -> int:
         """The index of the message that opened the live turn."""
-        return next(i for i in reversed(range(len(self.messages))) if self.messages[i].role in TURN_OPENERS)
+        return _opening(self.messages)
 
     @property
     def latest_step(self) -> int:
@@ -162,7 +164,8 @@ class Context:
 
     def limit_attachments(self) -> None:
         """A large image counts few tokens, so the window alone would let them pile up without bound."""
-        earlier = [i for i in self._with_attachments() if i < self.latest_step]
+        if not (earlier := [i for i in self._with_attachments() if i < self.latest_step]):
+            return
         parts = [part for index in earlier for part in self.messages[index].parts]
         if sum([len(p if isinstance(p, str) else p.url) for p in parts]) > MAX_EARLIER_ATTACHMENT_CHARS:
             for index in earlier:
@@ -179,7 +182,7 @@ class Context:
         return bool(found)
 
     def _with_attachments(self) -> list[int]:
-        return [i for i, message in enumerate(self.messages) if message.parts and i != self.opening]
+        return [i for i in compress(count(), map(attrgetter("parts"), self.messages)) if i != self.opening]
 
     def drop_abandoned_results(self) -> bool:
         """Withhold the results of abandoned turns, which may be why they failed. False if there are none."""
@@ -242,24 +245,32 @@ def _stamp(minute: int, zone: tzinfo | None) -> str:
     return f'<wisp:sent at="{local:%a} {local.isoformat(timespec="minutes").replace("+00:00", "Z")}"/>'
 
 
-def visible(stored: Sequence[Message]) -> list[Message]:
-    """The messages to send, given those stored. The last turn is the live one.
+def visible(stored: Sequence[Message], cache: PrefixCache) -> list[Message]:
+    """The messages to send, given those stored. The last turn is the live one."""
+    earlier = cache.map(_turn_before, stored, state=list)
+    return [*chain.from_iterable(earlier), *_with_every_result(stored[_opening(stored) :])]
 
-    An earlier turn that never finished is left out, unless it ran tools: the model must know what was done.
+
+def _opening(messages: Sequence[Message]) -> int:
+    return next(i for i in reversed(range(len(messages))) if messages[i].role in TURN_OPENERS)
+
+
+def _turn_before(message: Message, turn: list[Message]) -> Sequence[Message]:
+    """Collects messages in `turn`, and gives what is sent of it once the next one opens.
+
+    A turn that never finished is left out, unless it ran tools: the model must know what was done.
     """
-    seen: list[Message] = []
-    starts = [index for index, message in enumerate(stored) if message.role in TURN_OPENERS]
-    for start, end in zip(starts, [*starts[1:], len(stored)], strict=True):
-        turn, last = stored[start:end], stored[end - 1]
-        finished = last.role == _ASSISTANT and not last.calls
-        if finished and len(turn) == 2:
-            seen += turn
-        elif finished or end == len(stored):
-            seen += _with_every_result(turn)
-        elif any(message.role == _TOOL for message in turn):
-            seen += _with_every_result(turn)
-            seen.append(Message(last.position, _ASSISTANT, _ABANDONED, last.created_at))
-    return seen
+    if message.role not in TURN_OPENERS:
+        turn.append(message)
+        return ()
+    closed, turn[:] = turn.copy(), [message]
+    if not closed or closed[0].role not in TURN_OPENERS:
+        return ()
+    if (last := closed[-1]).role == _ASSISTANT and not last.calls:
+        return closed if len(closed) == 2 else [*_with_every_result(closed)]
+    if any(each.role == _TOOL for each in closed):
+        return [*_with_every_result(closed), Message(last.position, _ASSISTANT, _ABANDONED, last.created_at)]
+    return ()
 
 
 def _with_every_result(turn: Sequence[Message]) -> Iterator[Message]:

@@ -67,7 +67,7 @@ class Fallback:
             return False
         # Read afresh, since a summary may have replaced some of them, and may hold what is refused.
         self.first_position, context.compaction = starts[0], Compaction()
-        context.messages = visible(stored.after(self._run.session_id, self.first_position - 1))
+        context.messages = visible(stored.after(self._run.session_id, self.first_position - 1), context.cache)
         context.limit_attachments()
         return True
 

@@ -80,6 +80,7 @@ class Journal:
         self.settled: Sequence[Confirmation] = ()  # for the step at which the Run was parked
         self._store = store
         self._content = content  # until it is on disk
+        self._is_new_session = is_new_session
         self._deferred = [sessions.add(session)] if is_new_session else []  # for the next commit
         self._deferred_calls: Sequence[ToolCall] = ()  # of a reply that is among them
         self._accepted = asyncio.Event()
@@ -112,7 +113,7 @@ class Journal:
         if run.sender or self.options:
             self.budget = Budget(run, self.options.get("limits", {}), store.tokens)
         await store.db.flush()
-        last = store.history.last(run.session_id)
+        last = None if self._is_new_session else store.history.last(run.session_id)
         self.next_position = last.position + 1 if last else 0
         if self.settled:  # the last decision has moved it already
             self.events.emit("run.resumed", {"runId": run.id, "sessionId": run.session_id})

@@ -86,7 +86,7 @@ def encode_tools(tools: Sequence[ToolSpec], render: Callable[[ToolSpec], Json]) 
     return [known.get(tool) or known.setdefault(tool, dumps(render(tool))) for tool in tools]
 
 
-def portable(request: ModelRequest, api: str, workarounds: Set[str]) -> list[Message]:
+def portable(request: ModelRequest, api: str, cache: PrefixCache, workarounds: Set[str]) -> list[Message]:
     """The request's messages, without what another model left in them that this one would refuse.
 
     That is the other model's native items, and call ids that are too long, odd, or used twice. An id's
@@ -94,21 +94,29 @@ def portable(request: ModelRequest, api: str, workarounds: Set[str]) -> list[Mes
     """
     pattern = _SHORT_ID if Workaround.SHORT_IDS in workarounds else _PORTABLE_ID
     no_reasoning = Workaround.NO_REASONING in workarounds or Workaround.NO_OLD_REASONING in workarounds
-    messages, used = list(request.messages), set[str]()
-    sent_as: dict[str, str] = {}
-    for index, message in [(i, m) for i, m in enumerate(messages) if m.calls or m.call_id or m.native]:
-        if message.native and (no_reasoning or message.native[:2] != (api, request.model)):
-            message = message._replace(native=None)
-        for call in message.calls:
-            keep = call.id not in used and pattern.fullmatch(call.id)
-            sent_as[call.id] = call.id if keep else _short_id(f"{message.position} {call.id}")
-            used.add(sent_as[call.id])
-        if any(sent_as[call.id] != call.id for call in message.calls):
-            message = message._replace(calls=[call._replace(id=sent_as[call.id]) for call in message.calls])
-        if message.call_id and sent_as[message.call_id] != message.call_id:
-            message = message._replace(call_id=sent_as[message.call_id])
-        messages[index] = message
-    return messages
+    maker = None if no_reasoning else (api, request.model)
+    return cache.map(_portable, request.messages, maker, pattern, state=lambda: _CallIds({}, set()))
+
+
+class _CallIds(NamedTuple):
+    sent_as: dict[str, str]
+    used: set[str]
+
+
+def _portable(message: Message, maker: object, pattern: re.Pattern[str], ids: _CallIds) -> Message:
+    """Native items stay only if they come from `maker`, an API and a model."""
+    sent_as, used = ids
+    if message.native and message.native[:2] != maker:
+        message = message._replace(native=None)
+    for call in message.calls:
+        keep = call.id not in used and pattern.fullmatch(call.id)
+        sent_as[call.id] = call.id if keep else _short_id(f"{message.position} {call.id}")
+        used.add(sent_as[call.id])
+    if message.calls and any(sent_as[call.id] != call.id for call in message.calls):
+        return message._replace(calls=[call._replace(id=sent_as[call.id]) for call in message.calls])
+    if message.call_id and sent_as[message.call_id] != message.call_id:
+        return message._replace(call_id=sent_as[message.call_id])
+    return message
 
 
 def _short_id(seed: str) -> str:

@@ -6,6 +6,7 @@ A reply's native items are its reasoning fields, as one object, and then each to
 from collections.abc import Iterator, Sequence, Set
 from io import StringIO
 from itertools import zip_longest
+from operator import attrgetter
 from typing import Any
 
 from wisp import jsontext
@@ -38,8 +39,8 @@ def output_limit(params: Json, window: int, most: int | None) -> int | None:
 
 
 def render(request: ModelRequest, cache: PrefixCache, workarounds: Set[str]) -> Rendered:
-    messages, tools = portable(request, NAME, workarounds), encode_tools(request.tools, _tool)
-    if [message for message in messages if message.parts and message.call_id]:
+    messages, tools = portable(request, NAME, cache, workarounds), encode_tools(request.tools, _tool)
+    if any(map(attrgetter("parts"), messages)):
         messages = list(_with_attachments_apart(messages, Workaround.REPLY_AFTER_RESULTS in workarounds))
     if workarounds:
         messages = [_with_stand_ins(message, workarounds) for message in messages]

@@ -45,7 +45,7 @@ def output_limit(params: Json, window: int, most: int | None) -> int:
 
 
 def render(request: ModelRequest, cache: PrefixCache, workarounds: Set[str]) -> Rendered:
-    messages, tools = portable(request, NAME, workarounds), encode_tools(request.tools, _tool)
+    messages, tools = portable(request, NAME, cache, workarounds), encode_tools(request.tools, _tool)
     system = [jsontext.dumps(_part(request.system))] if request.system else []
     blocks, prefix = claude.encode_bound([*tools, *system], messages, _encode_blocks, cache)
     if mark := claude.cache_mark(request.params, workarounds):
@@ -149,7 +149,7 @@ class MessagesParser(Parser):
         self._blocks[index], self._pieces[index] = block, defaultdict(list)
         self._produced += len(str(block))
         if block["type"] == "text":
-            self._text.add(block.get("text") or "")
+            self._text.pieces.append(block.get("text") or "")
         elif block["type"] == "fallback":  # another model has taken over
             self._model = block["to"]["model"]
 

@@ -91,7 +91,7 @@ class Parser(ABC):
             self._parse(data)
             if self._produced + len(self._whole) > MAX_ANSWER_CHARS:
                 raise sse.EventTooLarge
-        return self._text.take(self.done)
+            return self._text.take(self.done)
 
     def _parse(self, data: bytes) -> None:
         ended = not data
@@ -104,18 +104,17 @@ class Parser(ABC):
                 document, self._whole = self._whole.decode(errors="replace"), bytearray()
                 self._take_document(self._decode(document))
         for text, name, _ in self._events.feed(data) if self._events else ():
-            text = text.strip()
-            self.done = self.done or text == "[DONE]"
-            if self.done or not text or name == "ping":
-                continue
-            if name == "error":
+            if self.done or (text := text.strip()) == "[DONE]":
+                self.done = True
+            elif text and name == "error":
                 raise errors.from_stream(text, self._rendered.body)
-            self._take_event(self._decode(text))
+            elif text and name != "ping":
+                self._take_event(self._decode(text))
         self.done = self.done or ended
 
     def _decode(self, text: str) -> Json:
         value: Json = jsontext.loads_fragment(text)
-        if value.get("error") or "error" in (value.get("object"), value.get("type")):
+        if "error" in text and (value.get("error") or "error" in (value.get("object"), value.get("type"))):
             raise errors.from_stream(text, self._rendered.body)
         return value
 
@@ -123,7 +122,7 @@ class Parser(ABC):
         return errors.from_stream(jsontext.dumps({"error": error}), self._rendered.body)
 
     def _add_text(self, piece: str) -> None:
-        self._text.add(piece)
+        self._text.pieces.append(piece)
         self._produced += len(piece)
 
     # The result.
@@ -183,22 +182,17 @@ class TextBuffer:
     """
 
     def __init__(self) -> None:
+        self.pieces: list[str] = []  # those that have not been taken
         self._taken: list[str] = []
-        self._new: list[str] = []
         self._closing_tag = ""  # while inside the block
         self._has_thought = False
 
-    def add(self, piece: str) -> None:
-        if not isinstance(piece, str):
-            raise TypeError
-        self._new.append(piece)
-
     def take(self, last: bool) -> str:
-        text, self._new = "".join(self._new), []
+        text, self.pieces = "".join(self.pieces), []
         if not self._taken:
             text = self._skip_preamble(text, last)
         if not last and "\ud800" <= text[-1:] <= "\udbff":  # its other half is in the next delta
-            text, self._new = text[:-1], [text[-1]]
+            text, self.pieces = text[:-1], [text[-1]]
         if text := jsontext.fix_surrogates(text):
             self._taken.append(text)
         return text
@@ -217,11 +211,11 @@ class TextBuffer:
                 self._closing_tag, self._has_thought = closing, True
         if self._closing_tag:
             _, found, rest = text.partition(self._closing_tag)
-            self._new = [] if found else [text[-len(self._closing_tag) :]]
+            self.pieces = [] if found else [text[-len(self._closing_tag) :]]
             self._closing_tag = "" if found else self._closing_tag
             return rest.lstrip()
         if not last and any(tag.startswith(text) for tag in _THINKING_TAGS):  # too early to tell
-            text, self._new = "", [text]
+            text, self.pieces = "", [text]
         return text
 
 

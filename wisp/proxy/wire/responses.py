@@ -35,7 +35,7 @@ def render(request: ModelRequest, cache: PrefixCache, workarounds: Set[str]) -> 
         include = include if _ENCRYPTED_REASONING in include else [*include, _ENCRYPTED_REASONING]
     fields = {"model": request.model, "stream": True, "store": False, "instructions": request.system or None}
     fields |= request.params | {"include": include or None}
-    items = cache.map(_encode_items, portable(request, NAME, workarounds))
+    items = cache.map(_encode_items, portable(request, NAME, cache, workarounds))
     return Rendered(encode(fields, encode_tools(request.tools, _tool), input=items))
 
 
