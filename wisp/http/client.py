@@ -7,10 +7,9 @@ from functools import lru_cache
 from urllib.parse import urlsplit
 
 import anyio
-import h11
 
 from wisp import __version__
-from wisp.http.connection import Connection, Origin, Response, TransportError
+from wisp.http.connection import Connection, Origin, Response, TransportError, format_head
 from wisp.http.dial import Dialer
 
 IDLE_SECONDS = 30  # past this, a NAT may have dropped the connection without telling either end
@@ -46,7 +45,7 @@ class Client:
         one is sent again on a new one. `at_most_once` rules that out by starting on a new one.
         """
         await anyio.lowlevel.checkpoint_if_cancelled()
-        origin, request = _prepare(method, url, headers or {}, len(body))
+        origin, head = _prepare(method, url, headers or {}, len(body))
         connection = None if at_most_once else await self._reuse(origin)
         try:
             response = None
@@ -54,14 +53,14 @@ class Client:
                 if check_peer:
                     check_peer(connection.certificate)
                 with suppress(TransportError):
-                    response = await connection.exchange(request, body)
+                    response = await connection.exchange(head, body)
             if response is None:
                 if connection:
                     await connection.close()
                 connection = await self._dialer.connect(origin)
                 if check_peer:
                     check_peer(connection.certificate)
-                response = await connection.exchange(request, body)
+                response = await connection.exchange(head, body)
             yield response
         finally:
             if connection:
@@ -91,15 +90,15 @@ class Client:
             await connection.close()
 
 
-def _prepare(method: str, url: str, headers: Mapping[str, str], length: int) -> tuple[Origin, h11.Request]:
+def _prepare(method: str, url: str, headers: Mapping[str, str], length: int) -> tuple[Origin, bytes]:
     try:
         origin, host, target = _split(url)
         fields = {"host": host, "user-agent": f"wisp/{__version__}"}
         fields |= {name.lower(): value for name, value in headers.items() if name.lower() not in _FRAMING}
         if length or method == "POST":
             fields["content-length"] = str(length)
-        return origin, h11.Request(method=method, target=target, headers=list(fields.items()))
-    except (h11.LocalProtocolError, ValueError):
+        return origin, format_head(method, target, fields)
+    except ValueError:
         raise TransportError("the URL or a header is malformed", sent=False) from None
 
 

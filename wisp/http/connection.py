@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -10,10 +11,12 @@ import anyio
 import h11
 from anyio.streams.tls import TLSAttribute, TLSStream
 
-from wisp.http import tcp
+from wisp.http import HEADER_NAME, HEADER_VALUE, tcp
 
 MAX_HEAD_BYTES = 100 * 2**10
 _BUFFERED = 2**16  # bytes that the kernel accepts even if the peer is not reading
+_TARGET = re.compile(r"[!-~]+")
+_ANY_REQUEST = h11.Request(method="GET", target="/", headers=[("host", "")])
 
 # What stands between two chunks' data: a line break and the next size. Or the last chunk, and any trailers.
 _NEXT_CHUNK = re.compile(
@@ -55,6 +58,14 @@ class TransportError(Exception):
 class TooLarge(TransportError):
     def __init__(self) -> None:
         super().__init__("the answer is too large", sent=True)
+
+
+def format_head(method: str, target: str, fields: Mapping[str, str]) -> bytes:
+    """Raises ValueError."""
+    names, values = map(HEADER_NAME.fullmatch, fields), map(HEADER_VALUE.fullmatch, fields.values())
+    if not (_TARGET.fullmatch(target) and all(names) and all(values)):
+        raise ValueError("the target or a header is malformed")
+    return "\r\n".join([f"{method} {target} HTTP/1.1", *map(": ".join, fields.items()), "\r\n"]).encode()
 
 
 class Chunks:
@@ -105,9 +116,9 @@ class Connection:
         """Note that it has gone back to the pool. It is `reusable` again only after another good exchange."""
         self.idle_since, self._all_sent = time.monotonic(), False
 
-    async def exchange(self, request: h11.Request, body: bytes) -> "Response":
+    async def exchange(self, head: bytes, body: bytes) -> "Response":
         self.http, self.chunks = h11.Connection(h11.CLIENT, MAX_HEAD_BYTES), None
-        data = self.http.send(request) + body
+        data = head + body
         if len(data) <= _BUFFERED:
             await self._send(data)
             return await self._read_head()
@@ -131,13 +142,14 @@ class Connection:
             self._all_sent = True
 
     async def _read_head(self) -> "Response":
-        event: object = h11.NEED_DATA
-        while not isinstance(event, h11.Response):
+        if not (data := await self.read()).startswith(b"HTTP/1.1 2"):
+            self.http.send(_ANY_REQUEST)  # h11 takes an interim response only if it knows of a request
+        self.http.receive_data(data)
+        while not isinstance(event := self.next_event(), h11.Response):
             if event is h11.NEED_DATA:
                 await self.receive()
             elif not isinstance(event, h11.InformationalResponse):
                 raise TransportError("the connection closed early", sent=True)
-            event = self.next_event()
         fields = {name.lower(): value for name, value in event.headers.raw_items()}
         if b"transfer-encoding" in fields and event.status_code not in (204, 304):  # h11 takes only `chunked`
             self.chunks = Chunks(self.http.trailing_data[0])

@@ -7,12 +7,11 @@ from ipaddress import ip_address, ip_network
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import anyio
-import h11
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
 from wisp.http import tcp
-from wisp.http.connection import Connection, Origin, TransportError
+from wisp.http.connection import Connection, Origin, TransportError, format_head
 
 CONNECT_TIMEOUT = 15
 
@@ -100,13 +99,13 @@ def _is_in_ranges(host: str, no_proxy: str) -> bool:
 
 
 async def _tunnel(connection: Connection, origin: Origin, relay: SplitResult) -> None:
-    headers = [("host", origin.authority)]
+    headers = {"host": origin.authority}
     if relay.username:
         secret = base64.b64encode(unquote(f"{relay.username}:{relay.password or ''}").encode())
-        headers.append(("proxy-authorization", f"Basic {secret.decode()}"))
-    request = h11.Request(method="CONNECT", target=origin.authority, headers=headers)
+        headers["proxy-authorization"] = f"Basic {secret.decode()}"
+    head = format_head("CONNECT", origin.authority, headers)
     try:
-        status = (await connection.exchange(request, b"")).status
+        status = (await connection.exchange(head, b"")).status
     except TransportError:
         raise TransportError("HTTPS_PROXY did not answer", sent=False) from None
     if status >= 300:

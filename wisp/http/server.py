@@ -1,7 +1,6 @@
 """An HTTP/1.1 server: it reads requests within limits, and gives each to one handler.
 
-A connection is any anyio byte stream, so TLS can wrap it. h11 parses every request. Responses are written
-directly, which is much cheaper, after their headers have been checked here.
+A connection is any anyio byte stream, so TLS can wrap it.
 
 A client may hang up while it waits for a `Deferred` or streamed response. All that the server sees is the
 end of its input, and a client that has only closed its sending side, as `nc` does, still wants its answer.
@@ -21,6 +20,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import lru_cache, partial
 from http import HTTPStatus
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import anyio
@@ -29,7 +29,7 @@ from anyio.abc import ByteStream
 
 from wisp import jsontext, log
 from wisp.failures import Refusal
-from wisp.http import tcp
+from wisp.http import HEADER_NAME, HEADER_VALUE, tcp
 from wisp.system import limits
 
 T = TypeVar("T")
@@ -48,8 +48,6 @@ _PROBE_DELAYS = (0, 0.02, 0.2, 1, 5, 15, 30, 60, 120)  # in seconds; a probe sen
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _BLANK_LINES = b"\r\n"  # some clients end a body with one, and RFC 9112 says to skip it
 _ABSOLUTE_FORM = re.compile(r"https?://([^/?]*)(.*)", re.IGNORECASE)
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_HEADER_VALUE = re.compile(r"[\t -~]*")
 
 
 class Request(NamedTuple):
@@ -235,7 +233,7 @@ class _Connection:
         if not isinstance(head, h11.Request):
             raise _Disconnected
         fields, self._head_only = head.headers.raw_items(), head.method == b"HEAD"
-        if len(head.target) + sum([len(name) + len(value) + 4 for name, value in fields]) > MAX_HEAD_BYTES:
+        if len(head.target) + sum(map(len, chain(*fields))) + 4 * len(fields) > MAX_HEAD_BYTES:
             raise _head_too_large()
         headers = {name.decode().lower(): value.decode("latin-1") for name, value in fields}
         if "content-length" in headers and "transfer-encoding" in headers:
@@ -390,9 +388,8 @@ def _error_response(refusal: Refusal) -> Response:
 
 
 def _has_valid_headers(response: Response) -> bool:
-    """A line break in a header would let whoever chose its text write the rest of the response."""
     headers = (("Content-Type", response.content_type), *response.headers)
-    return all(_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value) for name, value in headers)
+    return all(HEADER_NAME.fullmatch(name) and HEADER_VALUE.fullmatch(value) for name, value in headers)
 
 
 def _format_head(response: Response, chunked: bool, closing: bool) -> bytes:
