@@ -42,7 +42,8 @@ def is_within(path: str, folder: str) -> bool:
 
 def with_slash(path: str) -> str:
     """`path` with `/` between its names, and after the last."""
-    return os.path.join(path, "").replace(os.sep, "/")
+    path = path.replace(os.sep, "/")
+    return path if not path or path.endswith("/") else f"{path}/"
 
 
 def normcase(path: str) -> str:

@@ -13,6 +13,7 @@ by pointing a link such as `~/.notes` at it, the text that was already read stay
 import os
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -52,30 +53,33 @@ class _FileStatus(NamedTuple):
         return max(self.ctime_ns, self.mtime_ns)
 
 
-class _Snapshot(NamedTuple):
+@dataclass(slots=True)
+class _Snapshot:
     root: str
     # The instruction files' names, which may have any letter case. None for a root that is too large to list
     # each time, and is among `statuses` instead.
     names: set[str] | None
-    listed: _FileStatus | None  # the root's status, if it had settled: while that holds, so do `names`
     statuses: dict[str, _FileStatus | None]
     # Each folder or link on the way to a file, with its target if it is a link. A file keeps its status when
     # its folder is moved out of the Project and linked to, but it may then no longer be read.
     lookups: dict[str, str | None]
+    listed: _FileStatus | None = None  # a settled status of the root, with which `names` held
 
     def is_current(self) -> bool:
         try:
             return (
-                (
-                    _stat(self.root) == self.listed
-                    or self.names is None
-                    or _instruction_names(self.root) == self.names
-                )
+                self._has_same_names()
                 and all(_status(path) == status for path, status in self.statuses.items())
                 and all(_link_target(path) == target for path, target in self.lookups.items())
             )
         except OSError:
             return False
+
+    def _has_same_names(self) -> bool:
+        if self.names is None or (root := _stat(self.root)) == self.listed:
+            return True
+        self.listed = root if root.changed_ns <= _settled_ns() else None
+        return _instruction_names(self.root) == self.names
 
 
 class Projects:
@@ -135,10 +139,9 @@ class Projects:
 
 def _take_snapshot(folder: Folder) -> _Snapshot | None:
     """Blocks. None if the Project must not be cached."""
-    settled_ns = (time.time() - SETTLE_SECONDS) * 1e9
+    settled_ns = _settled_ns()
     skill_dirs = skill_folders(folder.root, folder.skill_paths)
     try:
-        root = _stat(folder.root)
         names = _instruction_names(folder.root)
         in_root = ["", *instruction_files(folder.root)] if names is None else names
         paths = [*(os.path.join(folder.root, name) for name in in_root), *skill_dirs]
@@ -155,7 +158,11 @@ def _take_snapshot(folder: Folder) -> _Snapshot | None:
         return None
     if any(status.changed_ns > settled_ns for status in found.values()):
         return None
-    return _Snapshot(folder.root, names, root if root.changed_ns <= settled_ns else None, statuses, lookups)
+    return _Snapshot(folder.root, names, statuses, lookups)
+
+
+def _settled_ns() -> float:
+    return (time.time() - SETTLE_SECONDS) * 1e9
 
 
 def _instruction_names(root: str) -> set[str] | None:
