@@ -4,6 +4,9 @@ A Run counts only if its answer is the mock's text. CPU and memory cover the ser
 
 A virtual machine's speed can halve from one second to the next. So the servers take short turns, in many
 rounds, and a lead is the median of the ratios within each round.
+
+Node compiles a program while it runs, so pi is slower in its first seconds. The phase `fresh` measures
+those, with a new process for each turn. The other phases but `cold` measure servers that are warm.
 """
 
 import argparse
@@ -30,14 +33,17 @@ FIGURES = {
     "work_cpu_ms": "Working Run, CPU, ms",
     "work_latency_ms": "Working Run, median latency, ms",
     "late_turn_ms": "Turn 200 of one Session, ms",
+    "fresh_runs_per_s": "Just started: Runs a second",
+    "fresh_cpu_ms": "Just started: CPU per Run, ms",
+    "fresh_work_cpu_ms": "Just started: working Run, CPU, ms",
+    "fresh_work_latency_ms": "Just started: working Run, median latency, ms",
     "start_ms": "Cold start to first Run, ms",
     "idle_mib": "Idle memory, MiB",
     "installed_mib": "Installed size, MiB",
 }
 RIVALS = [
     *(("wisp-one-request", peer) for peer in ("pi", "pi-sync", "agents")),
-    ("wisp-writes", "pi"),
-    ("floor", "pi"),
+    *((floor, "pi") for floor in ("wisp-io", "wisp-writes", "floor")),
     ("wisp", "baseline"),
 ]
 CLIENTS, LATE_TURN, WARM_UP = 32, 200, 40
@@ -46,16 +52,18 @@ CLIENTS, LATE_TURN, WARM_UP = 32, 200, 40
 class Resident:
     """A server that lives through all the rounds, and is stopped while the others take their turns."""
 
-    def __init__(self, peer, pid, model_port, args):
-        self.peer, self.pid, self.model_port, self.seconds = peer, pid, model_port, args.seconds
+    def __init__(self, peer, pid, model_port, seconds):
+        self.peer, self.pid, self.model_port, self.seconds = peer, pid, model_port, seconds
         (peer.state / "project/notes.txt").write_text(mock_model.NOTE * mock_model.NOTE_LINES)
+        self.session = peer.session(self.connect())
+
+    def warm_up(self, rounds):
         http = self.connect()
-        self.session = peer.session(http)
-        for _ in range(LATE_TURN - args.rounds // 2 - 1):  # each round adds a turn
-            timed_run(peer, http, self.session)
-        for _ in range(WARM_UP if peer.has_tools else 0):  # for a compiler that works as it goes
+        for _ in range(LATE_TURN - rounds // 2 - 1):  # each round adds a turn
+            timed_run(self.peer, http, self.session)
+        for _ in range(WARM_UP if self.peer.has_tools else 0):
             self.timed_work(http)
-        os.killpg(pid, signal.SIGSTOP)
+        os.killpg(self.pid, signal.SIGSTOP)
 
     def connect(self):
         return Http(self.peer.port, self.peer.headers)
@@ -130,7 +138,8 @@ def warm(args, port, measures=(Resident.sequential, Resident.concurrent)):
         residents = {}
         for name in args.peers:
             peer, pid, _ = servers.enter_context(server(name, args.work, port))
-            residents[name] = Resident(peer, pid, port, args)
+            residents[name] = Resident(peer, pid, port, args.seconds)
+            residents[name].warm_up(args.rounds)
         for measure in measures * args.rounds:
             for name, resident in residents.items():
                 with resident.awake():
@@ -142,11 +151,21 @@ def working(args, port):
     return warm(args, port, [Resident.working])
 
 
+def fresh(args, port):
+    """The first 5 s of plain Runs, or the first second of working ones. It has a third of the rounds."""
+    turns = (Resident.sequential, 5), (Resident.concurrent, 2.5), (Resident.working, 1)
+    for measure, seconds in turns * max(args.rounds // 3, 2):
+        for name in args.peers:
+            with server(name, args.work, port) as (peer, pid, _):
+                row = measure(Resident(peer, pid, port, seconds))
+            yield name, {f"fresh_{key}": value for key, value in row.items()}
+
+
 def lead(key, ours, theirs):
     """The median ratio, and the middle half of the ratios."""
     if not (ours and theirs):
         return ""
-    ratios = [a / b if key == "runs_per_s" else b / a for a, b in zip(ours, theirs, strict=True)]
+    ratios = [a / b if key.endswith("runs_per_s") else b / a for a, b in zip(ours, theirs, strict=True)]
     low, middle, high = quantiles(ratios)
     return f"{middle:.2f}× ({low:.2f} to {high:.2f})"
 
@@ -163,7 +182,7 @@ def print_table(peers, samples):
 
 
 def main():
-    phases = {phase.__name__: phase for phase in (cold, warm, working)}
+    phases = {phase.__name__: phase for phase in (cold, warm, working, fresh)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=lambda path: Path(path).resolve())
     parser.add_argument("peers", nargs="+", choices=PEERS)
