@@ -157,9 +157,7 @@ class ToolSpec:
     name: str
     description: str
     parameters: Json  # a JSON Schema
-    connector: str | None = field(
-        default=None, kw_only=True
-    )  # if set, its schema and results are not trusted
+    connector: str | None = field(default=None, kw_only=True)  # if set, schema and results are not trusted
     read_only: bool = field(default=False, kw_only=True)
 
     @cached_property
@@ -343,6 +341,4 @@ class CallRecord(NamedTuple):
     decision: str
     ok: bool = False
     duration_ms: int = 0
-    confirmation: dict[str, str | None] | None = (
-        None  # the `decision` that a person gave, and who it was `by`
-    )
+    confirmation: dict[str, str | None] | None = None  # a person's `decision`, and who it was `by`

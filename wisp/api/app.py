@@ -109,9 +109,8 @@ class App:
     async def _dispatch(
         self, caller: Caller, operation: Operation, path: dict[str, str], remote: bool, request: Request
     ) -> Response | Deferred:
-        query = (
-            {} if caller is ANONYMOUS else operation.parse_query(request.query)
-        )  # probes add cache-busters
+        # A health probe may add a query of its own, to get past a cache.
+        query = {} if caller is ANONYMOUS else operation.parse_query(request.query)
         body = parse_body(await request.body()) if operation.takes_body else None
         call = Call(caller, operation, path, query, request.headers, body, remote)
         try:

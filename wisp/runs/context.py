@@ -51,7 +51,7 @@ _BAD_CALL = (
 )
 _NOT_SHOWN = "[Its image or file cannot be shown to you here. Do not read it again; say so if it matters.]"
 _KEPT = "Word for word from before. The owner's earlier requests are dealt with; standing orders still hold."
-_NO_REPLY = "(no reply)"  # providers refuse an empty message, and some refuse two from the user in a row
+NO_REPLY = "(no reply)"  # providers refuse an empty message, and some refuse two from the user in a row
 
 # Looking a member up on its enum is slow, and these are compared with every message of every request.
 _USER, _ASSISTANT, _TOOL = Role.USER.value, Role.ASSISTANT.value, Role.TOOL.value
@@ -104,7 +104,7 @@ def _list_skills(skills: Sequence[Skill], max_chars: int) -> str:
 
 def correction(reply: Reply) -> list[Message]:
     """What is added to one request, and not to history, after a call that could not be parsed."""
-    written = clip(reply.text, OLD_RESULT_CHARS) or _NO_REPLY
+    written = clip(reply.text, OLD_RESULT_CHARS) or NO_REPLY
     return [Message(-1, _ASSISTANT, written, 0), Message(-1, _USER, _BAD_CALL, 0)]
 
 
@@ -218,7 +218,7 @@ def _part_size(part: Part) -> int:
 
 def _render(message: Message, compaction: Compaction, zone: tzinfo | None) -> Message:
     if message.role == _ASSISTANT:
-        return message if message.text or message.calls else message._replace(text=_NO_REPLY)
+        return message if message.text or message.calls else message._replace(text=NO_REPLY)
     if message.role == _TOOL:
         result = _shortened(message, compaction)
         return result._replace(text=frame("result", result.text))

@@ -180,9 +180,8 @@ class Journal:
             return  # so the turn stays unanswered, and later Runs are not refused for its message
         text = reply.text
         if outcome.structured is not None and dumps(outcome.structured) not in text:
-            text = (
-                f"{text}\n\n{dumps(outcome.structured)}".lstrip()
-            )  # later turns must know what was answered
+            # Later turns must know what was answered.
+            text = f"{text}\n\n{dumps(outcome.structured)}".lstrip()
         message = self._add(Role.ASSISTANT, text, calls=reply.calls, native=reply.native)
         if reply.calls:
             self._deferred, self._deferred_calls = [message], reply.calls

@@ -313,9 +313,7 @@ class _Writer:
         self._flush_wanted = self._committing
         if self._queue and not self._committing:
             self._committing = True
-            self._loop.call_soon(
-                self._start_commit
-            )  # after the other tasks that are ready, which may write too
+            self._loop.call_soon(self._start_commit)  # after the other ready tasks, which may write too
 
     def _start_commit(self) -> None:
         batch, self._queue, self._flush_wanted = self._queue, [], False

@@ -134,9 +134,7 @@ class Toolbox:
         """
         self._repeats = repeats = self._repeats or slips.Repeats()
         confirmations = {each.call_id: each for each in settled}
-        tainted = (
-            self._is_tainted()
-        )  # once, since the model made these calls before it saw any of their results
+        tainted = self._is_tainted()  # once: the model made these calls before it saw any of their results
         for batch in self._batches(calls):
             await self._store.audit.check_writable()
 

@@ -22,9 +22,7 @@ PATH = "/chat/completions"
 
 _ABORTED = ("error", "abort", "aborted", "network_error", "insufficient_system_resource")
 _CLAUDE_AT_OPENROUTER = ("anthropic/", "~anthropic/")
-_DUMMY_SIGNATURE = {
-    "google": {"thought_signature": "skip_thought_signature_validator"}
-}  # as Google documents
+_DUMMY_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}  # from Google's docs
 
 
 def headers(token: str | None) -> dict[str, str]:

@@ -51,9 +51,8 @@ _NO_CREDIT = (
     r"(?i)insufficient_quota|^billing_(error|hard_limit_reached)$|credit balance is too low"
     r"|reached your specified.{0,20}? usage limits|used all available credits|^Key limit exceeded"
 )
-_BAD_KEY = (
-    r"(?i)API key (not valid|expired)|(incorrect|pass a valid) API key"  # Gemini and xAI say so with a 400
-)
+# Gemini and xAI say so with a 400.
+_BAD_KEY = r"(?i)API key (not valid|expired)|(incorrect|pass a valid) API key"
 _BAD_SCHEMA = r"(?i)schema|grammar|tools(\.|\[)\d|function_?declarations"
 _TOOL_INDEX = r"(?i).*(?:tools|function_?declarations)(?:\.|\[)(\d{1,3})"  # Gemini's has both
 _NO_TOOLS = r"(?i)not support tools|that support tool use|--enable-auto-tool-choice|requires --jinja"
@@ -71,7 +70,7 @@ _WORKAROUNDS = {  # the first that matches
         Workaround.NO_REASONING
     ),
     r"(?i)(thinking|thought).{0,40}?signature|signature.{0,40}?thinking|encrypted.content|'rs_\w+'"
-    r"|thinking.{0,80}?cannot be modified|unknown parameter\W*input\[": (Workaround.NO_OLD_REASONING),
+    r"|thinking.{0,80}?cannot be modified|unknown parameter\W*input\[": Workaround.NO_OLD_REASONING,
     r"(?i)tool call id.{0,200}?length of 9": Workaround.SHORT_IDS,
     r"role 'user' after role 'tool'": Workaround.REPLY_AFTER_RESULTS,
     r"anthropic-version": Workaround.ANTHROPIC_HEADERS,

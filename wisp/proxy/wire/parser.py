@@ -50,9 +50,7 @@ class Parser(ABC):
     api: str
 
     def __init__(self, request: ModelRequest, rendered: Rendered) -> None:
-        self.finish_reason: str | None = (
-            None  # set once the model has stopped; its usage may still be to come
-        )
+        self.finish_reason: str | None = None  # set once the model has stopped; its usage may follow
         self.done = False  # nothing more is to come
         self._request = request
         self._rendered = rendered

@@ -15,6 +15,7 @@ from wisp.failures import Reason, Refusal, RunFailure
 from wisp.jsontext import Json
 from wisp.records import Message, Reply, Role, ToolCall, ToolSpec, Usage
 from wisp.runs.compaction import Compactor
+from wisp.runs.context import NO_REPLY
 from wisp.runs.journal import Journal
 from wisp.runs.output.checker import faults_of, parameters_for
 from wisp.sanitize import defuse, sanitize
@@ -107,7 +108,7 @@ class Output:
             f"Call {TOOL} with a value that satisfies its schema." if self.tools else "Write the JSON again."
         )
         text = defuse("\n".join(["Error: that answer was not accepted.", *faults, again]))
-        written = reply.text or ("" if reply.calls else "(no reply)")
+        written = reply.text or ("" if reply.calls else NO_REPLY)
         said = Message(position, Role.ASSISTANT, written, 0, calls=reply.calls, native=reply.native)
         results = [
             Message(position, Role.TOOL, text, 0, call_id=call.id, failed=True) for call in reply.calls

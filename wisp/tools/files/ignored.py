@@ -58,9 +58,8 @@ class Ignored:
         """Whether the rule covers the request itself, as `*.log` covers a search for `**/*.log`."""
         if (key := (file.prefix, rule)) not in self._is_asked_for:
             paths = [path.removeprefix(file.prefix) for path in self._asked if path.startswith(file.prefix)]
-            if posixpath.basename(rule.pattern).strip(
-                b"*"
-            ):  # `?` matches the text of `*`, and covers far less
+            # The rule `?` matches the text of a request for `*`, but covers far less.
+            if posixpath.basename(rule.pattern).strip(b"*"):
                 paths = [path for path in paths if posixpath.basename(path) != "*"]
             # A `*` at the top covers every request, and is followed by the exceptions that are wanted.
             covers_all = not (file.prefix or rule.pattern.strip(b"*/"))

@@ -82,9 +82,8 @@ def _candidates(data: bytes, old: str) -> Iterator[tuple[float, int, int]]:
 
 
 def _around(data: bytes, at: int, size: int) -> tuple[str, str]:
-    return data[max(at - size, 0) : at].decode(errors="replace"), data[at : at + size].decode(
-        errors="replace"
-    )
+    before, after = data[max(at - size, 0) : at], data[at : at + size]
+    return before.decode(errors="replace"), after.decode(errors="replace")
 
 
 def _trigrams(text: str) -> set[str]:

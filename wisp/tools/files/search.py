@@ -94,9 +94,7 @@ async def _run_grep(workspace: Workspace, arguments: Json) -> Result:
 
     path = arguments.get("path", "")
     folder, prefix = await threads.run_read(lambda: paths.place_of(workspace.project, path))
-    await threads.run_read(
-        lambda: folder.resolve(path)
-    )  # a refusal here keeps its advice, and saves a process
+    await threads.run_read(lambda: folder.resolve(path))  # refusing here keeps the advice and saves a process
     request = grep.Request(
         folder.root,
         [*folder.wisp_paths],
