@@ -6,13 +6,14 @@ import json
 import os
 import plistlib
 import resource
+import subprocess
 import sys
 from contextlib import closing
 
 import pytest
 
 from tests.support.command import refused, user  # noqa: F401
-from tests.support.runtime import eventually
+from tests.support.runtime import PATIENCE, eventually
 from wisp.store.database import Database
 from wisp.system import disk, limits, lock, nofollow
 
@@ -73,6 +74,16 @@ def test_launchd_runs_the_runtime_from_install_through_restart_to_uninstall(user
     refused(user.cli("install", "--home", "other", command=WISP), 1, "not this home's")
     cli("uninstall")
     assert not file.exists() and not lock.owner(str(home))
+
+
+def test_the_agent_ends_in_a_success_if_the_config_is_bad_so_that_launchd_leaves_it_stopped(user):  # noqa: F811
+    (program := user.folder / "programs/launchctl").write_text("#!/bin/sh\nexit 5\n")
+    program.chmod(0o755)
+    assert user.cli("init").returncode == user.cli("install", command=WISP).returncode == 0
+    user.configure(port="none")
+    agent = plistlib.loads((user.folder / "Library/LaunchAgents/wisp.runtime.plist").read_bytes())
+    done = subprocess.run(agent["ProgramArguments"], env={}, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 0 and done.stderr.count("\n") == 1 and "port" in done.stderr
 
 
 @pytest.mark.parametrize(("refusal", "expected"), [(0, "full"), (errno.ENOTSUP, "plain"), (errno.EIO, None)])

@@ -35,6 +35,10 @@ LOG_COMMAND = f"launchctl print {_SERVICE}"
 LINGER_COMMAND = None  # an agent always ends with the login
 KEEPS_LOG = False
 
+# launchd restarts an agent after every failure, and cannot be told that exit 78, a bad config, is final. So a
+# trial start comes first, and turns that code into a success. With `exec`, SIGTERM reaches the Runtime.
+_START = '/bin/sh "$@" --check; [ $? = 78 ] || exec /bin/sh "$@"'
+
 _POLL_SECONDS = 0.1
 _UNLOAD_MARGIN_SECONDS = 30
 
@@ -48,7 +52,7 @@ class Unit:
     def write(self, script: Path, arguments: Sequence[str], stop_seconds: int) -> None:
         agent = {
             "Label": LABEL,
-            "ProgramArguments": ["/bin/sh", str(script), *arguments],
+            "ProgramArguments": ["/bin/sh", "-c", _START, LABEL, str(script), *arguments],
             "WorkingDirectory": "/",
             "RunAtLoad": True,
             "KeepAlive": {"SuccessfulExit": False},  # so that `wisp stop` stops it
