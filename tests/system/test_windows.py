@@ -124,6 +124,24 @@ def test_a_batch_file_gets_its_arguments_whole_and_cmd_gets_no_command_from_them
     assert passed > 1000
 
 
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["/c", "npx", "-y", "a?b=1&c=2"], '/d /v:off /s /c "npx -y "a?b=1&c=2""'),
+        (["/q", "/C", r"C:\a b\x.cmd", "/c", "|"], r'/q /d /v:off /s /C ""C:\a b\x.cmd" /c "|""'),
+        (["/c", "cd %TEMP% && node x"], '/c "cd %TEMP% && node x"'),
+    ],
+)
+def test_the_words_after_cmds_c_stay_text_unless_they_are_one_script(arguments, expected):
+    assert command.line([r"C:\Windows\CMD.EXE", *arguments], "unused") == rf"C:\Windows\CMD.EXE {expected}"
+
+
+@pytest.mark.parametrize("word", ['a"&b', "%PATH%", "!a!", "a\nb"])
+def test_a_word_that_cmd_would_interpret_even_in_quotes_is_refused(word):
+    with pytest.raises(OSError, match="cannot safely"):
+        command.line([r"C:\Windows\cmd.exe", "/c", "npx", word], "unused")
+
+
 @pytest.mark.parametrize("program", ["npx.cmd.", "npx.cmd ", "npx.cmd::$DATA", "npx", "x.ps1"])
 def test_only_known_kinds_of_program_are_started(program):
     with pytest.raises(OSError, match="must end in"):

@@ -297,6 +297,14 @@ def test_a_kill_ends_a_batch_files_whole_tree_and_a_retry_by_key_repeats_no_call
     assert b"cannot safely be given" in wisp.request("GET", "/v1/connectors/odd/tools").data
 
 
+def test_a_server_started_through_cmd_gets_its_arguments_as_text(wisp):
+    batch = wisp.folder / "npx.cmd"
+    batch.write_text(f'@"{PYTHON}" -X utf8 "{SERVER}" %*\r\n')
+    (folder := wisp.folder / "a&b").mkdir()
+    wisp.start().connect_server("demo", "cmd", "/c", windows(batch), windows(folder))
+    assert wisp.get("/v1/connectors/demo/tools")["tools"] and (folder / "journal").exists()
+
+
 def test_closing_stdin_drains(wisp, proxy):
     proxy.script(held := Hold("In time."))
     wisp.start().connect_server("demo", PYTHON, SERVER, windows(wisp.folder))
