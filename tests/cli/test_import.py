@@ -192,9 +192,10 @@ def test_secrets_written_into_a_command_or_an_address_are_stored_and_not_shown(w
     assert (stored(wisp)["a"]["args"], stored(wisp)["b"]["url"]) == ([*plain, *words[:-1], "SECRET"], url)
 
 
-def test_a_mask_hides_no_command_in_a_shells_script(wisp, tmp_path):
+@pytest.mark.parametrize("flag", ["-c", "/c"], ids=["sh", "cmd"])
+def test_a_mask_hides_no_command_in_a_shells_script(wisp, tmp_path, flag):
     scripts = ['key="$(one)" run', "run --token x;two", "run https://a.invalid/?a=`three`", "key=x|four"]
-    servers = {str(n): {"command": "sh", "args": ["-c", f"TOKEN=SECRET {s}"]} for n, s in enumerate(scripts)}
+    servers = {str(n): {"command": "sh", "args": [flag, f"TOKEN=SECRET {s}"]} for n, s in enumerate(scripts)}
     _, said = bring(wisp, write(tmp_path / "mcp.json", {"mcpServers": servers}))
     assert "SECRET" not in said and [script for script in scripts if script not in said] == []
 

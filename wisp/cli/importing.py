@@ -270,7 +270,7 @@ def _mask_arguments(words: list[str]) -> list[str]:
     return [
         "***"
         if re.fullmatch(_SECRET_FLAG, before, re.IGNORECASE) and word[:2] != "--"
-        else _mask(word, is_script=bool(re.fullmatch("-[a-z]*c", before)))
+        else _mask(word, is_script=bool(re.fullmatch("-[a-z]*c|/[cCkK]", before)))
         for before, word in zip(["", *words], words, strict=False)
     ]
 
