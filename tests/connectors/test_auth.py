@@ -235,6 +235,29 @@ async def test_a_refused_scope_fails_that_call_and_the_next_login_adds_it(connec
     assert await act({}) == "acted"
 
 
+async def test_every_refused_scope_is_remembered_through_a_restart_until_the_next_login(
+    act, issuer, web, tmp_path
+):
+    for web.needs["tools/call"] in ("write", "admin"):
+        with pytest.raises(ToolError, match="scope"):
+            await act({})
+    async with registry(tmp_path) as restarted:
+        assert (await log_in(restarted, issuer))["scope"] == "read write admin"
+        await log_in(restarted, issuer, scopes=["peek"])
+        assert (await log_in(restarted, issuer))["scope"] == "peek"
+
+
+async def test_a_refused_scope_that_cannot_be_stored_is_still_asked_for(
+    connectors, act, issuer, web, tmp_path
+):
+    web.needs["tools/call"] = "write"
+    os.mkdir(tmp_path / "connectors.json.new")
+    with pytest.raises(ToolError, match=f"scope.*{FIX}"):
+        await act({})
+    os.rmdir(tmp_path / "connectors.json.new")
+    assert (await log_in(connectors, issuer))["scope"] == "read write"
+
+
 async def test_the_owners_scopes_replace_the_servers_and_outlast_an_expiry(connectors, issuer):
     issuer.metadata["scopes_supported"] = ["offline_access"]
     assert (await log_in(connectors, issuer, scopes=["peek"]))["scope"] == "peek offline_access"

@@ -20,7 +20,7 @@ from wisp import log
 from wisp.connectors import streamable_http
 from wisp.connectors.connector import Endpoint
 from wisp.connectors.mcp import Undelivered
-from wisp.failures import Refusal, WispError, invalid
+from wisp.failures import Refusal, StorageError, WispError, invalid
 from wisp.http.client import Client
 from wisp.http.connection import Origin
 from wisp.jsontext import Json
@@ -51,6 +51,7 @@ class _StoredLogin(CredentialStore):
         super().__init__(None)
         self.issuer: Issuer | None = None
         self.options: Json = {}
+        self.lacking: tuple[str, ...] = ()  # the scopes that the server has asked for since this login
         self._save = save
 
     async def switch(self, options: Json, issuer: Issuer | None, credential: Credential | None) -> None:
@@ -62,9 +63,17 @@ class _StoredLogin(CredentialStore):
 
     def use(self, options: Json, issuer: Issuer | None, credential: Credential | None) -> None:
         self.options, self.issuer, self.credential, self.unsaved = options, issuer, credential, None
+        self.lacking = ()
+
+    async def add_lacking(self, scopes: Sequence[str]) -> None:
+        async with self._writing:
+            before, self.lacking = self.lacking, valid_scopes([*self.lacking, *scopes])
+            if self.issuer and self.lacking != before:
+                with suppress(StorageError):  # they are still known until a restart
+                    await self._persist(self.credential)
 
     async def _persist(self, credential: Credential | None) -> None:
-        await self._save(_document(self.options, self.issuer, credential))
+        await self._save(_document(self.options, self.issuer, credential, self.lacking))
 
 
 class ConnectorLogin:
@@ -86,9 +95,9 @@ class ConnectorLogin:
         with suppress(LookupError, TypeError, ValueError, AttributeError, OverflowError):
             if stored:  # a damaged login is no login, and costs only this Connector
                 issuer = Issuer(Settings(**stored["client"]), self._fetcher(stored["options"]))
-                self._stored.use(
-                    stored["options"], issuer, stored["tokens"] and Credential.from_json(stored["tokens"])
-                )
+                credential = stored["tokens"] and Credential.from_json(stored["tokens"])
+                self._stored.use(stored["options"], issuer, credential)
+                self._stored.lacking = valid_scopes(listed(stored, "lackingScopes"))
 
     async def run(self) -> None:
         """Wait for `close`, or for the Runtime's stop, which a refresh may not hold up for long."""
@@ -120,10 +129,11 @@ class ConnectorLogin:
             await self._refresh(self._refresher.refresh)
         return self.bearer not in (None, refused)
 
-    def note_refusal(self, method: str, challenge: Challenge) -> str:
+    async def note_refusal(self, method: str, challenge: Challenge) -> str:
         """Remember what the next login must ask for, and say what is wrong and how to fix it."""
         self._refused, self._challenge = method, challenge
         if challenge.insufficient_scope:
+            await self._stored.add_lacking(challenge.scopes)
             return f"it wants a scope that its login lacks: run `{self._command}`"
         if self._stored.issuer:
             return f"its login has expired or is refused: run `{self._command}`"
@@ -242,8 +252,7 @@ class ConnectorLogin:
         """The last login's, or else the server's choice, and any that it has found lacking."""
         last = self._stored.issuer
         before = last.settings.scopes if last and last.settings.issuer_url == found.metadata["issuer"] else ()
-        lacking = self._challenge.scopes if self._challenge.insufficient_scope else ()
-        return *(before or challenge.scopes or self._challenge.scopes or found.scopes), *lacking
+        return *(before or challenge.scopes or self._challenge.scopes or found.scopes), *self._stored.lacking
 
     async def _switch_to(self, options: Json, issuer: Issuer | None, credential: Credential | None) -> None:
         await self._stored.switch(options, issuer, credential)
@@ -253,11 +262,14 @@ class ConnectorLogin:
         log.info("connector.logged_in" if credential else "connector.logged_out", connector=self._name)
 
 
-def _document(options: Json, issuer: Issuer | None, credential: Credential | None) -> Json | None:
+def _document(
+    options: Json, issuer: Issuer | None, credential: Credential | None, lacking: Sequence[str] = ()
+) -> Json | None:
     if issuer is None:
         return None
     return {
         "options": options,
         "client": asdict(issuer.settings),
         "tokens": credential and credential.to_json(),
+        "lackingScopes": list(lacking),
     }

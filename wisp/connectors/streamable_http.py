@@ -142,11 +142,11 @@ class HttpTransport:
                     yield response
                     return
             if challenge.insufficient_scope:
-                raise McpError(self._login.note_refusal(kind, challenge))
+                raise McpError(await self._login.note_refusal(kind, challenge))
             if kind == "tools/call":
                 raise McpError(await self._renew_for_next_call(token, challenge))
             if is_retry or not await self._login.renew(token):
-                raise Undelivered(self._login.note_refusal(kind, challenge))
+                raise Undelivered(await self._login.note_refusal(kind, challenge))
 
     async def _renew_for_next_call(self, token: str | None, challenge: Challenge) -> str:
         """Say why a call failed. It is not sent again: a tool can act, then pass on another service's 401."""
@@ -155,7 +155,7 @@ class HttpTransport:
                 return "it answered with HTTP 401, and Wisp has renewed its login since"
         except Undelivered as error:
             return str(error)
-        return self._login.note_refusal("tools/call", challenge)
+        return await self._login.note_refusal("tools/call", challenge)
 
     @asynccontextmanager
     async def _send(
