@@ -547,6 +547,17 @@ async def test_a_rotated_token_waits_in_memory_while_the_home_cannot_be_written(
     assert issuer.grants.count("refresh_token") == 1
 
 
+async def test_a_logout_revokes_a_rotated_token_that_was_never_stored(start, issuer, expired, tmp_path):
+    os.mkdir(tmp_path / "login.json.new")
+    async with start() as login:
+        with pytest.raises(RunFailure, match="cannot be stored"):
+            await login.token()
+        os.rmdir(tmp_path / "login.json.new")
+        assert issuer.live
+        await login.logout()
+    assert not issuer.live
+
+
 async def test_a_refresh_token_goes_to_no_other_issuer(start, expired):
     with Issuer() as other:
         async with start(loginIssuer=other.url) as login:
