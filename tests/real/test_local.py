@@ -84,7 +84,8 @@ async def test_a_hub_model_is_downloaded_once_by_two_first_starts_and_then_works
 
 
 async def test_the_server_holds_no_secret_but_its_key_and_shows_that_to_nobody(weights, monkeypatch):
-    for name in ("WISP_AGENT_TOKEN", "WISP_API_KEY", "HF_TOKEN", "OPENAI_API_KEY"):
+    like_system_variables = ("LANGSMITH_API_KEY", "HOMEBREW_GITHUB_API_TOKEN")
+    for name in ("WISP_AGENT_TOKEN", "WISP_API_KEY", "HF_TOKEN", "OPENAI_API_KEY", *like_system_variables):
         monkeypatch.setenv(name, "MARKER")
     async with serve(weights) as served:
         [child] = children(os.getpid(), "local.server")

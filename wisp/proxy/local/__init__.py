@@ -6,6 +6,7 @@ lets a cancel end them at once, and gives the one that sees conversations no Hug
 
 import json
 import os
+import re
 import secrets
 import sys
 import time
@@ -36,10 +37,10 @@ STALL_SECONDS = 60
 LOAD_SECONDS = 600
 
 _LIBRARIES = ("xllamacpp", "huggingface_hub", "gguf", "platformdirs")
-# A child inherits the variables whose names start with one of these, in any case.
-_SYSTEM = ("HOME", "PATH", "LANG", "LC_", "TMPDIR", "PYTHON", "LD_LIBRARY_PATH", "DYLD_")
-_COMPUTE = ("GGML_", "OMP_", "CUDA_", "HIP_", "ROCR_", "HSA_", "VK_")
-_DOWNLOAD = ("HF_", "XDG_", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+# A child inherits the variables whose whole names match these patterns, in any case.
+_SYSTEM = "HOME|PATH|LANG|TMPDIR|LD_LIBRARY_PATH|(LC_|PYTHON|DYLD_).*"
+_COMPUTE = "(GGML|OMP|CUDA|HIP|ROCR|HSA|VK)_.*"
+_DOWNLOAD = "(HF|XDG|SSL_CERT)_.*|(HTTP|HTTPS|ALL|NO)_PROXY"
 
 # ChatML without the messages' time stamps, because so small a model would copy one and call it the answer.
 _TINY_TEMPLATE = r"""
@@ -159,10 +160,11 @@ async def _download(name: str, source: Source, show_progress: bool) -> Path:
 
 @asynccontextmanager
 async def _child(
-    module: str, job: Json, inherited: tuple[str, ...], stderr: int
+    module: str, job: Json, inherited: str, stderr: int
 ) -> AsyncIterator[tuple[Process, BufferedByteReceiveStream]]:
     """Start one of this package's child programs. Its job goes by stdin, where `ps` cannot see it."""
-    env = {name: value for name, value in os.environ.items() if name.upper().startswith(_SYSTEM + inherited)}
+    wanted = re.compile(f"{_SYSTEM}|{inherited}", re.IGNORECASE)
+    env = {name: value for name, value in os.environ.items() if wanted.fullmatch(name)}
     spawning = process.spawn(process.python(f"wisp.proxy.local.{module}"), env=env, stdin=PIPE, stderr=stderr)
     async with AsyncExitStack() as stack:
         try:
