@@ -15,20 +15,13 @@ from functools import partial
 from wisp import __version__
 from wisp.acp import content
 from wisp.acp.api import Api
-from wisp.acp.rpc import (
-    INTERNAL_ERROR,
-    INVALID_PARAMS,
-    METHOD_NOT_FOUND,
-    NOT_FOUND,
-    Connection,
-    Json,
-    RpcError,
-)
+from wisp.acp.rpc import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, NOT_FOUND, Connection, RpcError
 from wisp.acp.transcript import Transcript
 from wisp.acp.turn import Turn, unfinished_runs
 from wisp.cli.client import ApiError, quote_segment
 from wisp.cli.output import note
 from wisp.failures import WispError
+from wisp.jsontext import Json
 from wisp.system.paths import resolved
 
 EXIT_TIMEOUT_SECONDS = 10

@@ -5,11 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import count
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from wisp.failures import WispError
-
-Json = dict[str, Any]
+from wisp.jsontext import Json
 
 PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS = -32700, -32600, -32601, -32602
 INTERNAL_ERROR, NOT_FOUND = -32603, -32002

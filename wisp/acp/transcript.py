@@ -12,7 +12,8 @@ from typing import Any
 
 from wisp.acp import content
 from wisp.acp.api import Api
-from wisp.acp.rpc import Connection, Json
+from wisp.acp.rpc import Connection
+from wisp.jsontext import Json
 
 BROKE_OFF = "\n\n*That answer broke off.*\n\n"
 

@@ -14,10 +14,8 @@ from wisp.cli.client import Client
 from wisp.cli.needs import Needs
 from wisp.cli.options import Actions, add_operand, add_project, nonempty, project_root
 from wisp.cli.output import FAILED, USAGE, Exit, note, print_result, table
+from wisp.cli.review import BLANK
 from wisp.system.paths import has_link_in, is_in, real_path
-
-# Python calls these printable, but a terminal shows nothing for them: fillers and variation selectors.
-_BLANK = "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
 
 
 def define_projects(parser: ArgumentParser) -> None:
@@ -188,4 +186,4 @@ def _quote(lines: list[str]) -> Iterator[str]:
 
 def _visible(text: object) -> str:
     """Spell out each character that a terminal would obey or not show, since a model still reads it."""
-    return "".join(c if c.isprintable() and not re.match(_BLANK, c) else ascii(c)[1:-1] for c in str(text))
+    return "".join(c if c.isprintable() and not re.match(BLANK, c) else ascii(c)[1:-1] for c in str(text))

@@ -15,7 +15,7 @@ from wisp.cli.output import format_time
 
 _MAX_MARKS = 2  # accents on one letter; a taller pile would cover the rows above
 # Python calls these printable, but they have no ink: fillers, variation selectors and the empty Braille cell.
-_BLANK = r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+BLANK = r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
 
 
 def call_rows(confirmation: Any, root: str, width: int) -> list[str]:
@@ -79,7 +79,7 @@ def _spell_out(line: str) -> Iterator[str]:
     marks = 0
     for index, char in enumerate(line):
         marks = marks + 1 if unicodedata.category(char).startswith("M") else 0
-        is_hidden = not char.isprintable() or marks > _MAX_MARKS or re.match(_BLANK, char)
+        is_hidden = not char.isprintable() or marks > _MAX_MARKS or re.match(BLANK, char)
         is_last_space = char == " " and index == len(line) - 1
         looks_spelled_out = line.startswith(("<U+", "<TAB>"), index)
         if char == "\t":
