@@ -72,7 +72,8 @@ class Transcript:
         self.reply = ReplyText(self._send_text)
         self.open_calls: dict[str, Json] = {}  # those without a result, as shown, by their ids in history
         self.results = Counter[str]()  # how many have been shown, by Run
-        self.replies: set[tuple[str, int]] = set()  # each shown one's Run, and its results up to then
+        # The replies that have been shown. Each is known by its Run, and the number of results before it.
+        self.replies: set[tuple[str, int]] = set()
         self.own_runs: set[str] = set()  # the editor shows their prompts itself
         self.newest_run: str | None = None  # the Run of the last message that was read, and of any open call
         self._newest: str | None = None  # the id of the last message that was read

@@ -170,7 +170,8 @@ class Turn:
 
     def _ask(self, confirmation: Json, shown: Json) -> None:
         tool, cwd = confirmation["toolName"], self._transcript.cwd
-        shown |= content.describe_call(tool, confirmation["args"], cwd)  # history has them unmended
+        # History has the arguments as the model wrote them. The confirmation has those that would run.
+        shown |= content.describe_call(tool, confirmation["args"], cwd)
         if tool == "fs_write" and "locations" in shown:
             shown["content"][0]["oldText"] = self._read_file(shown["locations"][0]["path"])
         params = {
@@ -243,7 +244,8 @@ class Turn:
                 raise RpcError(INTERNAL_ERROR, _FAILURES.get(reason, advice))
             case {"status": "cancelled"}:
                 return "cancelled"
-            # `refusal` tells the editor that the prompt has left the conversation, as only such a one has.
+            # `refusal` tells the editor that the prompt has been dropped from the conversation. Wisp drops
+            # it only if the model gave no text and made no call.
             case {"output": {"text": ""}, "toolCalls": []} if "answer_filtered" in codes:
                 return "refusal"
             case {"output": {"truncated": True}} if not codes & {"answer_filtered", "tool_call_unparsed"}:

@@ -86,9 +86,8 @@ class _Parser(argparse.ArgumentParser):
 
     def reject_unknown(self, word: str) -> NoReturn:
         flag = word.partition("=")[0]  # the value is never echoed, since it may be a secret
-        if match := flag.startswith("--") and _closest_match(
-            flag[2:], [o[2:] for o in self._option_string_actions]
-        ):
+        known = [option[2:] for option in self._option_string_actions]
+        if flag.startswith("--") and (match := _closest_match(flag[2:], known)):
             raise Exit(USAGE, f"unrecognized argument: {flag}; did you mean --{match}?")
         self.error(f"unrecognized argument: {flag}")
 

@@ -113,9 +113,8 @@ class Client:
                 if url.scheme == "http":
                     return HTTPConnection(url.hostname, url.port or 80, timeout), prefix
                 if url.scheme == "https":
-                    return HTTPSConnection(
-                        url.hostname, url.port or 443, timeout=timeout, context=_tls()
-                    ), prefix
+                    port = url.port or 443
+                    return HTTPSConnection(url.hostname, port, timeout=timeout, context=_tls()), prefix
         forms = "http://127.0.0.1:3008 or https://example.com/wisp"
         raise Exit(USAGE, f"the Runtime's URL must look like {forms}, without /v1")
 

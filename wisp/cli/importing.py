@@ -127,9 +127,8 @@ class _Converter:
 
     def convert(self) -> tuple[Json, list[str]]:
         fields = self._fields
-        if fields["type"] == "sse" or (
-            not fields["type"] and re.search(r"/sse/?(\?|$)", fields["url"] or "")
-        ):
+        looks_like_sse = not fields["type"] and re.search(r"/sse/?(\?|$)", fields["url"] or "")
+        if fields["type"] == "sse" or looks_like_sse:
             raise Skipped('it uses HTTP+SSE: give its Streamable HTTP url (often /mcp), with "type": "http"')
         if fields["type"] not in _TYPES or not (fields["command"] or fields["url"]):
             raise Skipped("Wisp takes a command (stdio) or a url (http), and its type is neither")

@@ -212,7 +212,7 @@ def ensure_running(
 
 
 def _discard(child: subprocess.Popen[bytes]) -> None:
-    """`wisp stop` would miss a child that does not own the home, but would take it once it was free."""
+    """Kill a child that does not own the home. Otherwise it could take the home over after a `wisp stop`."""
     with child:  # which closes its pipes, and waits for it
         child.kill()
 

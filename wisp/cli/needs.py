@@ -77,9 +77,8 @@ class Needs:
             if folder.name == "node_modules":
                 return [folder]
         prefix = file.parent.parent
-        if file.parent.name != "bin" or not any(
-            os.path.exists(prefix / mark) for mark in _INSTALLATION_MARKS
-        ):
+        marks = (prefix / mark for mark in _INSTALLATION_MARKS)
+        if file.parent.name != "bin" or not any(map(os.path.exists, marks)):
             return [file]
         # A prefix such as ~ or ~/.local holds much else. `pip install --user` needs only its packages there.
         homes = [Path(home, ".local") for home in user.home_folders()]

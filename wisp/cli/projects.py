@@ -76,9 +76,8 @@ def _set(args: Namespace) -> None:
         if path not in (*view["bashReadPaths"], *view["bashPath"], view["bashRepository"]):
             raise Exit(FAILED, f"{_visible(path)} is not among the paths that `wisp projects show` lists")
     if args.read or args.remove:
-        changes["bashReadPaths"] = [
-            path for path in view["bashReadPaths"] if path not in args.remove
-        ] + args.read
+        kept = [path for path in view["bashReadPaths"] if path not in args.remove]
+        changes["bashReadPaths"] = kept + args.read
         changes["bashPath"] = [path for path in view["bashPath"] if not is_in(Path(path), args.remove)]
     if args.repository or view["bashRepository"] in args.remove:
         changes["bashRepository"] = args.repository or ""

@@ -90,9 +90,8 @@ def _send(args: Namespace, cleanup: ExitStack) -> int:
             if args.detach:
                 accepted = client.call("POST", f"{path}/runs", request | {"wait": False})
                 print_result(args, accepted, accepted["runId"])
-                if accepted["status"] == "queued" and (
-                    notice := _parked_ahead(client, session, accepted["runId"])
-                ):
+                is_queued = accepted["status"] == "queued"
+                if is_queued and (notice := _parked_ahead(client, session, accepted["runId"])):
                     note(notice)
                 return 0
             outcome = _wait(client, session, request, live, shared=bool(session_id or args.resume))
@@ -243,7 +242,7 @@ class _Interruption:
         shutdown.request_stop(os.getpid())  # so that whoever sent the signal sees it end the command
 
     def _what_goes_on(self, client: Client) -> str:
-        """A held request has not told its Run's id, so the Runtime is asked."""
+        """A request that waits for its outcome has not learnt its Run's id, so that is looked up."""
         with suppress(Exit):
             runs = client.call("GET", "/v1/runs", sessionId=self._session, timeout=_LOOKUP_SECONDS)["runs"]
             if len(unended := [run["runId"] for run in runs if "output" not in run]) == 1:

@@ -73,9 +73,8 @@ def read(path: str, project: str) -> ServerList:
     try:
         top = _check(_parse(read_text(path)), dict, "the file")
         holder = _get(top, "mcp", dict, "") or top
-        entries = _entries(top, "mcpServers", "") + _entries(
-            holder, "servers", "" if holder is top else "mcp."
-        )
+        entries = _entries(top, "mcpServers", "")
+        entries += _entries(holder, "servers", "" if holder is top else "mcp.")
         entries = _with_projects(entries, _get(top, "projects", dict, "") or {}, project)
         inputs = [_check(each, dict, "each of inputs") for each in _get(holder, "inputs", list, "") or ()]
         by_id = {_get(each, "id", str, "inputs[]."): each for each in inputs}

@@ -11,7 +11,7 @@ from wisp.cli.output import USAGE, Exit, note, print_result
 from wisp.failures import ConfigError
 from wisp.jsontext import Json
 
-# The keys that go stale when each of these changes.
+# The keys that go stale when the API, the model, the address or the whole server changes.
 _API_KEYS = {"modelParams"}
 _MODEL_KEYS = {"model", "contextWindowTokens"}  # modelParams stays, since it may say who can see the data
 _ADDRESS_KEYS = _API_KEYS | _MODEL_KEYS | config.MODEL_SOURCES | {"proxyApi", "proxyHeaders"}
@@ -76,10 +76,8 @@ def _server(url: str) -> tuple[str, int] | None:
     """The host and port, the same for every spelling, so that respelling an address sheds no attestation."""
     try:
         parts = urlsplit(url)
-        host, port = (
-            (parts.hostname or "").rstrip("."),
-            parts.port or (443 if parts.scheme == "https" else 80),
-        )
+        host = (parts.hostname or "").rstrip(".")
+        port = parts.port or (443 if parts.scheme == "https" else 80)
     except ValueError:
         return None
     return "localhost" if config.is_loopback(host) else host, port

@@ -90,7 +90,7 @@ class ConnectorLogin:
         self._sign_in = SignIn(tasks, self._command, "--redirect-uri")
         self._refresher = Refresher(self._stored, tasks, connector=name)
         self._challenge = Challenge()  # the server's latest
-        self._refused: str | None = None  # the MCP method that it was for, until that works again
+        self._refused: str | None = None  # the MCP method that the server refused, until it works again
         self._closed = anyio.Event()
         with suppress(LookupError, TypeError, ValueError, AttributeError, OverflowError):
             if stored:  # a damaged login is no login, and costs only this Connector
@@ -231,7 +231,8 @@ class ConnectorLogin:
         if not unattended and "S256" not in listed(found.metadata, "code_challenge_methods_supported"):
             raise IssuerUnavailable("the issuer's metadata does not offer PKCE with S256, which MCP requires")
         scopes = [*(self._choose_scopes(challenge, found) if scopes is None else scopes)]
-        # Not alone, though: an issuer gives its default scopes only to a request that names none.
+        # offline_access asks for a refresh token. It is never sent alone, because an issuer gives its
+        # default scopes only to a request that names none.
         if scopes and not unattended and "offline_access" in listed(found.metadata, "scopes_supported"):
             scopes.append("offline_access")
         methods = listed(found.metadata, "token_endpoint_auth_methods_supported")

@@ -109,9 +109,8 @@ class Connectors:
         async with self._changing:
             old = self._find(name)
             fields = old.to_json()
-            if (
-                "url" if "command" in fields else "command"
-            ) in body:  # a change of transport drops the old fields
+            changes_transport = ("url" if "command" in fields else "command") in body
+            if changes_transport:
                 fields = {"projects": old.projects}
             fields |= body | await _resolved(body, known=old.projects) | {"name": name}
             new = _parse(fields)

@@ -116,7 +116,7 @@ class Watchdog:
             try:
                 await list_tools(self._mcp)
             except Busy:
-                pass  # the last list serves
+                pass  # keep offering the tools from the last listing
             except McpError as error:
                 self.session_lost = isinstance(error, SessionLost)
                 # A restart would cut off the calls in flight, so it is put off while they may still succeed.
@@ -220,7 +220,8 @@ class McpServer:
         except Exception as error:
             self._record_error(error)
         if not started:
-            if not (self._login and self._login.required):  # a Run just after the login should wait in full
+            # A missing login causes no backoff, so that the first Run after logging in waits for the start.
+            if not (self._login and self._login.required):
                 self._back_off(hung=anyio.current_time() - began > START_WAIT)
             self._finish_listing()
 

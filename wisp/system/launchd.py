@@ -1,6 +1,6 @@
 """The launchd agent that keeps a Runtime running on macOS: its property list, and the calls to `launchctl`.
 
-It has the names of systemd.py. launchd reads the list when it loads the agent, which is at each login.
+It has the same interface as systemd.py. launchd reads the list when it loads the agent, as at each login.
 """
 
 import os

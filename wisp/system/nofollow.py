@@ -179,7 +179,7 @@ def _write_and_sync(descriptor: int, data: bytes, old: os.stat_result | None) ->
     with open(descriptor, "wb") as file:
         file.write(data)
         file.flush()
-        if sys.platform != "win32" and old:  # there, `at.rename` keeps who may use the file
+        if sys.platform != "win32" and old:  # on Windows, `at.rename` copies the old file's ACL
             with suppress(OSError):  # only root may give a file to another user
                 os.fchown(descriptor, -1, old.st_gid)
                 os.fchown(descriptor, old.st_uid, -1)

@@ -17,7 +17,7 @@ class Reserve:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.enough_for: float = -1  # `grow` has nothing to do for fewer bytes than this
+        self.enough_for: float = -1  # `grow` need not be called again until more bytes than this are needed
 
     def grow(self, needed: int) -> None:
         """Hold back twice `needed`, within the limits, but never more than it leaves free."""

@@ -1,4 +1,4 @@
-"""The service manager that `wisp install` writes for. Both have the same names, so callers use `manager`."""
+"""The service manager that `wisp install` writes for. Callers use `manager`, whichever of the two it is."""
 
 import sys
 

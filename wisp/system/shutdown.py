@@ -54,7 +54,7 @@ def stop_signals() -> Iterator[AsyncIterator[object]]:
 
 
 async def _without_late_hang_ups(signals: AsyncIterator[int]) -> AsyncIterator[int]:
-    """A terminal that closes can send two, from the shell and from the kernel, and nobody is in a hurry."""
+    """A second signal ends the drain. But a closing terminal can send two hang-ups, so those do not count."""
     yield await anext(signals)
     async for number in signals:
         if number not in _HANG_UP:

@@ -17,7 +17,8 @@ from wisp.jsontext import Json
 
 API_ID, API_HASH, SESSION = "TELEGRAM_API_ID", "TELEGRAM_API_HASH", "TELEGRAM_SESSION"
 TIMEOUT_SECONDS = 60
-MAX_FLOOD_WAIT_SECONDS = 10  # a read waits this long when Telegram asks; a longer wait is the model's to know
+# When Telegram asks for a wait of up to this long, a read waits. A longer one is reported to the model.
+MAX_FLOOD_WAIT_SECONDS = 10
 
 _SIGN_IN = "remove this Connector and run `wisp connectors add telegram`"
 _SIGNED_OUT = f"Telegram has ended this sign-in: {_SIGN_IN}."

@@ -52,7 +52,7 @@ WithLogin = Callable[[Callable[[Route], Awaitable[_ReportResponse]]], Awaitable[
 
 class Verifier:
     def __init__(self, config: Config, client: Client, with_login: WithLogin) -> None:
-        self.quoted = False  # whether the proxy has report a quote, valid or not
+        self.quoted = False  # whether the proxy has shown a quote, valid or not
         self.measurements: dict[str, str] | None = None
         self._config = config
         self._client = client

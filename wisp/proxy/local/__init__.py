@@ -57,7 +57,7 @@ _TINY_TEMPLATE = r"""
 
 @dataclass(frozen=True, repr=False)
 class LoadedModel:
-    """A loaded model. `url` ends in /v1, and `wait()` returns when its process has died."""
+    """`url` ends in /v1, and `wait()` returns when its process has died."""
 
     url: str
     key: str

@@ -50,7 +50,7 @@ class Login:
         self._from_environment = _environment_key() if origin else None
         self._rejected = False
         self._next_trial = 0.0
-        self._on_trial: int | None = None  # the task that was last let through
+        self._on_trial: int | None = None  # the id of the task that may try the rejected token
         self._tasks = anyio.create_task_group()
         self._oauth = None
         if config.login_issuer is not None:

@@ -54,7 +54,7 @@ class IssuerLogin:
             await self.refresher.refresh_if_due(self.issuer, credential)
 
     async def refresh(self, credential: Credential) -> None:
-        """Raises RunFailure, unless it is the issuer's refusal, which `on_refused` has told of."""
+        """Raises RunFailure. The issuer's refusal is not raised, since `on_refused` has reported it."""
         with _as_run_failure(), suppress(OAuthError):
             await self.refresher.refresh(self.issuer, credential)
 

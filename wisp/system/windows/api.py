@@ -21,7 +21,7 @@ def error(code: int) -> OSError:
 
 
 def _bind(function: Any, returns: Any, *takes: Any, failure: int | None = 0) -> Callable[..., Any]:
-    """`failure` is the result that means one. None is for a function that returns the error's code."""
+    """`failure` is what the function returns when it fails, or None if it returns an error code itself."""
 
     def check(result: int | None, *_: object) -> int | None:
         if failure is None and result:

@@ -39,9 +39,8 @@ def request_stop(pid: int) -> None:
 
 def accept_stop_requests() -> None:
     event = api.CreateEvent(ctypes.byref(account.private()), False, False, _EVENT.format(os.getpid()))
-    if (
-        ctypes.get_last_error() == _winapi.ERROR_ALREADY_EXISTS
-    ):  # someone else's, who could then stop this one
+    # If the event exists already, another account may have made it, and could use it to stop this process.
+    if ctypes.get_last_error() == _winapi.ERROR_ALREADY_EXISTS:
         raise api.error(_winapi.ERROR_ALREADY_EXISTS)
 
     def wait() -> None:

@@ -198,7 +198,7 @@ class Shell:
             *extra,
             *SYSTEM_BIN,
         ]
-        # As the system's config, the owner's identity gives way to one that the repository sets.
+        # The owner's identity is given as git's system config, so that one in the repository overrides it.
         return env | {"PATH": os.pathsep.join(path), "HOME": HOME, "GIT_CONFIG_SYSTEM": sandbox.GIT_CONFIG}
 
 

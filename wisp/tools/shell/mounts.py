@@ -62,7 +62,7 @@ class Mounts:
         self.lifted: list[Path] = []  # the protected paths whose mounts fell off
         self._stack = stack
         self._access: dict[Path, _Access] = {}
-        self._own: list[Path] = []  # the Project and its repository, which commands write, or once could
+        self._own: list[Path] = []  # the Project and its repository: a command may have written them
         self._guards: set[Path] = set()
         self._pinned: set[Path] = set()
         self._aliases: dict[Path, Path] = {}
