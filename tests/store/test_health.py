@@ -1,5 +1,6 @@
 """Damage is named and never served, and ready means that Runs will run."""
 
+import copy
 import ctypes
 import os
 import resource
@@ -263,6 +264,21 @@ def test_the_runtime_of_a_moved_home_leaves_alone_the_one_that_has_taken_its_pla
     finally:
         old.terminate()
     assert old.wait(PATIENCE) == 0 and wisp.cli("status").returncode == 0
+
+
+def test_the_runtime_of_a_moved_home_writes_no_secret_into_the_home_that_has_taken_its_place(wisp):
+    old = copy.copy(wisp)
+    wisp.home.rename(wisp.home.with_name("moved"))
+    try:
+        wisp.home.mkdir()
+        wisp.configure()
+        wisp.start().post("/v1/auth/login", {"apiKey": "sk-new"})
+        assert old.request("POST", "/v1/auth/login", {"apiKey": "sk-old"}).status == 507
+        assert old.request("POST", "/v1/connectors", {"name": "a", "command": "sh"}).status == 507
+    finally:
+        old.stop()
+    assert "sk-new" in (wisp.home / "login.json").read_text()
+    assert not (wisp.home / "connectors.json").exists()
 
 
 def test_what_has_failed_keeps_the_runtime_unready_until_it_works_again(wisp, proxy):

@@ -18,6 +18,7 @@ class SecretFile:
     def __init__(self, home_dir: str, name: str) -> None:
         self._path = os.path.join(home_dir, name)
         self._lock = anyio.Lock()
+        self._home = os.stat(home_dir) if os.path.isdir(home_dir) else None
 
     def read(self) -> Json:
         """The document, empty if none was written. One that is damaged stops the start, and is kept."""
@@ -42,6 +43,12 @@ class SecretFile:
         with anyio.CancelScope(shield=True):
             async with self._lock:
                 try:
-                    await anyio.to_thread.run_sync(disk.write_private, self._path, text)
+                    await anyio.to_thread.run_sync(self._write, text)
                 except OSError as error:
                     raise StorageError(f"the home cannot be written: {error.strerror}") from None
+
+    def _write(self, text: str) -> None:
+        # If the home has been moved away, the folder that is now at its path may be another Runtime's.
+        if self._home and not os.path.samestat(self._home, os.stat(os.path.dirname(self._path))):
+            raise StorageError("the home has been moved or deleted")
+        disk.write_private(self._path, text)
