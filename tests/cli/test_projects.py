@@ -119,6 +119,7 @@ def test_expose_adds_only_what_the_owner_accepts(wisp, project, tmp_path):
     assert f"set {project} --read {tmp_path}/base\n" in wisp.cli("projects", "expose", inner, "--yes").stderr
     for answer, read in (("\n", []), ("y\n", [f"{tmp_path}/venv", f"{tmp_path}/base"])):
         terminal = Terminal(wisp, "projects", "expose", outer)
+        terminal.type("y\n")  # before the question, so it is no answer
         terminal.expect("[y/N]")
         terminal.type(answer)
         terminal.finish()

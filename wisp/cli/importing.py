@@ -307,11 +307,8 @@ def _ask_input(server: str, id: str, declared: Json) -> str:
 def _confirm() -> None:
     if not (sys.stdin.isatty() and (terminal := Terminal.find())):
         raise Exit(USAGE, "nothing was added: there is no terminal to ask on, so pass --yes")
-    with suppress(EOFError):
-        question = "A command runs as you, with no sandbox. Add these? [y/N] "
-        if terminal.read_line(question, lambda: True).lower() in ("y", "yes"):
-            return
-    raise Exit(FAILED, "nothing was added")
+    if not terminal.agrees("A command runs as you, with no sandbox. Add these?"):
+        raise Exit(FAILED, "nothing was added")
 
 
 def _advise(client: Client, names: list[str], project: str | None) -> None:

@@ -16,6 +16,7 @@ from wisp.cli.options import Actions, add_operand, add_project, nonempty, projec
 from wisp.cli.output import FAILED, USAGE, Exit, note, print_result, table
 from wisp.cli.review import BLANK
 from wisp.system.paths import has_link_in, is_in, real_path
+from wisp.system.terminal import Terminal
 
 
 def define_projects(parser: ArgumentParser) -> None:
@@ -126,10 +127,9 @@ def _confirm(args: Namespace, shown: str, question: str) -> None:
     note(shown)
     if args.yes:
         return
-    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+    if not (sys.stdin.isatty() and sys.stderr.isatty() and (terminal := Terminal.find())):
         raise Exit(FAILED, "nothing was changed: run this at a terminal, or add --yes")
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.buffer.readline().strip().lower() not in (b"y", b"yes"):
+    if not terminal.agrees(question):
         raise Exit(FAILED, "nothing was changed")
 
 

@@ -30,9 +30,8 @@ class Terminal:
             with suppress(OSError):
                 if sys.platform == "win32":
                     return cls(console.open_screen())
-                return cls(
-                    os.open("/dev/tty" if stream is None else os.ttyname(stream), os.O_RDWR | os.O_NOCTTY)
-                )
+                path = "/dev/tty" if stream is None else os.ttyname(stream)
+                return cls(os.open(path, os.O_RDWR | os.O_NOCTTY))
         return None
 
     def size(self) -> tuple[int, int]:
@@ -45,6 +44,11 @@ class Terminal:
         encoding = "utf-8" if sys.platform == "win32" else os.device_encoding(self._fd)
         with open(self._fd, "w", encoding=encoding, errors="replace", closefd=False) as screen:
             screen.write(text)
+
+    def agrees(self, question: str) -> bool:
+        with suppress(EOFError):
+            return self.read_line(f"{question} [y/N] ", lambda: True).lower() in ("y", "yes")
+        return False
 
     def read_line(self, question: str, still_wanted: Callable[[], bool]) -> str:
         """A line that was typed after the question appeared. Raises EOFError or Withdrawn."""
