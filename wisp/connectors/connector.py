@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from wisp.failures import invalid
+from wisp.http import HEADER_NAME, HEADER_VALUE
 from wisp.http.connection import Origin
 from wisp.jsontext import Json
 
 _NAME = re.compile(r"[a-z0-9-]{1,24}")
-HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 # Wisp sets these itself, and another value would break the exchange.
 _OWN_HEADERS = re.compile(
@@ -125,6 +125,6 @@ def _endpoint(fields: Json) -> Endpoint:
             raise invalid("headers has a name that HTTP does not allow")
         if _OWN_HEADERS.fullmatch(name):
             raise invalid(f"headers cannot set {name[:64]}, which Wisp fills in")
-        if not re.fullmatch(r"[ -~\t]*", value):
+        if not HEADER_VALUE.fullmatch(value):
             raise invalid("headers has a value that is not one line of ASCII")
     return Endpoint(url, headers)

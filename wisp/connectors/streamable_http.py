@@ -14,10 +14,10 @@ from anyio.abc import TaskGroup
 
 from wisp import jsontext
 from wisp.connectors import mcp
-from wisp.connectors.connector import HEADER_NAME, Endpoint
+from wisp.connectors.connector import Endpoint
 from wisp.connectors.mcp import Busy, ErrorReply, McpError, ReplyTooLarge, SessionLost, Undelivered
 from wisp.connectors.parameters import subschemas
-from wisp.http import sse
+from wisp.http import HEADER_NAME, sse
 from wisp.http.client import Client
 from wisp.http.connection import Origin, Response, TooLarge, TransportError
 from wisp.jsontext import Json
