@@ -69,6 +69,12 @@ def test_a_repeated_result_is_noticed_and_polling_that_sees_change_is_not(wisp, 
     assert [index for index, result in enumerate(proxy.results) if "same result" in result] == [4, 5]
 
 
+def test_three_different_tools_that_do_not_exist_are_no_repeat(wisp, proxy):
+    proxy.script(*map(call, ["bash", "shell", "run", "run", "run"]))
+    wisp.run()
+    assert [index for index, result in enumerate(proxy.results) if "same result" in result] == [4]
+
+
 @pytest.mark.parametrize("ceiling", ["toolCallLimit", "graphRecursionLimit"])
 def test_a_model_that_nears_a_ceiling_is_told_how_much_is_left(start, proxy, ceiling):
     proxy.script(*(call("fs_glob", pattern=str(number)) for number in range(5)))

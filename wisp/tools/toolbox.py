@@ -150,10 +150,8 @@ class Toolbox:
             try:
                 # 4. Run them, and 5. sanitise their results.
                 await self._execute_together(states)
-                for state in states:
-                    repeated = repeats.notice(
-                        state.record.tool, state.arguments, (state.result, *state.attachments)
-                    )
+                for call, state in zip(batch, states, strict=True):
+                    repeated = repeats.notice(call.name, state.arguments, (state.result, *state.attachments))
                     for text in filter(None, (repeated, state.call_id == calls[-1].id and notice)):
                         state.result += f"\n[{text}]"
             finally:
