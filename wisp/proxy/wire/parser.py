@@ -112,7 +112,7 @@ class Parser(ABC):
 
     def _decode(self, text: str) -> Json:
         value: Json = jsontext.loads_fragment(text)
-        if "error" in text and (value.get("error") or "error" in (value.get("object"), value.get("type"))):
+        if value.get("error") or "error" in (value.get("object"), value.get("type")):
             raise errors.from_stream(text, self._rendered.body)
         return value
 
