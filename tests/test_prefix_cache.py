@@ -38,3 +38,17 @@ def test_a_large_conversation_is_not_kept():
     for _ in range(2):
         cache.map(worked.append, messages)
     assert len(worked) == 6
+
+
+def test_a_conversation_that_grows_large_is_forgotten_with_its_state():
+    def number(message, earlier):
+        worked.append(message)
+        earlier.append(message)
+        return len(earlier)
+
+    cache, messages, worked = PrefixCache(), [Message(0, "user", "", 0)] * 3, []
+    for _ in range(3):
+        cache.map(number, messages, state=list)
+        messages = [*messages, Message(0, "user", "x" * (MAX_CHARS // 2), 0)]
+    worked.clear()
+    assert cache.map(number, messages, state=list) == [1, 2, 3, 4, 5, 6] and worked == messages

@@ -283,10 +283,13 @@ async def test_a_port_that_nothing_listens_on_got_no_request(client):
         assert await failure(client, url) == ("no connection could be made", False)
 
 
-@pytest.mark.parametrize(("path", "value"), [("/a b", "c"), ("/", "c\r\nX-B: d"), ("/", "\u20ac")])
-async def test_a_url_or_header_cannot_break_out_of_its_place(client, serve, path, value):
+@pytest.mark.parametrize(
+    ("path", "headers"),
+    [("/a b", {}), ("/", {"a": "b\r\nc: d"}), ("/", {"a: b\r\nc": "d"}), ("/", {"a": "\u20ac"})],
+)
+async def test_a_url_or_header_cannot_break_out_of_its_place(client, serve, path, headers):
     peer = serve()
-    result = await failure(client, peer.url + path, headers={"x-a": value})
+    result = await failure(client, peer.url + path, headers=headers)
     assert result == ("the URL or a header is malformed", False) and not peer.visits
 
 

@@ -52,6 +52,10 @@ def test_where_noise_is_cut_makes_no_difference(seed):
         assert parse(*cut(noise, chance)) == parse(noise) == byte_by_byte
 
 
+def test_a_stream_may_change_its_line_ends():
+    assert parse(b"data: a\n\ndata: b\r\n\n") == [Event("a"), Event("b")]
+
+
 def test_an_event_that_is_cut_off_is_not_given_and_its_id_not_kept():
     parser = Parser()
     events = parser.feed(encode("a", "{}", 1) + b"retry: 250\n" + encode("b", "{}", 2)[:-1])

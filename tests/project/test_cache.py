@@ -76,6 +76,16 @@ def test_an_edit_that_keeps_the_size_and_the_time_is_seen(tmp_path, read):
     assert read().instructions == "Other"
 
 
+def test_a_root_that_has_just_changed_is_not_trusted_to_show_a_new_file(tmp_path, read, monkeypatch):
+    (root := tmp_path / "project").mkdir()
+    stat, frozen = cache._stat, cache._stat(str(root))  # as a coarse clock would leave it
+    monkeypatch.setattr(cache, "_stat", lambda path: frozen if path == str(root) else stat(path))
+    monkeypatch.setattr(cache, "SETTLE_SECONDS", 3600)
+    read(), read()
+    (root / "AGENTS.md").write_text("Be brief")
+    assert "Be brief" in str(read().instructions)
+
+
 def test_a_file_that_was_just_saved_is_not_trusted_to_show_its_next_edit(tmp_path, read, monkeypatch):
     monkeypatch.setattr(cache, "SETTLE_SECONDS", 3600)
     plant(tmp_path / "project", TREE)

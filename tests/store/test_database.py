@@ -63,11 +63,28 @@ async def test_a_faulty_write_fails_whole_and_alone_in_a_shared_commit(tmp_path,
     with closing(Database(str(tmp_path))) as database:
         await database.write(("PRAGMA max_page_count = 100", ()))
         async with anyio.create_task_group() as callers:
-            callers.start_soon(database.write)  # keeps the thread busy, so that the rest share a commit
             callers.start_soon(database.write, rule("a"))
             callers.start_soon(faulty)
             callers.start_soon(database.write, rule("c"))
         assert database.rows("SELECT tool FROM rules WHERE project_root = '/p'") == [("a",), ("c",)]
+
+
+@pytest.mark.anyio
+async def test_the_writes_of_one_pass_of_the_loop_share_a_commit(tmp_path):
+    async def write(tool):
+        await database.write(("INSERT INTO rules VALUES ('/p', ?, '', 'ask', 0)", (tool,)))
+
+    def log_size():
+        return (tmp_path / "wisp.db-wal").stat().st_size
+
+    with closing(Database(str(tmp_path))) as database:
+        sizes = [log_size()]
+        for tools in "a", "bcd":
+            async with anyio.create_task_group() as callers:
+                for tool in tools:
+                    callers.start_soon(write, tool)
+            sizes.append(log_size())
+        assert sizes[2] - sizes[1] == sizes[1] - sizes[0] > 0
 
 
 @pytest.mark.anyio
