@@ -35,9 +35,10 @@ class PrefixCache:
         *args: object,
         state: Callable[[], object] | None = None,
     ) -> list[T]:
-        """`[function(message, *args) for message in messages]`, for a function without side effects.
+        """`[function(message, *args) for message in messages]`, where only new messages cost anything.
 
-        One that has to remember earlier messages gets a last argument for that, which `state` makes.
+        A function that must remember earlier messages gets a last argument for that, which `state` makes.
+        It may change nothing else.
         """
         old = self._last.pop(function, None)
         # The comparison is quick, since most messages are the very same objects.

@@ -67,6 +67,7 @@ def _is_plainly_valid(schema: Json | bool, value: Any) -> bool:
     if isinstance(schema, bool):
         return schema
     kind, rule = _TYPE_NAMES.get(type(value)), schema.get
+    # `type` is one name or a list of them. `in` serves for both, since no name is a part of another.
     if not (kind and kind in rule("type", kind) and schema.keys() <= _PLAIN_KEYWORDS):
         return False
     if "anyOf" in schema and not any(_is_plainly_valid(branch, value) for branch in schema["anyOf"]):

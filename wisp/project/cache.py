@@ -78,8 +78,9 @@ class _Snapshot:
     def _has_same_names(self) -> bool:
         if self.names is None or (root := _stat(self.root)) == self.listed:
             return True
-        self.listed = root if root.changed_ns <= _settled_ns() else None
-        return _instruction_names(self.root) == self.names
+        same = _instruction_names(self.root) == self.names
+        self.listed = root if same and root.changed_ns <= _settled_ns() else None
+        return same
 
 
 class Projects:

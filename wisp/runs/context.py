@@ -10,8 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
 from functools import lru_cache
-from itertools import chain, compress, count
-from operator import attrgetter
+from itertools import chain
 
 from wisp.jsontext import dumps
 from wisp.prefix_cache import PrefixCache
@@ -182,7 +181,7 @@ class Context:
         return bool(found)
 
     def _with_attachments(self) -> list[int]:
-        return [i for i in compress(count(), map(attrgetter("parts"), self.messages)) if i != self.opening]
+        return [i for i, message in enumerate(self.messages) if message.parts and i != self.opening]
 
     def drop_abandoned_results(self) -> bool:
         """Withhold the results of abandoned turns, which may be why they failed. False if there are none."""
@@ -256,20 +255,23 @@ def _opening(messages: Sequence[Message]) -> int:
 
 
 def _turn_before(message: Message, turn: list[Message]) -> Sequence[Message]:
-    """Collects messages in `turn`, and gives what is sent of it once the next one opens.
+    """What is sent of the turn that `message` closes, if it closes one. `turn` collects the open turn."""
+    sent: Sequence[Message] = ()
+    if message.role in TURN_OPENERS:
+        sent = _sent_of(turn.copy())
+        turn.clear()
+    turn.append(message)
+    return sent
 
-    A turn that never finished is left out, unless it ran tools: the model must know what was done.
-    """
-    if message.role not in TURN_OPENERS:
-        turn.append(message)
+
+def _sent_of(turn: Sequence[Message]) -> Sequence[Message]:
+    """A turn that never finished is left out, unless it ran tools: the model must know what was done."""
+    if not turn or turn[0].role not in TURN_OPENERS:
         return ()
-    closed, turn[:] = turn.copy(), [message]
-    if not closed or closed[0].role not in TURN_OPENERS:
-        return ()
-    if (last := closed[-1]).role == _ASSISTANT and not last.calls:
-        return closed if len(closed) == 2 else [*_with_every_result(closed)]
-    if any(each.role == _TOOL for each in closed):
-        return [*_with_every_result(closed), Message(last.position, _ASSISTANT, _ABANDONED, last.created_at)]
+    if (last := turn[-1]).role == _ASSISTANT and not last.calls:
+        return turn if len(turn) == 2 else [*_with_every_result(turn)]
+    if any(each.role == _TOOL for each in turn):
+        return [*_with_every_result(turn), Message(last.position, _ASSISTANT, _ABANDONED, last.created_at)]
     return ()
 
 

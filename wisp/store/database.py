@@ -136,6 +136,7 @@ class Database:
         return not (os.path.getsize(self._path) and connection.execute("PRAGMA user_version").fetchone()[0])
 
     def close(self) -> None:
+        """A write that is still queued is dropped, so wait for it first, or `flush`."""
         self._reader.close()
         self._writer.close()
 
