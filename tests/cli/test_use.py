@@ -92,3 +92,8 @@ def test_a_running_runtime_gets_the_new_model_and_a_session_keeps_its_history(us
     assert json.loads(user.cli("use", "--model", "other", "--json").stdout)["status"] == "ready"
     user.cli("run", "--continue", "the second")
     assert proxy.requests[-1]["model"] == "other" and "the first message" in str(proxy.messages)
+
+
+def test_with_no_config_it_makes_a_first_start(user, proxy):
+    assert user.cli("use", "--proxy", proxy.url, env={"WISP_PORT": "0"}).returncode == 0
+    assert user.config["proxyUrl"] == proxy.url and user.cli("run", "hello").stdout == "ok\n"

@@ -42,7 +42,7 @@ _POLL_SECONDS = 0.02
 def define_up(parser: ArgumentParser) -> None:
     parser.epilog = "The options are those of `wisp init`, and apply when there is no config yet."
     init.add_options(parser)
-    parser.set_defaults(handler=_up)
+    parser.set_defaults(handler=up)
 
 
 def define_stop(parser: ArgumentParser) -> None:
@@ -56,7 +56,7 @@ def define_restart(parser: ArgumentParser) -> None:
     parser.set_defaults(handler=_restart)
 
 
-def _up(args: Namespace) -> int:
+def up(args: Namespace) -> int:
     from wisp import config
     from wisp.cli import provider_key
 

@@ -1,6 +1,7 @@
 """`wisp use`: change the model, and drop the settings that only suited the old one."""
 
 import json
+import os
 from argparse import ArgumentParser, Namespace
 from urllib.parse import urlsplit
 
@@ -31,6 +32,8 @@ def _use(args: Namespace) -> int:
         args.parser.error("say what to use, with --provider, --proxy, --local or --model")
     location = home.locate(args.home, args.config)
     running = lifecycle.stoppable_owner(location.home)
+    if not (running or os.path.lexists(location.config_file)):
+        return lifecycle.up(args)  # a first start, with nothing to change yet
 
     with config_file.editing(location.config_file) as values:
         stale = _stale_keys(config.resolve_paths(values, location.config_folder), flags)
