@@ -4,6 +4,7 @@ import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 
 from wisp import archive, home
 from wisp.cli.client import Client
@@ -11,6 +12,9 @@ from wisp.cli.options import add_operand, reject_url_and_token
 from wisp.cli.output import FAILED, USAGE, Exit, Spinner, note, print_result
 from wisp.failures import WispError
 from wisp.system import disk, shutdown
+
+# One sync of a whole large archive would keep the disk from the Runtime's commits for a second or more.
+_PIECES_PER_SYNC = 16 * 2**20 // archive.PIECE_BYTES
 
 
 def define_backup(parser: ArgumentParser) -> None:
@@ -37,8 +41,10 @@ def _backup(args: Namespace) -> None:
         temporary = os.path.join(folder, f"{name[:50]}.{os.urandom(8).hex()}.part")
         try:
             with open(temporary, "x+b", opener=disk.private_opener) as file:
-                file.write(first)
-                file.writelines(pieces)
+                for count, piece in enumerate(chain([first], pieces), 1):
+                    file.write(piece)
+                    if count % _PIECES_PER_SYNC == 0:
+                        disk.sync(file.fileno())
                 archive.verify(file)
                 disk.sync(file.fileno())
             os.replace(temporary, path)

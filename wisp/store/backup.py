@@ -25,7 +25,7 @@ from wisp.store import Store
 from wisp.store.database import FILE, check_integrity
 from wisp.system import disk
 
-_PAGES_AT_ONCE = 1024
+_PAGES_AT_ONCE = 4096
 _ROOM_FOR_RUNS = 2 * 2**20
 _copying = anyio.Lock()  # so that each copy knows how much room the others have left
 
@@ -77,13 +77,16 @@ def _copy_database(source: sqlite3.Connection, home: Path) -> BinaryIO:
                 target.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
                 with suppress(PermissionError):  # Windows keeps the name until SQLite has closed the file
                     path.unlink()
-                source.backup(
-                    target, pages=_PAGES_AT_ONCE, progress=lambda *_: anyio.from_thread.check_cancelled()
-                )
+                source.backup(target, pages=_PAGES_AT_ONCE, progress=lambda *_: _after_step(file))
         finally:
             path.unlink(missing_ok=True)
         on_failure.pop_all()
     return file
+
+
+def _after_step(copy: BinaryIO) -> None:
+    anyio.from_thread.check_cancelled()
+    disk.sync(copy.fileno())  # or the system may write it all out at once, and hold up the Runs' commits
 
 
 async def _stream(
@@ -91,6 +94,7 @@ async def _stream(
 ) -> AsyncIterator[bytes]:
     def members() -> Iterator[Member]:
         yield Member(FILE, database, os.fstat(database.fileno()).st_size)
+        database.close()  # here in the thread, since it takes a while to free a large file
         yield from (Member(name, BytesIO(data), len(data)) for name, data in documents.items())
         for path, size in audit.items():
             with open(path, "rb") as file:
