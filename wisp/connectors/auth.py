@@ -192,7 +192,7 @@ class ConnectorLogin:
         await self._sign_in.complete(redirect_url)
 
     async def logout(self) -> None:
-        issuer, credential = self._stored.issuer, self._stored.unsaved or self._stored.credential
+        issuer, credential = self._stored.issuer, self._stored.newest
         self._sign_in.cancel()
         await self._switch_to({}, None, None)
         if issuer and credential:

@@ -63,6 +63,11 @@ class CredentialStore(ABC):
         # the old refresh token, so the next refresh must retry the write and not the request.
         self.unsaved: Credential | None = None
 
+    @property
+    def newest(self) -> Credential | None:
+        """Whichever the issuer gave last, and so the one to revoke."""
+        return self.unsaved or self.credential
+
     async def save(self, credential: Credential | None) -> None:
         """Store a new login, or None for a logout. Raises StorageError."""
         with anyio.CancelScope(shield=True):

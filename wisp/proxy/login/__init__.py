@@ -151,7 +151,7 @@ class Login:
         await self._require_issuer().sign_in.complete(redirect_url)
 
     async def logout(self) -> None:
-        stored = self._stored.unsaved or self._stored.credential  # whichever the issuer gave last
+        stored = self._stored.newest
         await self._switch_to(None)
         if self._oauth and stored and stored.refresh_token:
             await self._oauth.issuer.revoke(stored)
