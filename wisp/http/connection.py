@@ -118,6 +118,7 @@ class Connection:
 
     async def exchange(self, head: bytes, body: bytes) -> "Response":
         self.http, self.chunks = h11.Connection(h11.CLIENT, MAX_HEAD_BYTES), None
+        self.http.send(_ANY_REQUEST)  # h11 must know of a request, though it does not write ours
         data = head + body
         if len(data) <= _BUFFERED:
             await self._send(data)
@@ -142,14 +143,13 @@ class Connection:
             self._all_sent = True
 
     async def _read_head(self) -> "Response":
-        if not (data := await self.read()).startswith(b"HTTP/1.1 2"):
-            self.http.send(_ANY_REQUEST)  # h11 takes an interim response only if it knows of a request
-        self.http.receive_data(data)
-        while not isinstance(event := self.next_event(), h11.Response):
+        event: object = h11.NEED_DATA
+        while not isinstance(event, h11.Response):
             if event is h11.NEED_DATA:
                 await self.receive()
             elif not isinstance(event, h11.InformationalResponse):
                 raise TransportError("the connection closed early", sent=True)
+            event = self.next_event()
         fields = {name.lower(): value for name, value in event.headers.raw_items()}
         if b"transfer-encoding" in fields and event.status_code not in (204, 304):  # h11 takes only `chunked`
             self.chunks = Chunks(self.http.trailing_data[0])
