@@ -150,7 +150,7 @@ class Database:
                 found = os.stat(path)
             except OSError:
                 found = None
-            if not found or found.st_ino != opened.st_ino or found.st_dev != opened.st_dev:
+            if not (found and os.path.samestat(found, opened)):
                 raise StorageError("the home has been moved or deleted")
             size += found.st_size
         return size
