@@ -110,7 +110,7 @@ def _allow_connector(args: Namespace) -> None:
     if narrowed:
         note(f"Skipped, since it would widen a narrowed Rule: {', '.join(narrowed)}.")
     if len(wanted) < len(tools):
-        note(f"{len(tools) - len(wanted)} of its tools are not marked read-only. --all allows those too.")
+        note(f"Skipped {len(tools) - len(wanted)} not marked read-only. --all allows those too.")
 
 
 def _denied(names: list[str], listed: list[Any], root: str | None) -> list[str]:
