@@ -136,7 +136,7 @@ ORACLES = {"chat": chat_oracle, "responses": responses_oracle, "messages": messa
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
-@pytest.mark.parametrize(("api", "recording"), recordings())
+@pytest.mark.parametrize(("api", "recording"), list(recordings()))
 def test_a_recording_is_read_as_the_providers_package_reads_it(replay, api, recording):
     source, status, body = recording["source"], recording["status"], recording["response"]
     body = (body if isinstance(body, str) else json.dumps(body)).encode()
