@@ -135,6 +135,20 @@ async def test_file_tools_take_none_of_the_threads_that_the_audit_needs(tmp_path
         assert current_default_thread_limiter().borrowed_tokens == 0
 
 
+async def test_reads_that_were_cancelled_on_a_hung_disk_do_not_hold_up_a_write(tmp_path, hung_disk):
+    def hang():
+        hung_disk[0].set()
+        hung_disk[1].wait(2 * PATIENCE)
+
+    for _ in range(int(threads._READS_AND_WRITES.total_tokens)):
+        hung_disk[0].clear()
+        async with other_runs(threads.run_read, [[[hang]]]):
+            await happens(hung_disk[0])
+    with anyio.fail_after(PATIENCE):
+        await call(read_project(plant(tmp_path, {})), "fs_write", {"path": "a", "content": "text"})
+    assert (tmp_path / "a").read_text() == "text"
+
+
 async def test_only_one_slice_runs_at_a_time(tmp_path, hung_disk):
     project, log = read_project(plant(tmp_path, {"hung/a": ""})), []
     async with other_runs(call, [[(project, *GLOB)]]):

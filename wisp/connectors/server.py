@@ -25,6 +25,7 @@ from wisp.failures import ToolError, first_cause
 from wisp.http.client import Client
 from wisp.jsontext import Json
 from wisp.tasks import backoff, supervise
+from wisp.threads import run_abandonable
 from wisp.tool import Result, Tool, Workspace
 
 if TYPE_CHECKING:
@@ -295,7 +296,7 @@ class McpServer:
         except McpError as error:
             failure = f"The Connector {self._name} gave no result: {error}."
             raise ToolError(f"{failure} {caution}") from None
-        return await anyio.to_thread.run_sync(translate.tool_result, result, abandon_on_cancel=True)
+        return await run_abandonable(translate.tool_result, result)
 
     async def _deliver(self, tool: Json, arguments: Json) -> Json:
         """Make the call. It goes out a second time only if the first certainly did not reach the tool."""

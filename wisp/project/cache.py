@@ -18,8 +18,6 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import anyio
-
 from wisp.config import Config
 from wisp.project import Project, read_project
 from wisp.project.bounds import INSTRUCTION_FILES, SKILL_FILE, instruction_files, skill_folders
@@ -28,6 +26,7 @@ from wisp.project.trust import Trust
 from wisp.records import ProjectSettings
 from wisp.store import Store
 from wisp.system.disk import lexists
+from wisp.threads import run_abandonable
 
 MAX_PROJECTS = 32
 MAX_BYTES = 2**20
@@ -125,7 +124,7 @@ class Projects:
     async def _read(self, root: str) -> Project:
         snapshot, project = self._cache.pop(root, (None, None))
         if not (snapshot and project and snapshot.is_current()):
-            snapshot, project = await anyio.to_thread.run_sync(self._load, root, abandon_on_cancel=True)
+            snapshot, project = await run_abandonable(self._load, root)
         if snapshot and project.complete:  # a read that failed may succeed next time, with no change on disk
             self._cache[root] = snapshot, project
             if len(self._cache) > MAX_PROJECTS:

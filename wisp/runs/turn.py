@@ -7,8 +7,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import anyio
-
 from wisp.config import Config
 from wisp.failures import Reason, RunFailure
 from wisp.project import read_memory
@@ -19,6 +17,7 @@ from wisp.runs.compaction import Compactor
 from wisp.runs.context import BYTES_PER_TOKEN, connectors_section, correction, memory_section, system_prompt
 from wisp.runs.journal import Journal
 from wisp.store import Store, sessions
+from wisp.threads import run_abandonable
 from wisp.tools.toolbox import Toolbox, ToolRegistry
 
 NextStep = Callable[[Compactor, Sequence[Message]], Awaitable[Reply]]
@@ -83,7 +82,7 @@ class Agent(NamedTuple):
         if instructions:
             system += connectors_section(instructions, window_bytes // 10)
         if toolbox.workspace.settings.memory:
-            notes = await anyio.to_thread.run_sync(read_memory, project.folder, abandon_on_cancel=True)
+            notes = await run_abandonable(read_memory, project.folder)
             system += memory_section(notes, toolbox.allows("fs_write") or toolbox.allows("fs_edit"))
             taints |= bool(notes)
         if taints:

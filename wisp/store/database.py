@@ -33,6 +33,7 @@ from wisp.failures import ConfigError, StorageError
 from wisp.store.migrations import STEPS, migrate
 from wisp.system import disk
 from wisp.system.room import Reserve
+from wisp.threads import run_abandonable
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
@@ -226,7 +227,7 @@ class Database:
                 return read(connection)
 
         try:
-            return await anyio.to_thread.run_sync(scan, abandon_on_cancel=True)
+            return await run_abandonable(scan)
         except sqlite3.Error as error:
             self.note_damage(error)
             raise StorageError(f"the home cannot be read: {error}") from error

@@ -26,6 +26,7 @@ from anyio.to_thread import run_sync
 
 from wisp import log
 from wisp.system.nofollow import AtomicWrite
+from wisp.threads import run_abandonable
 
 T = TypeVar("T")
 
@@ -42,20 +43,20 @@ _run_locks: WeakValueDictionary[str | None, anyio.Lock] = WeakValueDictionary()
 
 
 async def run_read(read: Callable[[], T]) -> T:
-    return await run_sync(read, abandon_on_cancel=True, limiter=_READS_AND_WRITES)
+    return await run_abandonable(read, limiter=_READS_AND_WRITES)
 
 
 async def run_write(write: Callable[[AtomicWrite], T]) -> T:
     """Once this has raised a cancellation, the thread that is left behind can no longer change anything."""
     atomic = AtomicWrite()
     try:
-        return await run_sync(write, atomic, abandon_on_cancel=True, limiter=_READS_AND_WRITES)
+        return await run_abandonable(write, atomic, limiter=_READS_AND_WRITES)
     except anyio.get_cancelled_exc_class():
         with anyio.CancelScope(shield=True):
             await run_sync(atomic.cancel, limiter=_UNLIMITED)
             # A disk that hangs in fsync may hang in unlink too. The file then goes when the disk is back.
             with anyio.move_on_after(CLEANUP_SECONDS):
-                await run_sync(atomic.remove_temp_file, abandon_on_cancel=True, limiter=_UNLIMITED)
+                await run_abandonable(atomic.remove_temp_file, limiter=_UNLIMITED)
         raise
 
 
@@ -67,9 +68,9 @@ async def run_search(work: Pausable[T]) -> T:
         while not search.done:
             async with run_lock, _SEARCH_LOCK:
                 with anyio.move_on_after(STALL_SECONDS) as stall:
-                    await run_sync(search.run_slice, abandon_on_cancel=True, limiter=_UNLIMITED)
+                    await run_abandonable(search.run_slice, limiter=_UNLIMITED)
             if stall.cancelled_caught:
-                await run_sync(search.wait_for_slice, abandon_on_cancel=True, limiter=_UNLIMITED)
+                await run_abandonable(search.wait_for_slice, limiter=_UNLIMITED)
         if search.error:
             raise search.error
         return search.result

@@ -18,6 +18,7 @@ from wisp.jsontext import Json, fix_surrogates
 from wisp.records import ProjectSettings
 from wisp.system import process
 from wisp.system.paths import NO_SHELL, SYSTEM_BIN
+from wisp.threads import run_abandonable
 from wisp.tool import Result, Tool, Workspace
 from wisp.tools.shell import sandbox, scratch, wording
 from wisp.tools.shell.mounts import HOME, Mounts
@@ -71,7 +72,7 @@ class Shell:
 
     async def _find_sandbox(self) -> None:
         try:
-            self._bwrap = await run_sync(sandbox.probe, self._config, abandon_on_cancel=True)
+            self._bwrap = await run_abandonable(sandbox.probe, self._config)
             self.error = None
         except WispError as error:
             if not self.error:
@@ -215,7 +216,7 @@ async def _kill_when_full(shell: Process, tmp: str) -> None:
     while True:
         await anyio.sleep(MEASURE_SECONDS)
         with suppress(OSError):
-            if await run_sync(scratch.is_full, tmp, abandon_on_cancel=True):
+            if await run_abandonable(scratch.is_full, tmp):
                 return shell.kill()
 
 
