@@ -5,7 +5,7 @@ import random
 import pytest
 
 from wisp.prefix_cache import MAX_CHARS, PrefixCache
-from wisp.records import Image, Message
+from wisp.records.messages import Image, Message
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -11,9 +11,10 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
-from wisp import home, jsontext, schema
+from wisp import home
 from wisp.failures import ConfigError
-from wisp.jsontext import Json
+from wisp.text import jsontext, schema
+from wisp.text.jsontext import Json
 
 _CHECKER = schema.Checker(schema.load("config.schema.json"), "the config")
 KEYS: dict[str, Json] = {key: spec for key, spec in _CHECKER.schema["properties"].items() if key != "$schema"}

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
 from wisp.failures import Reason
-from wisp.records import Decision, Status
+from wisp.records.rules import Decision
+from wisp.records.runs import Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BUCKET_BOUNDS = (0.005, 0.025, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)

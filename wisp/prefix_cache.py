@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from wisp.records import Message
+from wisp.records.messages import Message
 
 T = TypeVar("T")
 

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING
 import anyio
 from anyio.abc import TaskGroup
 
-from wisp import __version__, log, schema
+from wisp import __version__, log
 from wisp.api.access import Access
 from wisp.api.app import App, Parts
+from wisp.api.updates import Updates
+from wisp.concurrency.tasks import Job, supervise
 from wisp.config import Config
 from wisp.connectors.registry import Connectors
 from wisp.failures import ConfigError, StorageError
@@ -21,20 +23,20 @@ from wisp.http import tcp
 from wisp.http.client import Client
 from wisp.http.connection import Origin
 from wisp.http.server import Server
-from wisp.project.cache import Projects
+from wisp.project.projects import Projects
 from wisp.proxy.channel import Channel
-from wisp.proxy.login import Login
-from wisp.records import Mode
+from wisp.proxy.login.account import Login
+from wisp.records.runs import Mode
 from wisp.runs.confirmations import expire
 from wisp.runs.executor import Executor
 from wisp.runs.recovery import recover
 from wisp.runs.retention import sweep
 from wisp.runs.turn import Agent
-from wisp.store import Store, health
+from wisp.store import health
+from wisp.store.store import Store
 from wisp.system import limits, lock, shutdown
-from wisp.tasks import Job, supervise
+from wisp.text import schema
 from wisp.tools.toolbox import ToolRegistry
-from wisp.update import Updates
 
 if TYPE_CHECKING:
     from wisp.http.remote import Listener
@@ -113,7 +115,7 @@ def _background_jobs(wisp: Parts) -> dict[str, Job]:
     if channel.attestor:
         jobs["attestation"] = channel.attestor.run
     if config.local_model:
-        from wisp.proxy.local import LocalModel
+        from wisp.proxy.local.model import LocalModel
 
         jobs["local"] = partial(LocalModel(config).run, channel)
     return jobs

@@ -14,7 +14,9 @@ from tests.support.mcp import scripted
 from tests.support.runtime import CHECKOUT, TOKEN, Answer
 from wisp.cli import COMMANDS
 from wisp.failures import Reason
-from wisp.records import Decision, State, Status
+from wisp.records.rules import Decision
+from wisp.records.runs import Status
+from wisp.records.states import State
 
 SCHEMAS = DOCUMENT["components"]["schemas"]
 OPERATIONS = {spec["operationId"]: spec for item in DOCUMENT["paths"].values() for spec in item.values()}

@@ -12,7 +12,7 @@ import trustme
 from tests.support.command import launch, refused
 from tests.support.proxy import Exchange, Proxy, frames
 from tests.support.runtime import CHECKOUT, eventually
-from wisp.providers import PROVIDERS
+from wisp.proxy.providers import PROVIDERS
 from wisp.system import lock
 
 KEY = "sk-the-secret-key"

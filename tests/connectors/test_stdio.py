@@ -5,9 +5,9 @@ import anyio
 import pytest
 
 from tests.support.mcp import alive, callers, journal, registry, scripted, until
-from wisp import jsontext
 from wisp.connectors import mcp, stdio
 from wisp.failures import Refusal, ToolError
+from wisp.text import jsontext
 
 pytestmark = pytest.mark.anyio
 

@@ -6,12 +6,12 @@ import re
 
 import pytest
 
-from wisp import media
 from wisp.connectors import translate
 from wisp.connectors.mcp import ErrorReply, McpError
 from wisp.connectors.translate import MAX_COMPARED_CHARS, error_text, tool_result
 from wisp.failures import ToolError
-from wisp.records import File, Image
+from wisp.records import media
+from wisp.records.messages import File, Image
 
 
 def listed(name="find", **fields):

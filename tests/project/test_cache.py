@@ -13,7 +13,8 @@ import pytest
 from tests.support.folders import SKILL, plant
 from tests.support.runtime import eventually
 from tests.support.workspace import Table
-from wisp.project import cache, read_project
+from wisp.project import projects as cache
+from wisp.project.instructions import read_project
 
 TREE = {"AGENTS.md": "Rules", ".agents/skills/one/SKILL.md": SKILL, "../shared/two/SKILL.md": SKILL}
 

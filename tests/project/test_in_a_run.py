@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.support.folders import SKILL, plant
 from tests.support.proxy import Hold, call, calls
 from tests.support.runtime import TOKEN, eventually, in_background
-from wisp.project.cache import SETTLE_SECONDS
+from wisp.project.projects import SETTLE_SECONDS
 
 
 def oks(outcome):

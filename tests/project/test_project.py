@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.folders import SKILL, plant
-from wisp.project import MAX_INSTRUCTION_BYTES, read_project
 from wisp.project.folder import Folder, FolderError
+from wisp.project.instructions import MAX_INSTRUCTION_BYTES, read_project
 
 
 @pytest.mark.parametrize(

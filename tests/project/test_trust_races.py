@@ -8,10 +8,12 @@ import pytest
 from tests.support.folders import plant
 from tests.support.workspace import Table
 from wisp.failures import StorageError, ToolError
-from wisp.project import cache, read_project, trust
-from wisp.records import Message, Role
+from wisp.project import projects as cache
+from wisp.project import trust
+from wisp.project.instructions import read_project
+from wisp.records.messages import Message, Role
 from wisp.runs import context, keep
-from wisp.sanitize import frame
+from wisp.text.sanitize import frame
 
 pytestmark = pytest.mark.anyio
 SKILL = "---\ndescription: {}\n---\nDo it."

@@ -19,7 +19,7 @@ from tests.support.hub import TOOLS_TEMPLATE, Hub, children, miniature
 from wisp import PACKAGE_DIR, config, home
 from wisp.failures import WispError
 from wisp.http.client import Client
-from wisp.proxy import local
+from wisp.proxy.local import model as local
 from wisp.proxy.local.sources import TINY_REPO
 
 pytestmark = pytest.mark.anyio
@@ -149,7 +149,7 @@ def test_a_hub_that_is_down_is_named(hub):
 def test_a_terminal_sees_the_download_progress(hub):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
-    script = f"from wisp.proxy import local; local.fetch({NAME!r})"
+    script = f"from wisp.proxy.local import model as local; local.fetch({NAME!r})"
     with subprocess.Popen(
         [sys.executable, "-c", script], stderr=theirs, cwd=Path(PACKAGE_DIR).parent
     ) as fetch:

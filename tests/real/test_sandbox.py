@@ -9,10 +9,10 @@ import pytest
 from tests.support.shell import Bench, write
 from wisp.project import protected
 from wisp.project.folder import Folder
-from wisp.records import ProjectSettings
+from wisp.records.rules import ProjectSettings
 from wisp.system.disk import write_private
-from wisp.tools import shell
 from wisp.tools.shell import mounts, sandbox, scratch
+from wisp.tools.shell import tool as shell
 
 pytestmark = pytest.mark.anyio
 

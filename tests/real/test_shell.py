@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.shell import Bench, write
 from tests.support.sleepers import Sleepers
-from wisp.tools import shell
 from wisp.tools.shell import output
+from wisp.tools.shell import tool as shell
 
 pytestmark = pytest.mark.anyio
 

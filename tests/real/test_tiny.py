@@ -15,7 +15,7 @@ from tests.support.proxy import call
 from tests.support.runtime import TOKEN, eventually
 from wisp import config, home
 from wisp.failures import WispError
-from wisp.proxy import local
+from wisp.proxy.local import model as local
 from wisp.proxy.local import sources
 
 pytestmark = pytest.mark.timeout(300)

@@ -9,12 +9,15 @@ import pytest
 
 from tests.support.proxy import DIALECTS, objection, on_every_api
 from wisp.prefix_cache import PrefixCache
-from wisp.proxy import wire
-from wisp.records import Compaction, Finish, Message, Model, ModelRequest, Reply, Role, Run, ToolCall, Usage
+from wisp.proxy.wire import api as wire
+from wisp.records.messages import Compaction, Message, Role, ToolCall
+from wisp.records.model import Finish, Model, ModelRequest, Reply, Usage
+from wisp.records.runs import Run
 from wisp.runs.compaction import Compactor
 from wisp.runs.context import Context, visible
 from wisp.runs.lifecycle import Outcome
-from wisp.store import Store, history
+from wisp.store import history
+from wisp.store.store import Store
 
 CONFIG = SimpleNamespace(tool_call_limit=10, model_params={}, zone=None)
 

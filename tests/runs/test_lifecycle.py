@@ -5,7 +5,8 @@ from dataclasses import fields, replace
 
 import pytest
 
-from wisp.records import OWNER, Run, Status
+from wisp.records.callers import OWNER
+from wisp.records.runs import Run, Status
 from wisp.runs.executor import RunRequest
 from wisp.runs.lifecycle import move
 

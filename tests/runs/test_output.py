@@ -7,7 +7,7 @@ from jsonschema import Draft202012Validator
 
 from tests.support.proxy import call, calls, error, on_every_api, say
 from tests.support.runtime import in_background
-from wisp.runs.output.validator import parameters, schema_faults, value_faults
+from wisp.tools.output.validator import parameters, schema_faults, value_faults
 
 SCHEMA = {
     "type": "object",

@@ -9,7 +9,7 @@ import pytest
 from tests.support.proxy import Hold, call, error
 from tests.support.runtime import eventually
 from tests.support.wire import Wire
-from wisp.records import now
+from wisp.records.clock import now
 from wisp.runs import retention
 
 YEAR_MS = 365 * 86_400_000

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from tests.support.proxy import calls
-from wisp.store import audit_files
-from wisp.store.audit_files import AuditFiles
+from wisp.store.audit import files as audit_files
+from wisp.store.audit.files import AuditFiles
 
 
 def make_calls(wisp, proxy, number):

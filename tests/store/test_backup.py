@@ -22,10 +22,10 @@ from tests.support.network import REMOTE, through
 from tests.support.proxy import call, error
 from tests.support.receiver import Receiver
 from tests.support.runtime import TOKEN, eventually, in_background
-from wisp import archive
 from wisp.failures import ConfigError, WispError
-from wisp.restore import restore
-from wisp.store import Store
+from wisp.runs.restore import restore
+from wisp.store.backup import archive
+from wisp.store.store import Store
 
 
 @pytest.fixture

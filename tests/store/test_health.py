@@ -19,8 +19,9 @@ from tests.support.proxy import call
 from tests.support.runtime import PATIENCE, TOKEN
 from wisp.failures import ConfigError, StorageError
 from wisp.runs.recovery import recover
-from wisp.store import Store, health
-from wisp.store.audit_files import AuditFiles
+from wisp.store import health
+from wisp.store.audit.files import AuditFiles
+from wisp.store.store import Store
 
 PAGE = 4096
 

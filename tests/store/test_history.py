@@ -5,9 +5,11 @@ import random
 import pytest
 
 from wisp.prefix_cache import memory_size
-from wisp.records import Compaction, Image, Message, Run
-from wisp.store import Store, history
+from wisp.records.messages import Compaction, Image, Message
+from wisp.records.runs import Run
+from wisp.store import history
 from wisp.store.history import History
+from wisp.store.store import Store
 
 pytestmark = pytest.mark.anyio
 

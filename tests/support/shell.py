@@ -9,10 +9,10 @@ from tests.support.counterparts import need
 from tests.support.workspace import workspace_for
 from wisp import config, home
 from wisp.failures import ToolError
-from wisp.project import read_project
 from wisp.project.folder import Folder
-from wisp.records import ProjectSettings
-from wisp.tools.shell import Shell
+from wisp.project.instructions import read_project
+from wisp.records.rules import ProjectSettings
+from wisp.tools.shell.tool import Shell
 
 
 class Bench:

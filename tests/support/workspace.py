@@ -1,8 +1,8 @@
 """What a tool needs in order to run outside a Runtime."""
 
 from wisp.project.trust import Trust
-from wisp.records import ProjectSettings
-from wisp.tool import Workspace
+from wisp.records.rules import ProjectSettings
+from wisp.tools.tool import Workspace
 
 
 class Table:

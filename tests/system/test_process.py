@@ -131,5 +131,5 @@ def test_no_descendant_and_no_lock_survives_sigkill_of_the_runtime(tmp_path):
 async def test_a_python_child_imports_nothing_from_its_current_folder(tmp_path):
     for name in ("wisp", "runpy", "json"):
         (tmp_path / f"{name}.py").write_text("print('planted')")
-    async with process.spawn(process.python("wisp.jsontext"), env={}, cwd=str(tmp_path)) as child:
+    async with process.spawn(process.python("wisp.text.jsontext"), env={}, cwd=str(tmp_path)) as child:
         assert (await read(child.stdout), await child.wait()) == (b"", 0)

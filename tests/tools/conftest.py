@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.folders import plant
 from tests.support.workspace import workspace_for
-from wisp.project import read_project
-from wisp.tools.files import FILE_TOOLS, SKILL_LOAD
+from wisp.project.instructions import read_project
+from wisp.tools.files.tools import FILE_TOOLS, SKILL_LOAD
 
 TOOLS = {tool.name: tool for tool in (*FILE_TOOLS, SKILL_LOAD)}
 

@@ -11,10 +11,10 @@ from anyio.to_thread import run_sync
 from tests.support.folders import plant
 from tests.support.runtime import PATIENCE
 from tests.support.workspace import workspace_for
-from wisp.project import read_project
 from wisp.project.folder import Folder
+from wisp.project.instructions import read_project
 from wisp.system.nofollow import AtomicWrite
-from wisp.tools.files import FILE_TOOLS
+from wisp.tools.files.tools import FILE_TOOLS
 
 pytestmark = pytest.mark.anyio
 

@@ -15,9 +15,11 @@ from tests.support.runtime import PATIENCE
 from tests.support.workspace import workspace_for
 from wisp.failures import ToolError
 from wisp.log import run_id
-from wisp.project import folder, read_project
-from wisp.records import new_id
-from wisp.tools.files import FILE_TOOLS, search, threads
+from wisp.project import folder
+from wisp.project.instructions import read_project
+from wisp.records.clock import new_id
+from wisp.tools.files import search, threads
+from wisp.tools.files.tools import FILE_TOOLS
 
 pytestmark = pytest.mark.anyio
 

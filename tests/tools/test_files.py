@@ -9,8 +9,8 @@ from tests.support.folders import SKILL, plant
 from tests.support.workspace import workspace_for
 from tests.tools.conftest import TOOLS
 from wisp.failures import ToolError
-from wisp.project import read_project
-from wisp.sanitize import defuse
+from wisp.project.instructions import read_project
+from wisp.text.sanitize import defuse
 from wisp.tools.files import edit, grep, search
 
 

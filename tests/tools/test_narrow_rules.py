@@ -10,7 +10,7 @@ from tests.support.folders import SKILL, plant
 from tests.support.mcp import scripted
 from tests.support.proxy import calls, error
 from tests.support.runtime import eventually
-from wisp.records import Decision, Rule
+from wisp.records.rules import Decision, Rule
 from wisp.tools.rules import ProjectPath, decide
 
 

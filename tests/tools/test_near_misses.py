@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from wisp.failures import ToolError
-from wisp.sanitize import defuse
+from wisp.text.sanitize import defuse
 from wisp.tools.files import nearest
 
 CODE = "import os\n\ndef total(items):\n    count = 0\n\treturn count  # 10\u202fkm\n"

@@ -1,5 +1,5 @@
-from wisp.records import Decision
-from wisp.tool import Tool
+from wisp.records.rules import Decision
+from wisp.tools.tool import Tool
 from wisp.tools.toolbox import MAX_TOOLS, make_offer
 
 

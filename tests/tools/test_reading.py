@@ -10,9 +10,9 @@ import pytest
 
 from tests.support import proxy as script
 from tests.support.folders import SKILL, plant
-from wisp import media
 from wisp.failures import ToolError
-from wisp.records import File, Image
+from wisp.records import media
+from wisp.records.messages import File, Image
 from wisp.tools.files import grep, read, search, text
 
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1\0\0\0\1"

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from wisp.records import Decision, Rule
+from wisp.records.rules import Decision, Rule
 from wisp.tools.rules import decide
 
 ALLOW, ASK, DENY = Decision.ALLOW, Decision.ASK, Decision.DENY

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from wisp.records import ProjectSettings
-from wisp.tools import shell
+from wisp.records.rules import ProjectSettings
 from wisp.tools.shell import sandbox, wording
+from wisp.tools.shell import tool as shell
 from wisp.tools.shell.output import Output
 
 CONFIG = SimpleNamespace(bash_sandbox="required", wisp_home="/nonexistent", bash_timeout_ms=120_000)

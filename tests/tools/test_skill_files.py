@@ -9,7 +9,7 @@ from tests.support.folders import SKILL, plant
 from tests.support.workspace import workspace_for
 from tests.tools.conftest import TOOLS
 from wisp.failures import ToolError
-from wisp.project import read_project
+from wisp.project.instructions import read_project
 
 OWN = ".agents/skills/one[1]"
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.proxy import call, calls, on_every_api
-from wisp.records import ToolSpec
+from wisp.records.model import ToolSpec
 from wisp.tools.slips import mend
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from wisp.failures import StorageError
 from wisp.http.client import Client
-from wisp.records import Session
-from wisp.store import Store
+from wisp.records.runs import Session
+from wisp.store.store import Store
 from wisp.store.webhooks import Webhook
 from wisp.webhooks import request
 from wisp.webhooks.sender import send_all

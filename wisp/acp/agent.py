@@ -21,8 +21,8 @@ from wisp.acp.turn import Turn, unfinished_runs
 from wisp.cli.client import ApiError, quote_segment
 from wisp.cli.output import note
 from wisp.failures import WispError
-from wisp.jsontext import Json
 from wisp.system.paths import resolved
+from wisp.text.jsontext import Json
 
 EXIT_TIMEOUT_SECONDS = 10
 _INITIALIZED = {

@@ -8,7 +8,7 @@ from itertools import count
 from typing import BinaryIO
 
 from wisp.failures import WispError
-from wisp.jsontext import Json
+from wisp.text.jsontext import Json
 
 PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS = -32700, -32600, -32601, -32602
 INTERNAL_ERROR, NOT_FOUND = -32603, -32002

@@ -13,7 +13,7 @@ from typing import Any
 from wisp.acp import content
 from wisp.acp.api import Api
 from wisp.acp.rpc import Connection
-from wisp.jsontext import Json
+from wisp.text.jsontext import Json
 
 BROKE_OFF = "\n\n*That answer broke off.*\n\n"
 

@@ -18,7 +18,7 @@ from wisp.acp.transcript import Transcript
 from wisp.cli.client import ApiError
 from wisp.cli.outcome import describe_warning
 from wisp.failures import WispError
-from wisp.jsontext import Json
+from wisp.text.jsontext import Json
 
 MAX_RESTARTS = 5  # in one turn, which may itself be what brings the Runtime down
 _RESULT_POLLS, _RESULT_POLL_SECONDS = 50, 0.02

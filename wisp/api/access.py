@@ -16,9 +16,11 @@ import anyio
 from wisp.failures import Refusal, forbidden, not_found, unauthorized
 from wisp.http.router import Operation
 from wisp.http.server import Deferred, Request, Response, Stream
-from wisp.records import OWNER, Caller, Run, Scope, Status, now
+from wisp.records.callers import OWNER, Caller, Scope
+from wisp.records.clock import now
+from wisp.records.runs import Run, Status
 from wisp.runs.lifecycle import confirmations_of
-from wisp.store import Store
+from wisp.store.store import Store
 
 T = TypeVar("T")
 

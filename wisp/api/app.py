@@ -12,22 +12,22 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from wisp.api.access import Access
+from wisp.api.updates import Updates
 from wisp.config import Config, is_loopback
 from wisp.connectors.registry import Connectors
 from wisp.failures import Refusal, StorageError, forbidden, invalid, unauthorized
 from wisp.http.router import Operation, Router, parse_body
 from wisp.http.server import Deferred, Request, Response, json_response
-from wisp.jsontext import Json
-from wisp.project.cache import Projects
+from wisp.project.projects import Projects
 from wisp.proxy.channel import Channel
-from wisp.proxy.login import Login
-from wisp.records import ANONYMOUS, OWNER, Caller
+from wisp.proxy.login.account import Login
+from wisp.records.callers import ANONYMOUS, OWNER, Caller
 from wisp.runs.executor import Executor
-from wisp.store import Store
 from wisp.store.database import Page
+from wisp.store.store import Store
 from wisp.system.paths import resolved
+from wisp.text.jsontext import Json
 from wisp.tools.toolbox import ToolRegistry
-from wisp.update import Updates
 
 RESOURCES = (
     "attestation", "audit", "auth", "backup", "connectors", "doctor",

@@ -2,7 +2,7 @@
 
 from wisp.api.app import Call, Parts
 from wisp.http.server import Response, json_response
-from wisp.jsontext import Json
+from wisp.text.jsontext import Json
 
 
 def view(wisp: Parts) -> Json:

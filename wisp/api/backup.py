@@ -10,14 +10,14 @@ from wisp.system.paths import real_path
 
 
 async def get_backup(wisp: Parts, call: Call) -> Response:
-    from wisp.store import backup
+    from wisp.store.backup import snapshot
 
     if call.remote:
         raise forbidden("A backup holds the secrets, so the remote listener does not give one.")
     if "saveTo" in call.query:
         _check_destination(wisp, call.query["saveTo"])
     try:
-        pieces = await backup.take(wisp.store, wisp.config.file)
+        pieces = await snapshot.take(wisp.store, wisp.config.file)
     except StorageError as error:
         raise Refusal(507, "storage_failed", f"No backup was made, because {error}.") from None
     return Response(200, Stream(pieces), "application/octet-stream", (("Cache-Control", "no-store"),))

@@ -7,11 +7,11 @@ from urllib.parse import unquote_to_bytes
 
 import anyio
 
-from wisp import media
 from wisp.failures import invalid
-from wisp.jsontext import Json
-from wisp.records import Content, File, Image, Part
-from wisp.sanitize import drop_invisible, frame, sanitize
+from wisp.records import media
+from wisp.records.messages import Content, File, Image, Part
+from wisp.text.jsontext import Json
+from wisp.text.sanitize import drop_invisible, frame, sanitize
 
 _CHUNK = 2**16
 _LARGE_INPUTS = anyio.CapacityLimiter(1)  # more threads would only take the GIL from the event loop

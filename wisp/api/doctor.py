@@ -8,8 +8,9 @@ import anyio
 from wisp.api.app import Call, Parts
 from wisp.failures import RunFailure
 from wisp.http.server import Response, json_response
-from wisp.jsontext import Json
-from wisp.records import Message, ModelRequest, Role, ToolSpec
+from wisp.records.messages import Message, Role
+from wisp.records.model import ModelRequest, ToolSpec
+from wisp.text.jsontext import Json
 
 _TIMEOUT_SECONDS = 120
 _MAX_ERROR_CHARS = 4000

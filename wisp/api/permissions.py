@@ -5,8 +5,8 @@ from pathlib import PurePath
 from wisp.api.app import Call, Parts, resolve_root
 from wisp.failures import invalid
 from wisp.http.server import Response, json_response
-from wisp.jsontext import Json
-from wisp.records import Decision, Rule
+from wisp.records.rules import Decision, Rule
+from wisp.text.jsontext import Json
 from wisp.tools.rules import decide
 
 

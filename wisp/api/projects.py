@@ -8,8 +8,8 @@ import anyio
 from wisp.api.app import Call, Parts, resolve_root
 from wisp.failures import invalid
 from wisp.http.server import Response, json_response
-from wisp.jsontext import Json
 from wisp.project.unread import unread_instructions
+from wisp.text.jsontext import Json
 
 _DEFAULTS: Json = {"bashReadOnly": False, "bashReadPaths": [], "bashPath": [], "memory": False}
 _MAX_UNREAD = 50

@@ -13,13 +13,15 @@ from wisp.config import RESERVED_PARAMS
 from wisp.failures import Refusal, forbidden, invalid, not_found
 from wisp.http import sse
 from wisp.http.server import Deferred, Response, Stream, json_response
-from wisp.jsontext import Json, dumps, without_nulls
 from wisp.project.folder import FolderError
-from wisp.records import OWNER, Content, Mode, Run, Session, Status
+from wisp.records.callers import OWNER
+from wisp.records.messages import Content
+from wisp.records.runs import Mode, Run, Session, Status
 from wisp.runs import confirmations
 from wisp.runs.executor import RunRequest, Ticket, require_project
 from wisp.runs.lifecycle import describe_run
-from wisp.sanitize import clip
+from wisp.text.jsontext import Json, dumps, without_nulls
+from wisp.text.sanitize import clip
 
 MAX_OPTION_BYTES = 64 * 2**10
 MAX_SHOWN_INPUT_CHARS = 16_384
@@ -106,7 +108,7 @@ async def _check_options(wisp: Parts, call: Call, options: Json) -> None:
         if reserved := params.keys() & RESERVED_PARAMS[wisp.config.proxy_api]:
             raise invalid(f"modelParams cannot set {min(reserved)}, which Wisp fills in.")
     if "outputSchema" in options:
-        from wisp.runs.output.checker import parameters_for
+        from wisp.tools.output.checker import parameters_for
 
         await parameters_for(options["outputSchema"], call.caller.id)
 

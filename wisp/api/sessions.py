@@ -6,9 +6,12 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from wisp.api.app import Call, Parts, listing, resolve_root
 from wisp.failures import Refusal
 from wisp.http.server import Response, json_response
-from wisp.jsontext import Json
-from wisp.records import Message, Session, name_of, new_id, now, rfc3339
+from wisp.records.callers import name_of
+from wisp.records.clock import new_id, now, rfc3339
+from wisp.records.messages import Message
+from wisp.records.runs import Session
 from wisp.store import sessions
+from wisp.text.jsontext import Json
 
 DEFAULT_ORIGIN = "desktop"
 

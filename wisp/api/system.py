@@ -6,9 +6,9 @@ from wisp import __version__, metrics
 from wisp.api import attestation
 from wisp.api.app import Call, Parts, listing_by
 from wisp.http.server import Response, json_response
-from wisp.jsontext import Json
-from wisp.records import State, Verdict
+from wisp.records.states import State, Verdict
 from wisp.store.health import storage_error
+from wisp.text.jsontext import Json
 
 _VERDICTS = ("off", *Verdict)
 

@@ -7,9 +7,10 @@ from wisp.api.access import SECRET_PREFIX
 from wisp.api.app import Call, Parts, listing_by, resolve_root
 from wisp.failures import Refusal, invalid, not_found
 from wisp.http.server import Response, json_response
-from wisp.jsontext import Json
-from wisp.records import OWNER, Caller, Scope, now, rfc3339
+from wisp.records.callers import OWNER, Caller, Scope
+from wisp.records.clock import now, rfc3339
 from wisp.store.tokens import Token, digest
+from wisp.text.jsontext import Json
 
 
 async def create_token(wisp: Parts, call: Call) -> Response:

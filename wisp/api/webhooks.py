@@ -9,9 +9,9 @@ from wisp.failures import invalid, not_found
 from wisp.http.client import Client
 from wisp.http.connection import Origin
 from wisp.http.server import Response, json_response
-from wisp.jsontext import Json
-from wisp.records import new_id, now, rfc3339
+from wisp.records.clock import new_id, now, rfc3339
 from wisp.store.webhooks import Webhook, payload
+from wisp.text.jsontext import Json
 
 
 async def add_webhook(wisp: Parts, call: Call) -> Response:

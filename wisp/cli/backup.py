@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 
-from wisp import archive, home
+from wisp import home
 from wisp.cli.client import Client
 from wisp.cli.options import add_operand, reject_url_and_token
 from wisp.cli.output import FAILED, USAGE, Exit, Spinner, note, print_result
 from wisp.failures import WispError
+from wisp.store.backup import archive
 from wisp.system import disk, shutdown
 
 # One sync of a whole large archive would keep the disk from the Runtime's commits for a second or more.
@@ -62,7 +63,7 @@ def _download(client: Client, path: str) -> Iterator[bytes]:
 
 
 def _restore(args: Namespace) -> None:
-    from wisp.restore import restore
+    from wisp.runs.restore import restore
 
     reject_url_and_token(args)
     home_dir = home.locate(args.home, args.config).home

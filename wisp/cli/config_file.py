@@ -10,8 +10,8 @@ from typing import Any
 
 from wisp import config, home
 from wisp.cli.output import FAILED, Exit
-from wisp.jsontext import Json
 from wisp.system import disk, lock
+from wisp.text.jsontext import Json
 
 HIDDEN = "(hidden)"
 # By name, so that it also covers a credential that was put into proxyHeaders or modelParams.

@@ -6,7 +6,7 @@ from wisp.cli.client import Client, quote_segment
 from wisp.cli.login import follow_link, prompt
 from wisp.cli.options import Actions, add_operand, nonempty
 from wisp.cli.output import USAGE, Exit, note, print_result
-from wisp.jsontext import Json
+from wisp.text.jsontext import Json
 
 
 def define_login_actions(actions: Actions) -> None:

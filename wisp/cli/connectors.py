@@ -11,8 +11,8 @@ from wisp.cli.client import ApiError, Client, quote_segment
 from wisp.cli.connector_login import define_login_actions
 from wisp.cli.options import Actions, add_operand, add_project, project_root
 from wisp.cli.output import FAILED, USAGE, Exit, note, print_result, table
-from wisp.jsontext import Json
 from wisp.system import paths
+from wisp.text.jsontext import Json
 
 _MAX_HEADER_BYTES = 65536
 

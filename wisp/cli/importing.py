@@ -17,9 +17,9 @@ from wisp.cli.options import project_root
 from wisp.cli.output import FAILED, USAGE, Exit, note, print_result, screen_width
 from wisp.cli.review import wrap
 from wisp.cli.server_list import Entry, ServerList
-from wisp.jsontext import Json
 from wisp.system.paths import find_program, split_command
 from wisp.system.terminal import Terminal
+from wisp.text.jsontext import Json
 
 _MAX_NAME = 24
 _TYPES = (None, "stdio", "local", "http", "streamable-http", "streamableHttp")

@@ -11,7 +11,7 @@ from wisp import home
 from wisp.cli.options import add_local, reject_url_and_token
 from wisp.cli.output import FAILED, USAGE, Exit, note, print_result
 from wisp.failures import ConfigError
-from wisp.providers import PROVIDERS
+from wisp.proxy.providers import PROVIDERS
 from wisp.system import disk
 
 _ATTESTATION_PROMPT = """\
@@ -95,7 +95,7 @@ def write_config(args: Namespace, location: home.Location) -> bool:
     except ConfigError as error:
         raise Exit(USAGE, str(error)) from None
     if settings.local_model:  # LocalModel raises if it cannot work, before the config is written
-        from wisp.proxy.local import LocalModel
+        from wisp.proxy.local.model import LocalModel
 
         LocalModel(settings)
     if settings.attestation_mode == "enforce" and not args.attestation:

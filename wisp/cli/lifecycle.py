@@ -28,7 +28,7 @@ from wisp.cli.output import (
     print_result,
 )
 from wisp.failures import ConfigError
-from wisp.providers import PROVIDERS
+from wisp.proxy.providers import PROVIDERS
 from wisp.system import lock, shutdown
 from wisp.system.service import manager
 
@@ -151,7 +151,7 @@ def _start(args: Namespace, flags: dict[str, Any], standalone: bool) -> subproce
 
     settings = config.load(args.home, args.config, flags)
     if settings.local_model:
-        from wisp.proxy import local
+        from wisp.proxy.local import model as local
 
         local.fetch(settings.local_model)
         if settings.local_model == "tiny":
@@ -277,7 +277,7 @@ def prepare(settings: "Config") -> None:
     from wisp.http.client import Client as HttpClient
     from wisp.http.connection import Origin
     from wisp.proxy.channel import Channel
-    from wisp.proxy.login import Login
+    from wisp.proxy.login.account import Login
 
     async def build() -> None:  # the constructors check the login and attestation settings, and send nothing
         client, origin = HttpClient(), Origin.of(settings.proxy_url) if settings.proxy_url else None
@@ -289,7 +289,7 @@ def prepare(settings: "Config") -> None:
 
         remote.check(settings)
     if settings.local_model:
-        from wisp.proxy import local
+        from wisp.proxy.local import model as local
 
         local.LocalModel(settings)
         local.fetch(settings.local_model)

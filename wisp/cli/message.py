@@ -7,8 +7,8 @@ from argparse import Namespace
 from contextlib import nullcontext
 from typing import Any
 
-from wisp import jsontext
 from wisp.cli.output import USAGE, Exit, note
+from wisp.text import jsontext
 
 MAX_INPUT_BYTES = 23 * 2**20  # in base64, this is just under the Runtime's limit on a request
 

@@ -10,7 +10,7 @@ import os
 from wisp.cli.config_file import locked
 from wisp.cli.output import note
 from wisp.config import Config
-from wisp.providers import PROVIDERS
+from wisp.proxy.providers import PROVIDERS
 from wisp.system import disk
 
 
@@ -27,7 +27,7 @@ def store(settings: Config, *, replace: bool) -> bool:
 
     from wisp.http.connection import Origin
     from wisp.oauth.credential import Credential, is_sendable
-    from wisp.proxy.login import StoredLogin
+    from wisp.proxy.login.account import StoredLogin
 
     key, origin = os.environ.get(variable, "").strip(), Origin.of(provider.url)
     disk.make_private_folder(settings.wisp_home)

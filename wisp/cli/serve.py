@@ -5,11 +5,10 @@ import os
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
-from wisp import install
 from wisp.cli.options import add_local, reject_url_and_token
 from wisp.cli.output import FAILED
 from wisp.failures import WispError, first_cause
-from wisp.system import disk, lock, shutdown
+from wisp.system import disk, install, lock, shutdown
 
 
 def define_serve(parser: ArgumentParser) -> None:

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wisp.cli.output import FAILED, Exit
-from wisp.jsontext import STRING, Json
+from wisp.text.jsontext import STRING, Json
 
 MAX_FILE_BYTES = 64 * 2**20  # Claude Code has kept whole conversations in its file
 MAX_SERVERS = 256

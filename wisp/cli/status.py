@@ -8,7 +8,7 @@ from typing import Any
 
 from wisp.cli.client import ApiError, Client
 from wisp.cli.output import FAILED, NO_RUNTIME, Exit, note, print_result, table
-from wisp.providers import listed_as
+from wisp.proxy.providers import listed_as
 from wisp.system import lock
 
 FIXES = {  # by the Runtime's state

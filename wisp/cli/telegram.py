@@ -11,8 +11,8 @@ from wisp.cli.output import note
 from wisp.connectors import telegram
 from wisp.connectors.telegram.server import NO_EXTRA
 from wisp.failures import WispError
-from wisp.jsontext import Json
 from wisp.system import process
+from wisp.text.jsontext import Json
 
 MAX_ATTEMPTS = 3
 

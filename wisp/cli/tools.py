@@ -119,7 +119,7 @@ def _denied(names: list[str], listed: list[Any], root: str | None) -> list[str]:
 
 def _decide(tool: str, listed: list[Any], root: str | None, tainted: bool = False) -> str:
     """The Decision for a call whose arguments no Rule names."""
-    from wisp.records import Decision, Rule
+    from wisp.records.rules import Decision, Rule
     from wisp.tools.rules import decide
 
     rules = [

@@ -10,7 +10,7 @@ from wisp.cli import config_file, init, lifecycle, provider_key
 from wisp.cli.options import reject_url_and_token
 from wisp.cli.output import USAGE, Exit, note, print_result
 from wisp.failures import ConfigError
-from wisp.jsontext import Json
+from wisp.text.jsontext import Json
 
 # The keys that go stale when the API, the model, the address or the whole server changes.
 _API_KEYS = {"modelParams"}

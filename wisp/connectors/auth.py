@@ -23,13 +23,13 @@ from wisp.connectors.mcp import Undelivered
 from wisp.failures import Refusal, StorageError, WispError, invalid
 from wisp.http.client import Client
 from wisp.http.connection import Origin
-from wisp.jsontext import Json
 from wisp.oauth.client import Issuer, OAuthError, Settings
 from wisp.oauth.credential import REFRESH_DRAIN_SECONDS, Credential, CredentialStore
 from wisp.oauth.discovery import Challenge, ProtectedResource, find_resource, listed, valid_scopes
 from wisp.oauth.fetch import Fetcher, IssuerUnavailable, is_secure
 from wisp.oauth.refresh import Refresher
 from wisp.oauth.sign_in import SignIn, is_redirect_uri
+from wisp.text.jsontext import Json
 
 DISCOVERY_TIMEOUT = 60
 ANY_PORT_REDIRECT = "http://127.0.0.1:0/callback"

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from wisp.failures import invalid
 from wisp.http import HEADER_NAME, HEADER_VALUE
 from wisp.http.connection import Origin
-from wisp.jsontext import Json
+from wisp.text.jsontext import Json
 
 _NAME = re.compile(r"[a-z0-9-]{1,24}")
 

@@ -12,9 +12,10 @@ from typing import Any, Protocol
 
 import anyio
 
-from wisp import __version__, jsontext
-from wisp.jsontext import Json
-from wisp.tasks import backoff
+from wisp import __version__
+from wisp.concurrency.tasks import backoff
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
 
 HANDSHAKE_REVISIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 STATELESS_REVISION = "2026-07-28"

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from wisp import jsontext
-from wisp.jsontext import Json
-from wisp.sanitize import sanitize_json
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
+from wisp.text.sanitize import sanitize_json
 
 GRAMMAR_LIMIT = 2000  # llama.cpp builds no grammar for a repetition this long
 

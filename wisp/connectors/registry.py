@@ -14,11 +14,11 @@ from anyio.abc import TaskGroup, TaskStatus
 from wisp.config import Config
 from wisp.failures import Refusal, StorageError, invalid, not_found
 from wisp.http.client import Client
-from wisp.jsontext import Json
-from wisp.records import ToolSpec
+from wisp.records.model import ToolSpec
 from wisp.store.secrets import SecretFile
 from wisp.system.paths import resolved
-from wisp.tool import Tool
+from wisp.text.jsontext import Json
+from wisp.tools.tool import Tool
 
 if TYPE_CHECKING:
     from wisp.connectors.auth import ConnectorLogin

@@ -6,7 +6,7 @@ import anyio
 
 from wisp.connectors.mcp import METHOD_NOT_FOUND, ErrorReply, McpClient, McpError
 from wisp.failures import ToolError
-from wisp.jsontext import Json
+from wisp.text.jsontext import Json
 
 PROBE_SECONDS = 2.0
 

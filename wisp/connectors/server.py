@@ -18,15 +18,15 @@ from typing import TYPE_CHECKING, cast
 import anyio
 
 from wisp import log
+from wisp.concurrency.tasks import backoff, supervise
+from wisp.concurrency.threads import run_abandonable
 from wisp.connectors import resources, stdio, streamable_http, translate
 from wisp.connectors.connector import Endpoint, Program
 from wisp.connectors.mcp import Busy, ErrorReply, McpClient, McpError, SessionLost, Transport, Undelivered
 from wisp.failures import ToolError, first_cause
 from wisp.http.client import Client
-from wisp.jsontext import Json
-from wisp.tasks import backoff, supervise
-from wisp.threads import run_abandonable
-from wisp.tool import Result, Tool, Workspace
+from wisp.text.jsontext import Json
+from wisp.tools.tool import Result, Tool, Workspace
 
 if TYPE_CHECKING:
     from wisp.connectors.auth import ConnectorLogin

@@ -9,13 +9,13 @@ from subprocess import PIPE
 import anyio
 from anyio.abc import Process
 
-from wisp import jsontext
 from wisp.connectors import mcp
 from wisp.connectors.connector import Program
 from wisp.connectors.mcp import McpError, ReplyTooLarge, Undelivered
-from wisp.jsontext import Json
-from wisp.sanitize import sanitize
 from wisp.system import paths, process
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
+from wisp.text.sanitize import sanitize
 
 INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TMPDIR", "TZ", "USER")
 TAIL_BYTES = 4096

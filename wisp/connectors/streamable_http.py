@@ -12,7 +12,7 @@ from urllib.parse import urljoin
 import anyio
 from anyio.abc import TaskGroup
 
-from wisp import jsontext
+from wisp.concurrency.tasks import contain
 from wisp.connectors import mcp
 from wisp.connectors.connector import Endpoint
 from wisp.connectors.mcp import Busy, ErrorReply, McpError, ReplyTooLarge, SessionLost, Undelivered
@@ -20,9 +20,9 @@ from wisp.connectors.parameters import subschemas
 from wisp.http import HEADER_NAME, sse
 from wisp.http.client import Client
 from wisp.http.connection import Origin, Response, TooLarge, TransportError
-from wisp.jsontext import Json
 from wisp.oauth.discovery import Challenge
-from wisp.tasks import contain
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
 
 if TYPE_CHECKING:
     from wisp.connectors.auth import ConnectorLogin

@@ -9,14 +9,15 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 
-from wisp import jsontext, media
 from wisp.connectors.mcp import ErrorReply, McpError
 from wisp.connectors.parameters import portable_parameters, without_unused
 from wisp.failures import ToolError
-from wisp.jsontext import Json
-from wisp.records import File, Image
-from wisp.sanitize import sanitize, sanitize_json
-from wisp.tool import Result
+from wisp.records import media
+from wisp.records.messages import File, Image
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
+from wisp.text.sanitize import sanitize, sanitize_json
+from wisp.tools.tool import Result
 
 MAX_ALIAS = 64
 MAX_DESCRIPTION_CHARS = 4096

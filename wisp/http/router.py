@@ -5,10 +5,10 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from wisp import jsontext
 from wisp.failures import Refusal, invalid, not_found
-from wisp.jsontext import Json
-from wisp.schema import Checker
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
+from wisp.text.schema import Checker
 
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 

@@ -27,10 +27,11 @@ import anyio
 import h11
 from anyio.abc import ByteStream
 
-from wisp import jsontext, log
+from wisp import log
 from wisp.failures import Refusal
 from wisp.http import HEADER_NAME, HEADER_VALUE, tcp
 from wisp.system import limits
+from wisp.text import jsontext
 
 T = TypeVar("T")
 

@@ -19,12 +19,12 @@ from urllib.parse import parse_qsl, quote, quote_plus, urlencode
 
 import anyio
 
-from wisp import jsontext
 from wisp.failures import WispError, invalid
-from wisp.jsontext import Json
 from wisp.oauth.credential import Credential, is_sendable
 from wisp.oauth.discovery import find_issuer, listed
 from wisp.oauth.fetch import Fetcher, IssuerUnavailable, is_secure
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
 
 REVOKE_TIMEOUT = 3
 REFRESH_AHEAD = 60  # seconds before a token expires

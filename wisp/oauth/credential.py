@@ -13,7 +13,7 @@ from typing import TypeGuard
 import anyio
 
 from wisp.failures import StorageError
-from wisp.jsontext import Json
+from wisp.text.jsontext import Json
 
 MAX_TOKEN_CHARS = 16384
 REFRESH_DRAIN_SECONDS = 3  # how long a stopping Runtime waits for a refresh, so as to store its result

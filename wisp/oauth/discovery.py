@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from wisp.http.connection import Origin
-from wisp.jsontext import Json
 from wisp.oauth.fetch import Fetcher, IssuerUnavailable, is_secure
+from wisp.text.jsontext import Json
 
 MAX_SCOPES = 256
 

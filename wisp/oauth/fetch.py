@@ -16,13 +16,13 @@ from urllib.parse import urlsplit
 
 import anyio
 
-from wisp import jsontext
 from wisp.config import is_loopback
 from wisp.failures import WispError
 from wisp.http.client import Client
 from wisp.http.connection import Origin, TransportError
-from wisp.jsontext import Json
 from wisp.oauth.credential import is_sendable
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
 
 TIMEOUT = 30
 MAX_ANSWER_BYTES = 2**20

@@ -13,11 +13,11 @@ import anyio
 from anyio.abc import TaskGroup
 
 from wisp import log
+from wisp.concurrency.tasks import contain
 from wisp.failures import StorageError, WispError
 from wisp.oauth.client import Issuer, OAuthError
 from wisp.oauth.credential import Credential, CredentialStore
 from wisp.oauth.fetch import IssuerUnavailable
-from wisp.tasks import contain
 
 EARLY_REFRESH_TIMEOUT = 3  # seconds that a Run waits for a refresh while its token is still good
 

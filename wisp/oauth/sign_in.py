@@ -16,15 +16,15 @@ import anyio
 from anyio.abc import TaskGroup
 
 from wisp import log
+from wisp.concurrency.tasks import contain
 from wisp.failures import Refusal, WispError, invalid
 from wisp.http import tcp
 from wisp.http.connection import Origin
 from wisp.http.server import Request, Response, Server
-from wisp.jsontext import Json
 from wisp.oauth.client import AuthorizationRequest, Issuer, OAuthError
 from wisp.oauth.credential import Credential
 from wisp.oauth.fetch import IssuerUnavailable, is_secure
-from wisp.tasks import contain
+from wisp.text.jsontext import Json
 
 PENDING_SECONDS = 15 * 60
 DYNAMIC_PORTS = range(49152, 65536)  # RFC 6335: never assigned to a service

@@ -17,12 +17,11 @@ from itertools import islice
 from operator import attrgetter
 from typing import BinaryIO, NamedTuple
 
-from wisp import install
 from wisp.failures import ToolError
-from wisp.jsontext import fix_surrogates
 from wisp.project import bounds
-from wisp.system import nofollow
+from wisp.system import install, nofollow
 from wisp.system.nofollow import AtomicWrite
+from wisp.text.jsontext import fix_surrogates
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_PATH_CHARS = 4096

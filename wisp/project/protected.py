@@ -7,10 +7,9 @@ import os
 from contextlib import suppress
 from itertools import islice
 
-from wisp import install
 from wisp.project import bounds
 from wisp.project.folder import Folder
-from wisp.system import nofollow
+from wisp.system import install, nofollow
 
 MAX_FOLDERS_SEARCHED_FOR_GIT = 2000
 

@@ -12,10 +12,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from wisp.failures import invalid
-from wisp.jsontext import fix_surrogates
 from wisp.project.bounds import SKILL_FILE, is_within, skill_folders
 from wisp.project.folder import Folder, FolderError, Kind
 from wisp.system.paths import resolved
+from wisp.text.jsontext import fix_surrogates
 
 MAX_SKILL_BYTES = 256 * 2**10
 MAX_DESCRIPTION_CHARS = 2048

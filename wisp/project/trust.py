@@ -22,11 +22,12 @@ import anyio
 from anyio.to_thread import run_sync
 
 from wisp.failures import Refusal, StorageError, ToolError
-from wisp.jsontext import Json, fix_surrogates
-from wisp.project import Project, bounds, read_project
+from wisp.project import bounds
 from wisp.project.folder import Folder, FolderError, Kind
+from wisp.project.instructions import Project, read_project
 from wisp.project.skills import MAX_SKILL_BYTES, Skill
 from wisp.store.projects import ProjectTable
+from wisp.text.jsontext import Json, fix_surrogates
 
 MAX_FILES_PER_SKILL = 2000
 _UNWATCHED = ("node_modules", ".venv", ".git")  # in a skill's folder; they are too large to read twice a call

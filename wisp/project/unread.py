@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from wisp.jsontext import fix_surrogates
-from wisp.project import Project, bounds
+from wisp.project import bounds
+from wisp.project.instructions import Project
+from wisp.text.jsontext import fix_surrogates
 
 _ELSEWHERE = (".claude/CLAUDE.md", "CLAUDE.local.md", "AGENTS.override.md")
 _CODE = r"(?s)```.*?```|`[^`\n]*`"

@@ -14,19 +14,22 @@ from typing import Protocol, TypeVar
 import anyio
 
 from wisp import log, metrics
+from wisp.concurrency.tasks import backoff
 from wisp.config import Config
 from wisp.failures import Blame, ProxyError, Reason, RunFailure
 from wisp.http.client import Client
-from wisp.jsontext import Json
 from wisp.prefix_cache import PrefixCache
-from wisp.proxy import exchange, wire
+from wisp.proxy import exchange
 from wisp.proxy.attestation import mode
 from wisp.proxy.exchange import Route
-from wisp.proxy.login import Login
+from wisp.proxy.login.account import Login
 from wisp.proxy.monitor import Catalog, Monitor
-from wisp.proxy.wire import Rendered, Workaround, catalog, errors
-from wisp.records import Finish, Limits, Model, ModelRequest, Reply, State, Usage
-from wisp.tasks import backoff
+from wisp.proxy.wire import api as wire
+from wisp.proxy.wire import catalog, errors
+from wisp.proxy.wire.api import Rendered, Workaround
+from wisp.records.model import Finish, Limits, Model, ModelRequest, Reply, Usage
+from wisp.records.states import State
+from wisp.text.jsontext import Json
 
 T = TypeVar("T")
 

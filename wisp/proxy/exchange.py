@@ -9,9 +9,10 @@ import anyio
 from wisp.failures import ProxyError, Reason
 from wisp.http.client import Client, PeerCheck
 from wisp.http.connection import Response, TooLarge, TransportError
-from wisp.proxy.wire import Workaround, catalog, errors
+from wisp.proxy.wire import catalog, errors
+from wisp.proxy.wire.api import Workaround
 from wisp.proxy.wire.parser import Parser
-from wisp.records import Reply
+from wisp.records.model import Reply
 
 CATALOG_SECONDS = 15
 MAX_CATALOG_BYTES = 16 * 2**20

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import anyio
 
 from wisp import log
+from wisp.concurrency.tasks import backoff, contain
 from wisp.config import Config
 from wisp.failures import Reason, RunFailure
-from wisp.jsontext import Json
-from wisp.providers import listed_as
-from wisp.proxy.login import Login
-from wisp.proxy.wire import Api
-from wisp.records import Limits, Model, State
-from wisp.tasks import backoff, contain
+from wisp.proxy.login.account import Login
+from wisp.proxy.providers import listed_as
+from wisp.proxy.wire.api import Api
+from wisp.records.model import Limits, Model
+from wisp.records.states import State
+from wisp.text.jsontext import Json
 
 if TYPE_CHECKING:
     from wisp.proxy.attestation.attestor import Attestor

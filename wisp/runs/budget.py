@@ -9,9 +9,9 @@ import json
 import anyio
 
 from wisp.failures import Reason, RunFailure
-from wisp.jsontext import Json
-from wisp.records import Run
+from wisp.records.runs import Run
 from wisp.store.tokens import Tokens
+from wisp.text.jsontext import Json
 
 
 class Budget:

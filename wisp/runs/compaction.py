@@ -17,15 +17,17 @@ import anyio
 from wisp import log
 from wisp.config import Config
 from wisp.failures import ProxyError, Reason, RunFailure
-from wisp.jsontext import dumps
 from wisp.proxy.channel import Channel
-from wisp.records import TURN_OPENERS, Finish, Kept, Message, Model, ModelRequest, Reply, Role
+from wisp.records.messages import TURN_OPENERS, Kept, Message, Role
+from wisp.records.model import Finish, Model, ModelRequest, Reply
 from wisp.runs import keep
 from wisp.runs.context import BYTES_PER_TOKEN, OLD_RESULT_CHARS, Context, size, visible
 from wisp.runs.fallback import Fallback
 from wisp.runs.journal import Journal
-from wisp.sanitize import clip, frame
-from wisp.store import Store, history
+from wisp.store import history
+from wisp.store.store import Store
+from wisp.text.jsontext import dumps
+from wisp.text.sanitize import clip, frame
 
 MAX_OVERFLOWS = 3
 MAX_SUMMARY_REQUESTS = 6

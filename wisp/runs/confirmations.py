@@ -11,10 +11,13 @@ import anyio
 
 from wisp import metrics
 from wisp.failures import Reason, Refusal, RunFailure, not_found
-from wisp.records import Caller, Run, Status, now
+from wisp.records.callers import Caller
+from wisp.records.clock import now
+from wisp.records.runs import Run, Status
 from wisp.runs.executor import Executor, Ticket
 from wisp.runs.lifecycle import confirmations_of, move, with_confirmations, without_arguments
-from wisp.store import Store, rules, runs, sessions
+from wisp.store import rules, runs, sessions
+from wisp.store.store import Store
 from wisp.tools.toolbox import ToolRegistry
 
 TIMED_OUT = RunFailure(Reason.CONFIRMATION_TIMEOUT)

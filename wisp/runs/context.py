@@ -12,12 +12,14 @@ from datetime import datetime, tzinfo
 from functools import lru_cache
 from itertools import chain
 
-from wisp.jsontext import dumps
 from wisp.prefix_cache import PrefixCache
-from wisp.project import MEMORY_FILE, Project
+from wisp.project.instructions import MEMORY_FILE, Project
 from wisp.project.skills import Skill
-from wisp.records import TURN_OPENERS, Compaction, Message, Mode, Part, Reply, Role, ToolCall
-from wisp.sanitize import clip, frame
+from wisp.records.messages import TURN_OPENERS, Compaction, Message, Part, Role, ToolCall
+from wisp.records.model import Reply
+from wisp.records.runs import Mode
+from wisp.text.jsontext import dumps
+from wisp.text.sanitize import clip, frame
 
 BYTES_PER_TOKEN = 3  # English prose has about four; code, digits and other scripts have fewer
 OLD_RESULT_CHARS = 400

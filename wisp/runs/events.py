@@ -6,10 +6,10 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from wisp import jsontext
 from wisp.http import sse
-from wisp.records import Confirmation, Run
+from wisp.records.runs import Confirmation, Run
 from wisp.runs.lifecycle import confirmations_of, describe_confirmation, describe_run, with_confirmations
+from wisp.text import jsontext
 
 MAX_LOG_BYTES = 4 * 2**20
 KEEP_ALIVE_SECONDS = 15

@@ -22,16 +22,19 @@ import anyio
 from anyio.abc import TaskGroup
 
 from wisp import log, metrics
+from wisp.concurrency.tasks import contain
 from wisp.failures import Reason, Refusal, RunFailure, StorageError, invalid, not_found, unauthorized
-from wisp.jsontext import Json, dumps
-from wisp.records import Caller, Confirmation, Content, Mode, Run, Session, Status, new_id, now
+from wisp.records.callers import Caller
+from wisp.records.clock import new_id, now
+from wisp.records.messages import Content
+from wisp.records.runs import Confirmation, Mode, Run, Session, Status
 from wisp.runs.events import EventLog, RecentLogs
 from wisp.runs.journal import Journal
 from wisp.runs.lifecycle import SHUTDOWN, UNWRITABLE, Ending, Outcome, is_final, next_attempt
 from wisp.runs.turn import Agent
 from wisp.store import history, runs, sessions
 from wisp.store.tokens import DAY_MS
-from wisp.tasks import contain
+from wisp.text.jsontext import Json, dumps
 
 T = TypeVar("T", bound=Hashable)
 

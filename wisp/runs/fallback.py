@@ -17,10 +17,12 @@ Nothing stored changes, and the next Run tries the whole history again.
 from collections.abc import Sequence
 
 from wisp.failures import Blame, ProxyError, Reason
-from wisp.records import Compaction, ToolSpec
+from wisp.records.messages import Compaction
+from wisp.records.model import ToolSpec
 from wisp.runs.context import Context, visible
 from wisp.runs.journal import Journal
-from wisp.store import Store, history
+from wisp.store import history
+from wisp.store.store import Store
 
 
 class Fallback:

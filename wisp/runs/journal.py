@@ -18,23 +18,11 @@ from typing import Any
 
 from wisp import log, metrics
 from wisp.failures import Reason, RunFailure, StorageError
-from wisp.jsontext import Json, dumps
-from wisp.records import (
-    TURN_OPENERS,
-    CallRecord,
-    Confirmation,
-    Content,
-    Finish,
-    Message,
-    Reply,
-    Role,
-    Run,
-    Session,
-    Status,
-    ToolCall,
-    name_of,
-    now,
-)
+from wisp.records.callers import name_of
+from wisp.records.clock import now
+from wisp.records.messages import TURN_OPENERS, Content, Message, Role, ToolCall
+from wisp.records.model import Finish, Reply
+from wisp.records.runs import CallRecord, Confirmation, Run, Session, Status
 from wisp.runs.budget import Budget
 from wisp.runs.events import ID_AFTER_CRASH, EventLog
 from wisp.runs.lifecycle import (
@@ -51,9 +39,11 @@ from wisp.runs.lifecycle import (
     with_confirmations,
     without_arguments,
 )
-from wisp.sanitize import frame
-from wisp.store import Store, history, runs, sessions, usage
+from wisp.store import history, runs, sessions, usage
 from wisp.store.database import Change
+from wisp.store.store import Store
+from wisp.text.jsontext import Json, dumps
+from wisp.text.sanitize import frame
 from wisp.tools.toolbox import CallState
 
 _WARNINGS = {Finish.FILTERED: "answer_filtered", Finish.BAD_CALL: "tool_call_unparsed"}

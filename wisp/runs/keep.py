@@ -7,7 +7,7 @@ skills that it has loaded, is carried past the summary as it was written.
 import re
 from collections.abc import Iterator, Sequence
 
-from wisp.records import Kept, Message, Role
+from wisp.records.messages import Kept, Message, Role
 from wisp.runs.context import size
 
 _LABEL_BYTES = 30

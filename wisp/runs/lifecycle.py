@@ -12,10 +12,12 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from wisp import jsontext
 from wisp.failures import FINAL_REASONS, Reason, RunFailure
-from wisp.jsontext import Json
-from wisp.records import CallRecord, Confirmation, Run, Status, Usage, new_id, now, rfc3339
+from wisp.records.clock import new_id, now, rfc3339
+from wisp.records.model import Usage
+from wisp.records.runs import CallRecord, Confirmation, Run, Status
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
 
 TRANSITIONS: dict[str | None, set[Status]] = {
     None: {Status.QUEUED, Status.RUNNING, Status.FAILED, Status.CANCELLED},

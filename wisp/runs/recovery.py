@@ -3,11 +3,14 @@
 import anyio
 
 from wisp import log
-from wisp.records import CallRecord, Message, Role, Run, now
+from wisp.records.clock import now
+from wisp.records.messages import Message, Role
+from wisp.records.runs import CallRecord, Run
 from wisp.runs.journal import Journal
 from wisp.runs.lifecycle import SHUTDOWN, Ending, Outcome
-from wisp.store import Store, history, runs
+from wisp.store import history, runs
 from wisp.store.database import Change
+from wisp.store.store import Store
 from wisp.tools.toolbox import INTERRUPTED
 
 

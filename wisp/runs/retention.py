@@ -6,9 +6,10 @@ from collections import deque
 import anyio
 
 from wisp.config import Config
-from wisp.records import now
+from wisp.records.clock import now
 from wisp.runs.executor import Executor
-from wisp.store import Store, history, runs
+from wisp.store import history, runs
+from wisp.store.store import Store
 
 _BATCH = 200
 _SWEEPS_TO_BELIEVE_A_JUMP = 60  # an hour, unless the retention is very short

@@ -7,17 +7,20 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from wisp.concurrency.threads import run_abandonable
 from wisp.config import Config
 from wisp.failures import Reason, RunFailure
-from wisp.project import read_memory
-from wisp.project.cache import Projects
+from wisp.project.instructions import read_memory
+from wisp.project.projects import Projects
 from wisp.proxy.channel import Channel
-from wisp.records import Confirmation, Finish, Message, Mode, Model, ModelRequest, Reply, ToolSpec
+from wisp.records.messages import Message
+from wisp.records.model import Finish, Model, ModelRequest, Reply, ToolSpec
+from wisp.records.runs import Confirmation, Mode
 from wisp.runs.compaction import Compactor
 from wisp.runs.context import BYTES_PER_TOKEN, connectors_section, correction, memory_section, system_prompt
 from wisp.runs.journal import Journal
-from wisp.store import Store, sessions
-from wisp.threads import run_abandonable
+from wisp.store import sessions
+from wisp.store.store import Store
 from wisp.tools.toolbox import Toolbox, ToolRegistry
 
 NextStep = Callable[[Compactor, Sequence[Message]], Awaitable[Reply]]

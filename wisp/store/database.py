@@ -29,11 +29,11 @@ from typing import Any, NamedTuple, TypeVar
 import anyio
 
 from wisp import log
+from wisp.concurrency.threads import run_abandonable
 from wisp.failures import ConfigError, StorageError
 from wisp.store.migrations import STEPS, migrate
 from wisp.system import disk
-from wisp.system.room import Reserve
-from wisp.threads import run_abandonable
+from wisp.system.reserve import Reserve
 
 T = TypeVar("T")
 Row = tuple[Any, ...]

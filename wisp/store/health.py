@@ -14,9 +14,9 @@ from contextlib import contextmanager, suppress
 import anyio
 
 from wisp.failures import ConfigError, NoRoomError, StorageError, first_cause
-from wisp.store import Store
 from wisp.store.database import DAMAGE_MARK, Database, check_integrity, is_damage
-from wisp.system.room import NO_ROOM
+from wisp.store.store import Store
+from wisp.system.reserve import NO_ROOM
 
 MAX_BYTES_CHECKED_AT_START = 8 * 2**20
 FIRST_CHECK_SECONDS = 5  # so that it does not compete with the Runs that were waiting for the start

@@ -9,10 +9,12 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from wisp.jsontext import Json, dumps
 from wisp.prefix_cache import MAX_CHARS, PrefixCache, memory_size
-from wisp.records import Compaction, File, Image, Kept, Message, Native, Part, Role, Run, ToolCall, new_id
+from wisp.records.clock import new_id
+from wisp.records.messages import Compaction, File, Image, Kept, Message, Native, Part, Role, ToolCall
+from wisp.records.runs import Run
 from wisp.store.database import Change, Database, Page, Row
+from wisp.text.jsontext import Json, dumps
 
 MAX_CACHED_SESSIONS = 16
 _MIN_CACHED_MESSAGES = 32  # fewer are read quickly enough

@@ -4,8 +4,8 @@ import json
 
 import anyio
 
-from wisp.jsontext import Json, dumps
 from wisp.store.database import Database
+from wisp.text.jsontext import Json, dumps
 
 
 class ProjectTable:

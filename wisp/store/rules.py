@@ -2,9 +2,9 @@
 
 import json
 
-from wisp.jsontext import Json
-from wisp.records import Decision, Rule
+from wisp.records.rules import Decision, Rule
 from wisp.store.database import Change, Database
+from wisp.text.jsontext import Json
 
 
 class Rules:

@@ -2,10 +2,13 @@
 
 import json
 
-from wisp import jsontext
-from wisp.records import OWNER, Caller, CallRecord, Content, Run, Scope, now
+from wisp.records.callers import OWNER, Caller, Scope
+from wisp.records.clock import now
+from wisp.records.messages import Content
+from wisp.records.runs import CallRecord, Run
 from wisp.store.database import Change, Database, Page, Row
 from wisp.store.history import decode_part, encode_part
+from wisp.text import jsontext
 
 _COLUMNS = ", ".join(Run._fields)
 _SAVE = f"""INSERT INTO runs ({_COLUMNS}) VALUES ({", ".join("?" * len(Run._fields))})

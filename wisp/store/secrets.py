@@ -6,8 +6,8 @@ import os
 import anyio
 
 from wisp.failures import ConfigError, StorageError
-from wisp.jsontext import Json
 from wisp.system import disk
+from wisp.text.jsontext import Json
 
 FORMAT = 1
 

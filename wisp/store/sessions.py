@@ -2,7 +2,7 @@
 
 import hashlib
 
-from wisp.records import Session
+from wisp.records.runs import Session
 from wisp.store.database import Change, Database, Page
 
 _COLUMNS = ", ".join(Session._fields)

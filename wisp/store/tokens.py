@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import anyio
 
-from wisp.records import Caller, now
+from wisp.records.callers import Caller
+from wisp.records.clock import now
 from wisp.store.database import Database
 
 DAY_MS = 86_400_000

@@ -6,7 +6,8 @@ each way of grouping, which lets a report read a row for each of its keys and da
 
 from typing import NamedTuple
 
-from wisp.records import Usage, rfc3339
+from wisp.records.clock import rfc3339
+from wisp.records.model import Usage
 from wisp.store.database import Change, Database
 
 _ADD = """INSERT INTO usage VALUES

@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 import anyio
 
-from wisp.jsontext import Json, dumps
-from wisp.records import Session, new_id, now, rfc3339
+from wisp.records.clock import new_id, now, rfc3339
+from wisp.records.runs import Session
 from wisp.store.database import Change, Database
+from wisp.text.jsontext import Json, dumps
 
 _BATCH = 200  # deliveries deleted in one commit, for which a Run's own commit may have to wait
 

@@ -159,7 +159,7 @@ def python(module: str) -> list[str]:
     start = (
         "import sys; home, module = sys.argv[1:3]; del sys.argv[1:3]; "
         "home in sys.path or sys.path.insert(0, home); "
-        "import wisp.install; wisp.install.leave_checkout(); "
+        "from wisp.system import install; install.leave_checkout(); "
         "import runpy; runpy.run_module(module, run_name='__main__', alter_sys=True)"
     )
     return [sys.executable, *flags, "-c", start, os.path.dirname(PACKAGE_DIR), module]

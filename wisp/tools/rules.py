@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from wisp.jsontext import Json
-from wisp.records import Decision, Rule
+from wisp.records.rules import Decision, Rule
+from wisp.text.jsontext import Json
 
 
 class ProjectPath(str):

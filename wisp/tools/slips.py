@@ -2,9 +2,9 @@
 
 from contextlib import suppress
 
-from wisp import jsontext
-from wisp.jsontext import Json
-from wisp.records import ToolSpec
+from wisp.records.model import ToolSpec
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
 
 REPEATS_BEFORE_NOTICE = 3
 

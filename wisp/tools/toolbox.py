@@ -11,37 +11,29 @@ from typing import NamedTuple, Protocol
 
 import anyio
 
-from wisp import jsontext, log
+from wisp import log
 from wisp.config import Config
 from wisp.connectors.registry import Connectors
 from wisp.failures import ToolError, invalid
-from wisp.jsontext import Json
-from wisp.project import Project
-from wisp.project.cache import Projects
-from wisp.records import (
-    CallRecord,
-    Confirmation,
-    Decision,
-    Mode,
-    Part,
-    ProjectSettings,
-    Run,
-    Session,
-    ToolCall,
-    ToolSpec,
-    new_id,
-    now,
-)
-from wisp.sanitize import clip, defuse, sanitize
-from wisp.schema import Checker
-from wisp.store import Store
+from wisp.project.instructions import Project
+from wisp.project.projects import Projects
+from wisp.records.clock import new_id, now
+from wisp.records.messages import Part, ToolCall
+from wisp.records.model import ToolSpec
+from wisp.records.rules import Decision, ProjectSettings
+from wisp.records.runs import CallRecord, Confirmation, Mode, Run, Session
 from wisp.store.database import Change
 from wisp.store.rules import Rules
-from wisp.tool import Tool, Workspace
+from wisp.store.store import Store
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
+from wisp.text.sanitize import clip, defuse, sanitize
+from wisp.text.schema import Checker
 from wisp.tools import slips
-from wisp.tools.files import FILE_TOOLS, SKILL_LOAD
+from wisp.tools.files.tools import FILE_TOOLS, SKILL_LOAD
 from wisp.tools.rules import ProjectPath, decide, is_guarded
-from wisp.tools.shell import Shell
+from wisp.tools.shell.tool import Shell
+from wisp.tools.tool import Tool, Workspace
 
 MAX_TOOLS = 128  # OpenAI refuses a request with more
 MAX_CONCURRENT_CALLS = 8

@@ -11,7 +11,7 @@ import anyio
 
 from wisp.http.client import Client
 from wisp.http.connection import Response, TransportError
-from wisp.records import now
+from wisp.records.clock import now
 from wisp.store.webhooks import Webhook
 
 TIMEOUT_SECONDS = 20  # the specification recommends 15 to 30

@@ -17,13 +17,14 @@ from itertools import count
 import anyio
 
 from wisp import log, metrics
+from wisp.concurrency.tasks import backoff, supervise
 from wisp.failures import StorageError
 from wisp.http.client import Client
-from wisp.records import now
-from wisp.store import Store, webhooks
+from wisp.records.clock import now
+from wisp.store import webhooks
 from wisp.store.database import Change
+from wisp.store.store import Store
 from wisp.store.webhooks import Delivery, Webhook
-from wisp.tasks import backoff, supervise
 from wisp.webhooks.request import Failure, post
 
 GIVE_UP_MS = 24 * 3600 * 1000

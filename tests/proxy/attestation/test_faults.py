@@ -13,7 +13,7 @@ from wisp.proxy.attestation.attestor import Attestor
 from wisp.proxy.attestation.gate import Proof, QuoteScope, Rejection
 from wisp.proxy.attestation.mode import Ledger
 from wisp.proxy.attestation.verifier import Verifier
-from wisp.records import Verdict
+from wisp.records.states import Verdict
 
 pytestmark = pytest.mark.anyio
 

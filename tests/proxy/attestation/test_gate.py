@@ -3,7 +3,7 @@ import random
 import pytest
 
 from wisp.proxy.attestation.gate import Gate, Proof, QuoteScope, Rejection, TransportFailure
-from wisp.records import Verdict
+from wisp.records.states import Verdict
 
 KEYS = A, B, C = b"a", b"b", b"c"
 

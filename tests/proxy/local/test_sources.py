@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from wisp.failures import ConfigError, WispError
-from wisp.proxy import local
+from wisp.proxy.local import model as local
 from wisp.proxy.local import sources
 from wisp.proxy.local.weights import choose
 

@@ -7,10 +7,11 @@ import pytest
 
 from tests.support.proxy import USAGE, chunk, frames
 from wisp.failures import ProxyError
-from wisp.proxy.wire import Rendered
+from wisp.proxy.wire.api import Rendered
 from wisp.proxy.wire.chat import ChatParser
 from wisp.proxy.wire.parser import MAX_ANSWER_CHARS
-from wisp.records import Finish, ModelRequest, Native, Reply, ToolCall, Usage
+from wisp.records.messages import Native, ToolCall
+from wisp.records.model import Finish, ModelRequest, Reply, Usage
 
 REQUEST = ModelRequest("asked", "", [], [], {})
 STOP = chunk(finish="stop")

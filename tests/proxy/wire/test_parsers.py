@@ -9,9 +9,10 @@ import pytest
 from tests.support.proxy import frames
 from wisp.failures import ProxyError
 from wisp.prefix_cache import PrefixCache
-from wisp.proxy import wire
+from wisp.proxy.wire import api as wire
 from wisp.proxy.wire.parser import MAX_ANSWER_CHARS
-from wisp.records import Finish, Message, ModelRequest, ToolCall, Usage
+from wisp.records.messages import Message, ToolCall
+from wisp.records.model import Finish, ModelRequest, Usage
 
 REQUEST = ModelRequest("m", "", [], [], {}, max_calls=2)
 

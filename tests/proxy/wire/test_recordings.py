@@ -14,9 +14,9 @@ import pytest
 from tests.support.counterparts import need
 from tests.support.runtime import CHECKOUT
 from wisp.failures import Blame, ProxyError
-from wisp.proxy import wire
+from wisp.proxy.wire import api as wire
 from wisp.proxy.wire import errors
-from wisp.records import Finish, ModelRequest
+from wisp.records.model import Finish, ModelRequest
 
 RECORDINGS = CHECKOUT.parent / "shared" / "recordings"
 if not RECORDINGS.is_dir():

@@ -13,7 +13,7 @@ from telethon import errors, functions, sessions, types, utils
 
 from wisp import __version__
 from wisp.failures import ToolError, WispError
-from wisp.jsontext import Json
+from wisp.text.jsontext import Json
 
 API_ID, API_HASH, SESSION = "TELEGRAM_API_ID", "TELEGRAM_API_HASH", "TELEGRAM_SESSION"
 TIMEOUT_SECONDS = 60

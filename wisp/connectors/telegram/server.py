@@ -9,11 +9,12 @@ import os
 import sys
 from collections.abc import Awaitable, Callable
 
-from wisp import __version__, jsontext
+from wisp import __version__
 from wisp.connectors.mcp import HANDSHAKE_REVISIONS
 from wisp.failures import ToolError, WispError
-from wisp.jsontext import Json
-from wisp.schema import Checker
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
+from wisp.text.schema import Checker
 
 MAX_LINE_BYTES = 2**20
 NO_EXTRA = "The Telegram Connector needs its extra: pip install 'wisp-runtime[telegram]'"

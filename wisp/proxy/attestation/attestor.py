@@ -17,17 +17,18 @@ from typing import TypeVar
 import anyio
 
 from wisp import log
+from wisp.concurrency.tasks import backoff, contain, supervise
 from wisp.config import Config
 from wisp.failures import ProxyError, Reason, RunFailure, StorageError
 from wisp.http.client import Client
-from wisp.jsontext import Json
 from wisp.proxy import exchange
 from wisp.proxy.attestation.gate import Finding, Gate, Proof, QuoteScope, Rejection
 from wisp.proxy.attestation.mode import Ledger, OriginRecord
 from wisp.proxy.attestation.verifier import MODEL_LIST, Verifier, WithLogin, key_of, verifiable_models
 from wisp.proxy.exchange import Route
-from wisp.records import Verdict, now, rfc3339
-from wisp.tasks import backoff, contain, supervise
+from wisp.records.clock import now, rfc3339
+from wisp.records.states import Verdict
+from wisp.text.jsontext import Json
 
 T = TypeVar("T")
 

@@ -11,11 +11,11 @@ from urllib.parse import unquote
 
 import anyio
 
-from wisp import jsontext
 from wisp.failures import WispError
 from wisp.http import der
 from wisp.http.client import Client
 from wisp.http.connection import Origin, TransportError
+from wisp.text import jsontext
 
 TIMEOUT = 20
 MAX_BYTES = 4 * 2**20

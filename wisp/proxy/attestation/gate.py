@@ -25,7 +25,7 @@ a restart the gate is shut until a new Proof.
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from wisp.records import Verdict
+from wisp.records.states import Verdict
 
 
 class QuoteScope(StrEnum):

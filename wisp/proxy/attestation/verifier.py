@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import anyio
 
-from wisp import jsontext
 from wisp.config import Config
 from wisp.failures import ConfigError, ProxyError, Reason
 from wisp.http import der
@@ -23,6 +22,7 @@ from wisp.proxy.attestation import collateral
 from wisp.proxy.attestation.gate import Finding, Proof, QuoteScope, Rejection, TransportFailure
 from wisp.proxy.attestation.tdx import Policy, Quote, VerificationError
 from wisp.proxy.exchange import Route
+from wisp.text import jsontext
 
 TIMEOUT = 30
 MAX_SKIPPED = 8  # connections to known backends that are dropped in the search for a new one

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 
 from wisp.failures import WispError
-from wisp.jsontext import Json
+from wisp.text.jsontext import Json
 
 Reporter = Callable[[Json], None]
 

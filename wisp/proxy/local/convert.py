@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wisp.failures import WispError
-from wisp.jsontext import Json
+from wisp.text.jsontext import Json
 
 _QUANT = gguf.GGMLQuantizationType.Q8_0
 

@@ -4,9 +4,9 @@ import os
 import threading
 
 from wisp.failures import WispError
-from wisp.jsontext import Json
 from wisp.proxy.local import child
 from wisp.system import limits
+from wisp.text.jsontext import Json
 
 PROMPT_CACHE_MIB = 1024
 

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from wisp.failures import WispError
-from wisp.jsontext import Json
 from wisp.proxy.local import child, sources
 from wisp.proxy.local.sources import TINY, HubModel
 from wisp.system import disk
 from wisp.system.lock import try_lock
+from wisp.text.jsontext import Json
 
 CONNECT_TIMEOUT = 20
 CHUNK_BYTES = 2**18  # small enough that a slow link is not taken for a stalled one

@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from wisp import jsontext
-from wisp.jsontext import Json
-from wisp.records import ToolCall, ToolSpec
+from wisp.records.messages import ToolCall
+from wisp.records.model import ToolSpec
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _DECORATED = re.compile(r"(?:<\|\w+\|>|to=)?(?:\w+[.:/])*?([\w-]+)(?::\d+)?(?:\s*<.*)?", re.DOTALL)

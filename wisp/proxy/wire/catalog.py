@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-from wisp import jsontext
 from wisp.failures import ProxyError, Reason
-from wisp.proxy.wire import positive
-from wisp.records import Limits
+from wisp.proxy.wire.api import positive
+from wisp.records.model import Limits
+from wisp.text import jsontext
 
 PATH = "/models"
 ADVICE = "does proxyUrl end in /v1?"

@@ -9,13 +9,15 @@ from itertools import zip_longest
 from operator import attrgetter
 from typing import Any
 
-from wisp import jsontext
-from wisp.jsontext import Json
 from wisp.prefix_cache import PrefixCache
-from wisp.proxy.wire import Rendered, Workaround, claude, encode, encode_tools, portable, positive
+from wisp.proxy.wire import claude
+from wisp.proxy.wire.api import Rendered, Workaround, encode, encode_tools, portable, positive
 from wisp.proxy.wire.calls import ChatCalls, finish_calls
 from wisp.proxy.wire.parser import MALFORMED, Parser, count, make_usage
-from wisp.records import Image, Message, ModelRequest, Native, Part, Role, ToolCall, ToolSpec, Usage
+from wisp.records.messages import Image, Message, Native, Part, Role, ToolCall
+from wisp.records.model import ModelRequest, ToolSpec, Usage
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
 
 NAME = "chat"
 PATH = "/chat/completions"

@@ -12,10 +12,10 @@ marked too. A third mark, on the system prompt, lets a Project's Sessions share 
 import hashlib
 from collections.abc import Callable, Sequence, Set
 
-from wisp.jsontext import Json
 from wisp.prefix_cache import PrefixCache
-from wisp.proxy.wire import Workaround
-from wisp.records import Message, Role
+from wisp.proxy.wire.api import Workaround
+from wisp.records.messages import Message, Role
+from wisp.text.jsontext import Json
 
 
 def encode_bound(

@@ -7,10 +7,10 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from wisp import jsontext
 from wisp.failures import Blame, Diagnostics, ProxyError, Reason
-from wisp.proxy.wire import Workaround
-from wisp.records import ToolSpec
+from wisp.proxy.wire.api import Workaround
+from wisp.records.model import ToolSpec
+from wisp.text import jsontext
 
 MAX_BODY_BYTES = 2**16
 _MAX_MESSAGE_CHARS = 4096

@@ -10,14 +10,16 @@ from collections.abc import Iterator, Sequence, Set
 from itertools import groupby
 from typing import Any
 
-from wisp import jsontext
 from wisp.failures import ProxyError, Reason
-from wisp.jsontext import Json
 from wisp.prefix_cache import PrefixCache
-from wisp.proxy.wire import Rendered, claude, encode, encode_tools, portable, positive
+from wisp.proxy.wire import claude
+from wisp.proxy.wire.api import Rendered, encode, encode_tools, portable, positive
 from wisp.proxy.wire.calls import Draft, finish_calls
 from wisp.proxy.wire.parser import Parser, count, make_usage
-from wisp.records import Image, Message, ModelRequest, Part, Role, ToolCall, ToolSpec, Usage
+from wisp.records.messages import Image, Message, Part, Role, ToolCall
+from wisp.records.model import ModelRequest, ToolSpec, Usage
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
 
 NAME = "messages"
 PATH = "/messages"

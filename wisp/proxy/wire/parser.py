@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from wisp import jsontext
 from wisp.failures import ProxyError, Reason
 from wisp.http import sse
-from wisp.jsontext import Json
-from wisp.proxy.wire import Rendered, errors
-from wisp.records import Finish, ModelRequest, Native, Reply, ToolCall, Usage
+from wisp.proxy.wire import errors
+from wisp.proxy.wire.api import Rendered
+from wisp.records.messages import Native, ToolCall
+from wisp.records.model import Finish, ModelRequest, Reply, Usage
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
 
 MAX_ANSWER_CHARS = 32 * 2**20
 MALFORMED = "malformed_function_call"  # in Gemini's finish reason

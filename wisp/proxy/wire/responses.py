@@ -7,14 +7,15 @@ item id, and the rest is filled in from the message's calls.
 from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
-from wisp import jsontext
-from wisp.jsontext import Json
 from wisp.prefix_cache import PrefixCache
-from wisp.proxy.wire import Rendered, Workaround, encode, encode_tools, portable, positive
+from wisp.proxy.wire.api import Rendered, Workaround, encode, encode_tools, portable, positive
 from wisp.proxy.wire.calls import Draft, finish_calls
 from wisp.proxy.wire.chat import headers as headers
 from wisp.proxy.wire.parser import Parser, count, make_usage
-from wisp.records import Image, Message, ModelRequest, Part, Role, ToolCall, ToolSpec, Usage
+from wisp.records.messages import Image, Message, Part, Role, ToolCall
+from wisp.records.model import ModelRequest, ToolSpec, Usage
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
 
 NAME = "responses"
 PATH = "/responses"

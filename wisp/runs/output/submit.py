@@ -10,16 +10,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from wisp import jsontext
 from wisp.failures import Reason, Refusal, RunFailure
-from wisp.jsontext import Json
-from wisp.records import Message, Reply, Role, ToolCall, ToolSpec, Usage
+from wisp.records.messages import Message, Role, ToolCall
+from wisp.records.model import Reply, ToolSpec, Usage
 from wisp.runs.compaction import Compactor
 from wisp.runs.context import NO_REPLY
 from wisp.runs.journal import Journal
-from wisp.runs.output.checker import faults_of, parameters_for
-from wisp.sanitize import defuse, sanitize
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
+from wisp.text.sanitize import defuse, sanitize
 from wisp.tools import slips
+from wisp.tools.output.checker import faults_of, parameters_for
 
 if TYPE_CHECKING:
     from wisp.runs.turn import NextStep

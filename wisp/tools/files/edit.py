@@ -4,7 +4,7 @@ import io
 import re
 
 from wisp.failures import ToolError
-from wisp.sanitize import defuse, has_look_alike, restore
+from wisp.text.sanitize import defuse, has_look_alike, restore
 from wisp.tools.files import nearest
 from wisp.tools.files.text import encoding_of
 

@@ -15,9 +15,9 @@ from itertools import compress, count
 from typing import NamedTuple
 
 from wisp.failures import ToolError
-from wisp.jsontext import fix_surrogates
 from wisp.project.folder import Folder, FolderError
 from wisp.system import limits
+from wisp.text.jsontext import fix_surrogates
 from wisp.tools.files import globs
 from wisp.tools.files.text import TextFile
 

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import anyio
 
 from wisp.failures import ToolError
-from wisp.jsontext import fix_surrogates
-from wisp.project import Project, bounds
+from wisp.project import bounds
 from wisp.project.folder import Folder, FolderError
+from wisp.project.instructions import Project
+from wisp.text.jsontext import fix_surrogates
 from wisp.tools.files import globs, nearest, threads
 
 MAX_COMPARED_ENTRIES = 5000

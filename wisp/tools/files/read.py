@@ -4,13 +4,13 @@ import io
 import os
 from itertools import islice
 
-from wisp import media
 from wisp.failures import ToolError
-from wisp.jsontext import Json, fix_surrogates
-from wisp.sanitize import sanitize
-from wisp.tool import Result, Workspace
+from wisp.records import media
+from wisp.text.jsontext import Json, fix_surrogates
+from wisp.text.sanitize import sanitize
 from wisp.tools.files import paths, threads
 from wisp.tools.files.text import TextFile
+from wisp.tools.tool import Result, Workspace
 
 MAX_LINES = 2000
 MAX_PAGE_BYTES = 50_000

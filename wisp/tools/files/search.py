@@ -11,12 +11,12 @@ from subprocess import DEVNULL, PIPE
 import anyio
 
 from wisp.failures import ToolError
-from wisp.jsontext import Json, fix_surrogates
 from wisp.project.folder import FolderError, Kind
 from wisp.system import process
-from wisp.tool import Result, Workspace
+from wisp.text.jsontext import Json, fix_surrogates
 from wisp.tools.files import globs, paths, threads
 from wisp.tools.files.read import page_size
+from wisp.tools.tool import Result, Workspace
 
 MAX_ENTRIES = 2000
 MAX_PATTERN_CHARS = 1024

@@ -25,8 +25,8 @@ import anyio
 from anyio.to_thread import run_sync
 
 from wisp import log
+from wisp.concurrency.threads import run_abandonable
 from wisp.system.nofollow import AtomicWrite
-from wisp.threads import run_abandonable
 
 T = TypeVar("T")
 

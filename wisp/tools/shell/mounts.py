@@ -29,7 +29,7 @@ from wisp.failures import ToolError
 from wisp.project import protected
 from wisp.project.folder import Folder
 from wisp.project.skills import Skill
-from wisp.records import ProjectSettings
+from wisp.records.rules import ProjectSettings
 from wisp.system import nofollow
 from wisp.system.paths import SYSTEM_FOLDERS, has_link_in, is_in, links_to, real_path
 from wisp.tools.shell import scratch

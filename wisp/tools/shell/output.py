@@ -6,7 +6,7 @@ import zlib
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile
 
-from wisp.sanitize import cut_mark
+from wisp.text.sanitize import cut_mark
 from wisp.tools.shell import scratch
 
 MAX_SAVED_BYTES = 32 * 2**20

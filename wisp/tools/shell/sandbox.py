@@ -10,9 +10,9 @@ from pathlib import Path
 from wisp.config import Config
 from wisp.failures import ToolError, WispError
 from wisp.system.paths import NO_SHELL, SYSTEM_BIN, real_path
-from wisp.tool import Workspace
 from wisp.tools.shell import git, scratch
 from wisp.tools.shell.mounts import Mounts, undoes_sandbox
+from wisp.tools.tool import Workspace
 
 # Files that Wisp makes for the sandbox.
 GIT_CONFIG = "/.sandbox/gitconfig"

@@ -6,8 +6,8 @@ import shlex
 from pathlib import Path
 
 from wisp import home
-from wisp.jsontext import dumps
-from wisp.records import ProjectSettings
+from wisp.records.rules import ProjectSettings
+from wisp.text.jsontext import dumps
 from wisp.tools.shell import git
 
 _MAX_PATH_LIST_BYTES = 110

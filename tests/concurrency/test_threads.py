@@ -7,7 +7,7 @@ from anyio.to_thread import current_default_thread_limiter, run_sync
 
 import wisp
 from tests.support.runtime import PATIENCE
-from wisp.threads import _SHARED, run_abandonable
+from wisp.concurrency.threads import _SHARED, run_abandonable
 
 
 @pytest.mark.anyio
@@ -33,4 +33,4 @@ async def test_a_token_is_held_until_the_cancel_and_not_by_the_thread_that_is_le
 def test_no_other_module_abandons_a_thread():
     package = Path(wisp.__file__).parent
     users = [file for file in package.rglob("*.py") if "abandon_on_cancel" in file.read_text("utf-8")]
-    assert users == [package / "threads.py"]
+    assert users == [package / "concurrency/threads.py"]

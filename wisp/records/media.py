@@ -3,7 +3,7 @@
 import base64
 
 from wisp.failures import ToolError
-from wisp.records import File, Image
+from wisp.records.messages import File, Image
 
 # Providers refuse a whole request for one attachment that is too large. These fit the strictest, Anthropic.
 MAX_IMAGE_BYTES = 3_750_000  # 5 MB as base64

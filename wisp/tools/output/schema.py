@@ -8,7 +8,7 @@ from collections.abc import Callable
 from copy import deepcopy
 
 from wisp.connectors.parameters import portable_parameters, subschemas
-from wisp.jsontext import Json
+from wisp.text.jsontext import Json
 
 _DEFINITION = re.compile(r"#/(\$defs|definitions)/[^/]+")
 

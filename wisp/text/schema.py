@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from wisp import PACKAGE_DIR
-from wisp.jsontext import Json
+from wisp.text.jsontext import Json
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError

@@ -9,8 +9,8 @@ from contextlib import suppress
 from itertools import groupby
 from typing import BinaryIO
 
-from wisp.jsontext import Json
 from wisp.system import disk
+from wisp.text.jsontext import Json
 
 ROWS_PER_FILE = 100_000
 GENESIS = "0" * 64

@@ -5,9 +5,10 @@ from urllib.parse import urljoin
 
 import anyio
 
-from wisp import __version__, jsontext, log
+from wisp import __version__, log
 from wisp.http.client import Client
 from wisp.http.connection import TransportError
+from wisp.text import jsontext
 
 _DAY = 86400
 _MAX_REDIRECTS = 5

@@ -14,12 +14,14 @@ from typing import BinaryIO
 
 import anyio
 
-from wisp import archive, home
+from wisp import home
 from wisp.failures import ConfigError, WispError
-from wisp.records import Status
+from wisp.records.runs import Status
 from wisp.runs.recovery import end_runs
-from wisp.store import RESTORING, Store, health, runs
+from wisp.store import health, runs
+from wisp.store.backup import archive
 from wisp.store.database import RESERVE, check_integrity
+from wisp.store.store import RESTORING, Store
 from wisp.system import disk, lock
 
 # What a home may hold before it is first served.

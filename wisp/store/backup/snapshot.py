@@ -17,12 +17,12 @@ from typing import BinaryIO
 
 import anyio
 
-from wisp import archive
-from wisp.archive import Member
 from wisp.failures import StorageError
 from wisp.home import CONFIG_FILE
-from wisp.store import Store
+from wisp.store.backup import archive
+from wisp.store.backup.archive import Member
 from wisp.store.database import FILE, check_integrity
+from wisp.store.store import Store
 from wisp.system import disk
 
 _PAGES_AT_ONCE = 4096

@@ -4,7 +4,7 @@ import random
 
 from jsonschema import Draft202012Validator
 
-from wisp.schema import Checker
+from wisp.text.schema import Checker
 
 RULES = {
     "type": [

@@ -3,7 +3,8 @@ import pytest
 
 from tests.support.proxy import Proxy, reset
 from tests.support.runtime import eventually
-from wisp import __version__, update
+from wisp import __version__
+from wisp.api import updates as update
 from wisp.http.client import Client
 
 

@@ -5,7 +5,7 @@ import unicodedata
 
 import pytest
 
-from wisp.sanitize import clip, defuse, frame, sanitize, sanitize_json
+from wisp.text.sanitize import clip, defuse, frame, sanitize, sanitize_json
 
 TAGS = ["<wisp:result>", "</wisp:result>", "< / WISP : x>", "<\nWisp:a b='c'>", "<w i s p:x", "<\\/wisp:x>"]
 TOKENS = [
@@ -164,5 +164,5 @@ def test_the_result_does_not_depend_on_where_chunks_end(seed, monkeypatch):
     texts = ["".join(hostile(rng) for _ in range(5)) for _ in range(300)]
     whole = [(sanitize(text), defuse(text)) for text in texts]
     for size in (1, 3, 17):
-        monkeypatch.setattr("wisp.sanitize._CHUNK", size)
+        monkeypatch.setattr("wisp.text.sanitize._CHUNK", size)
         assert [(sanitize(text), defuse(text)) for text in texts] == whole

@@ -13,12 +13,14 @@ from typing import TypeVar
 
 import anyio
 
-from wisp import jsontext, log
+from wisp import log
 from wisp.failures import StorageError
-from wisp.jsontext import Json
-from wisp.records import CallRecord, rfc3339
-from wisp.store.audit_files import GENESIS, AuditFiles, digest, parse
+from wisp.records.clock import rfc3339
+from wisp.records.runs import CallRecord
+from wisp.store.audit.files import GENESIS, AuditFiles, digest, parse
 from wisp.store.database import Change, Database, Page, lost_commits
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from subprocess import DEVNULL, PIPE
 import anyio
 
 from wisp.failures import invalid
-from wisp.jsontext import Json, dumps
 from wisp.system import process
+from wisp.text.jsontext import Json, dumps
 
 _TIMEOUT_SECONDS = 30  # for a busy machine; the process has a much shorter limit on its processor time
 _MAX_REMEMBERED = 32
@@ -39,7 +39,7 @@ async def faults_of(schema: Json, value: Json, caller_id: str) -> list[str]:
 
 
 async def _run_validator(job: Json, caller_id: str) -> Json:
-    program, env = process.python("wisp.runs.output.validator"), process.python_environment()
+    program, env = process.python("wisp.tools.output.validator"), process.python_environment()
     async with _processes[caller_id], process.spawn(program, env=env, stdin=PIPE, stderr=DEVNULL) as child:
         assert child.stdin and child.stdout
         with anyio.move_on_after(_TIMEOUT_SECONDS), suppress(anyio.BrokenResourceError, ValueError):

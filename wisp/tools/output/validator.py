@@ -21,9 +21,9 @@ from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from wisp.jsontext import Json
-from wisp.runs.output.schema import as_parameters
 from wisp.system import limits
+from wisp.text.jsontext import Json
+from wisp.tools.output.schema import as_parameters
 
 CPU_SECONDS = 3
 MAX_MEMORY_BYTES = 2**29

@@ -5,10 +5,12 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from wisp.jsontext import Json
-from wisp.project import Project
+from wisp.project.instructions import Project
 from wisp.project.trust import Trust
-from wisp.records import File, Image, ProjectSettings, ToolSpec
+from wisp.records.messages import File, Image
+from wisp.records.model import ToolSpec
+from wisp.records.rules import ProjectSettings
+from wisp.text.jsontext import Json
 
 
 @dataclass

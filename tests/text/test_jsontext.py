@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from wisp import jsontext
+from wisp.text import jsontext
 
 PIECES = ["a", '"', "\\", "\\ud83d", "[", "{", "\n", "\0", "\u00e9", "\U0001f600", "\ud83d", "\ude00"]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from wisp import tasks
+from wisp.concurrency import tasks
 
 
 def test_a_backoff_doubles_up_to_its_limit_however_many_failures_there_are():

@@ -18,15 +18,15 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from wisp.concurrency.threads import run_abandonable
 from wisp.config import Config
-from wisp.project import Project, read_project
 from wisp.project.bounds import INSTRUCTION_FILES, SKILL_FILE, instruction_files, skill_folders
 from wisp.project.folder import Folder
+from wisp.project.instructions import Project, read_project
 from wisp.project.trust import Trust
-from wisp.records import ProjectSettings
-from wisp.store import Store
+from wisp.records.rules import ProjectSettings
+from wisp.store.store import Store
 from wisp.system.disk import lexists
-from wisp.threads import run_abandonable
 
 MAX_PROJECTS = 32
 MAX_BYTES = 2**20

@@ -1,0 +1,50 @@
+"""A Project as one Run sees it: its folder, its instructions and its skills."""
+
+from typing import NamedTuple
+
+from wisp.project.bounds import instruction_files
+from wisp.project.folder import Folder, FolderError
+from wisp.project.skills import Skill, find_skills
+from wisp.text.jsontext import Json
+
+MAX_INSTRUCTION_BYTES = 256 * 2**10
+MEMORY_FILE = "MEMORY.md"
+MAX_MEMORY_BYTES = 16 * 2**10
+
+
+class Project(NamedTuple):
+    folder: Folder
+    instructions: str = ""
+    skills: tuple[Skill, ...] = ()
+    warnings: tuple[Json, ...] = ()
+    complete: bool = True  # False if the folder, the instructions or a skill could not be read
+
+
+def read_project(folder: Folder) -> Project:
+    """Blocks. Whatever cannot be read is left out, so this does not fail."""
+    reader = folder.for_batch()  # the Run gets `folder`, so its tools notice paths that become private
+    instructions = ""
+    warnings: tuple[Json, ...] = ()
+    for name in instruction_files(folder.root):
+        try:
+            instructions = reader.read_text(name, MAX_INSTRUCTION_BYTES).strip()
+        except FolderError:
+            warnings = ({"code": "instructions_unreadable", "name": name},)
+        if instructions or warnings:
+            break
+    if not folder.exists("."):
+        warnings = ({"code": "project_missing", "name": folder.root},)
+    skills, broken = find_skills(reader)
+    return Project(folder, instructions, tuple(skills), warnings, not (warnings or broken))
+
+
+def read_memory(folder: Folder) -> str:
+    """Blocks. The start of the agent's notes, or why they cannot be read."""
+    try:
+        data = folder.read_bytes(MEMORY_FILE)
+    except FolderError as error:
+        return "" if error.missing else f"[{error}]"
+    text = data[:MAX_MEMORY_BYTES].decode("utf-8-sig", "ignore").strip()
+    if len(data) > MAX_MEMORY_BYTES:
+        return f"{text}\n[Cut at {MAX_MEMORY_BYTES >> 10} KiB. Read the rest, and shorten the file.]"
+    return text

@@ -1,0 +1,224 @@
+"""The Account Login: which bearer token goes to the proxy, and whether a person has to get a new one.
+
+The token is the stored login's (an API key, or an issuer's access token), or else WISP_API_KEY. A 401 from
+the proxy marks it as rejected but does not erase it, since the fault may be the proxy's; the mark goes when
+the proxy accepts it again. Only a logout, a new login or the issuer's refusal to refresh erases a login.
+
+What needs an issuer is in issuer.py, which is imported only when `loginIssuer` is set.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import anyio
+from anyio.abc import TaskStatus
+
+from wisp import log
+from wisp.config import Config
+from wisp.failures import ConfigError, invalid
+from wisp.http.client import Client
+from wisp.http.connection import Origin
+from wisp.oauth.credential import (
+    MAX_TOKEN_CHARS,
+    REFRESH_DRAIN_SECONDS,
+    Credential,
+    CredentialStore,
+    is_sendable,
+)
+from wisp.store.secrets import SecretFile
+from wisp.text.jsontext import Json
+
+if TYPE_CHECKING:
+    from wisp.proxy.login.issuer import IssuerLogin
+
+FILE = "login.json"
+TRIAL_SECONDS = 30  # how often one Run may try a token that the proxy has rejected
+
+_KEY_RULE = f"must be the key alone: up to {MAX_TOKEN_CHARS} visible ASCII characters, with no space"
+
+
+class Login:
+    """`origin` is the proxy's, and None when there is no proxy or the model is embedded."""
+
+    def __init__(self, config: Config, client: Client, origin: Origin | None) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self._config = config
+        self._origin = origin
+        self._stored = StoredLogin(config, origin)
+        self._from_environment = _environment_key() if origin else None
+        self._rejected = False
+        self._next_trial = 0.0
+        self._on_trial: int | None = None  # the id of the task that may try the rejected token
+        self._tasks = anyio.create_task_group()
+        self._oauth = None
+        if config.login_issuer is not None:
+            from wisp.proxy.login.issuer import IssuerLogin
+
+            self._oauth = IssuerLogin(
+                config, client, self._stored, self._tasks, self._switch_to, self._reject
+            )
+
+    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        """Own the tasks that refresh tokens and wait for redirects, until cancelled."""
+        async with self._tasks:
+            task_status.started()
+            try:
+                await anyio.sleep_forever()
+            finally:
+                if self._oauth:
+                    self._oauth.refresher.cancel_all(after=REFRESH_DRAIN_SECONDS)
+
+    @property
+    def missing(self) -> bool:
+        """Whether the state is `login_required`."""
+        if self._origin is None:
+            return not self._config.local_model
+        return self._rejected or (self._config.require_login and self._current is None)
+
+    @property
+    def _current(self) -> Credential | None:
+        # The stored login comes first, so that `wisp login` also helps when WISP_API_KEY is rejected.
+        return self._stored.credential or self._from_environment
+
+    @property
+    def _bearer(self) -> str | None:
+        return self._current.token if self._current else None
+
+    # For the channel.
+
+    async def token(self) -> str | None:
+        """The bearer to send now. Raises RunFailure if it needed a refresh that failed."""
+        if self._oauth and (stored := self._stored.credential):
+            await self._oauth.refresh_if_due(stored)
+        return self._bearer
+
+    async def refused(self, token: str | None) -> bool:
+        """After a 401 for `token`: refresh it if possible, and say whether there is another token to try.
+
+        Raises RunFailure if that is unknown because the issuer cannot be reached.
+        """
+        stored = self._stored.credential
+        # If the proxy has rejected a freshly refreshed token too, refreshing at every 401 would not help.
+        if self._oauth and stored and stored.token == token and not self._rejected:
+            await self._oauth.refresh(stored)
+        self.lost(token)
+        return self._bearer is not None and not self._rejected
+
+    def lost(self, token: str | None) -> None:
+        """Note that the proxy rejects `token`, unless a newer one has replaced it."""
+        if self._on_trial == anyio.get_current_task().id:
+            self._on_trial = None
+        if self._origin and token == self._bearer and not self._rejected:
+            self._reject()
+
+    def admit_trial(self) -> bool:
+        """Whether the calling task, which is one Run, may see whether the rejected token works again."""
+        if not self._rejected or self._current is None:
+            return False
+        if time.monotonic() >= self._next_trial:
+            self._on_trial, self._next_trial = anyio.get_current_task().id, time.monotonic() + TRIAL_SECONDS
+        return self._on_trial == anyio.get_current_task().id
+
+    def accepted(self) -> None:
+        """Note that the proxy has accepted the current token."""
+        if self._rejected:
+            self._changed("login.accepted")
+
+    # For the routes.
+
+    def status(self) -> Json:
+        usable = None if self._rejected else self._current
+        return {
+            "loggedIn": usable is not None,
+            "method": usable.method if usable else None,
+            "issuer": self._config.login_issuer,
+            **(self._oauth.sign_in.status() if self._oauth else {"pending": False}),
+        }
+
+    async def use_key(self, api_key: str) -> None:
+        self._require_proxy()
+        if not (key := _parse_key(api_key)):
+            raise invalid(f"apiKey {_KEY_RULE}.")
+        await self._switch_to(key)
+
+    async def begin(self, manual: bool) -> str:
+        """Start a login at the issuer, in place of any that is pending, and give the URL to open."""
+        return await self._require_issuer().begin(manual)
+
+    async def complete(self, redirect_url: str) -> None:
+        await self._require_issuer().sign_in.complete(redirect_url)
+
+    async def logout(self) -> None:
+        stored = self._stored.newest
+        await self._switch_to(None)
+        if self._oauth and stored and stored.refresh_token:
+            await self._oauth.issuer.revoke(stored)
+
+    def _require_proxy(self) -> None:
+        if self._config.local_model:
+            raise invalid("The embedded model needs no login.")
+        if self._origin is None:
+            raise invalid("There is no proxy to log in to: set proxyUrl, as `wisp use` does.")
+
+    def _require_issuer(self) -> "IssuerLogin":
+        self._require_proxy()
+        if not self._oauth:
+            raise invalid("apiKey is required, since no loginIssuer is configured.")
+        return self._oauth
+
+    # Changes of state.
+
+    async def _switch_to(self, credential: Credential | None) -> None:
+        """Store a new login, or None for a logout, and stop all work on earlier ones."""
+        await self._stored.save(credential)
+        if self._oauth:
+            self._oauth.sign_in.cancel()
+            self._oauth.refresher.cancel_all()
+        self._changed("login.gained" if credential else "login.ended")
+
+    def _reject(self) -> None:
+        self._next_trial = time.monotonic() + TRIAL_SECONDS
+        self._changed("login.lost", rejected=True)
+
+    def _changed(self, event: str, *, rejected: bool = False) -> None:
+        self._rejected = rejected
+        log.info(event)
+        self.on_change()
+
+
+class StoredLogin(CredentialStore):
+    """The login in the home's login.json."""
+
+    def __init__(self, config: Config, origin: Origin | None) -> None:
+        self._origin = origin
+        self._file = SecretFile(config.wisp_home, FILE)
+        super().__init__(self._load(config))
+
+    async def _persist(self, credential: Credential | None) -> None:
+        await self._file.write({"origin": str(self._origin), **credential.to_json()} if credential else {})
+
+    def _load(self, config: Config) -> Credential | None:
+        document = self._file.read()
+        if self._origin is None or document.get("origin") != str(self._origin):
+            return None
+        try:
+            credential = Credential.from_json(document)
+        except (ValueError, TypeError, OverflowError):
+            raise self._file.damaged() from None
+        # A refresh token goes to the issuer that made it, and to no other.
+        return credential if credential.issuer in (None, config.login_issuer) else None
+
+
+def _parse_key(text: str) -> Credential | None:
+    key = text.removeprefix("\ufeff").strip()
+    return Credential(key) if is_sendable(key) else None
+
+
+def _environment_key() -> Credential | None:
+    text = os.environ.get("WISP_API_KEY", "").strip()
+    key = _parse_key(text)
+    if text and not key:
+        raise ConfigError(f"WISP_API_KEY {_KEY_RULE}")
+    return key

@@ -1,0 +1,23 @@
+"""Times, which are milliseconds since the epoch, and the ids that begin with one."""
+
+import os
+import time
+from functools import lru_cache
+
+
+def now() -> int:
+    return time.time_ns() // 1_000_000
+
+
+@lru_cache(maxsize=1024)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+def rfc3339(moment: int) -> str:
+    return f"{_second(moment // 1000)}.{moment % 1000:03}Z"
+
+
+def new_id(prefix: str) -> str:
+    """Ids begin with the time, so that an index of them grows at one end."""
+    return f"{prefix}_{now():011x}{os.urandom(8).hex()}"

@@ -1,0 +1,92 @@
+"""A model, what it is asked and what it answers, in no provider's format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from functools import cached_property
+from operator import add
+from typing import NamedTuple
+
+from wisp.records.messages import Message, Native, ToolCall
+from wisp.text.jsontext import Json, dumps
+
+
+@dataclass(frozen=True, eq=False)
+class ToolSpec:
+    """What a model or an owner is told about a tool. It gives no way to run it."""
+
+    name: str
+    description: str
+    parameters: Json  # a JSON Schema
+    connector: str | None = field(default=None, kw_only=True)  # if set, schema and results are not trusted
+    read_only: bool = field(default=False, kw_only=True)
+
+    @cached_property
+    def size(self) -> int:
+        """About how many characters it takes in a request, with the fields that an API wraps it in."""
+        return len(dumps([self.name, self.description, self.parameters])) + 66
+
+
+class Limits(NamedTuple):
+    """What a catalog states about a model, in tokens."""
+
+    window: int | None = None
+    output: int | None = None
+
+
+class Model(NamedTuple):
+    id: str
+    context_window: int  # in tokens
+    window_guessed: bool
+    supports_tools: bool
+    output_limit: int | None  # in tokens, if requests set one
+
+
+class ModelRequest(NamedTuple):
+    """What the channel is asked to send, in no provider's format."""
+
+    model: str
+    system: str
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec]
+    params: Json  # the owner's modelParams, passed on unread
+    max_calls: int = 1000  # any more tool calls in the reply are dropped
+    output_limit: int | None = None  # the Model's
+
+
+class Usage(NamedTuple):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0  # a part of the input
+    reasoning_tokens: int = 0  # a part of the output
+    cost: float | None = None  # in US dollars, if the provider states it
+
+    def plus(self, other: "Usage") -> "Usage":
+        inputs, outputs, cached, reasoning = map(add, self[:4], other[:4])
+        cost = self.cost if other.cost is None else round((self.cost or 0) + other.cost, 10)
+        return Usage(inputs, outputs, cached, reasoning, cost)
+
+
+class Finish(StrEnum):
+    """How a reply ended."""
+
+    COMPLETE = auto()
+    LENGTH = auto()  # at a limit on tokens
+    FILTERED = auto()  # by a filter, a refusal, or anything else that is not a normal end
+    BAD_CALL = auto()  # with a tool call that the provider could not parse
+
+
+class Reply(NamedTuple):
+    """The model's answer to one request."""
+
+    text: str
+    calls: Sequence[ToolCall]
+    native: Native | None
+    finish: Finish
+    model: str  # the one that answered, by the provider's account
+    usage: Usage
+
+    @property
+    def is_refusal(self) -> bool:
+        """Some filters refuse a request with status 200 and an empty answer."""
+        return self.finish is Finish.FILTERED and not self.text

@@ -1,0 +1,32 @@
+"""What the owner lets an agent do."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from wisp.text.jsontext import Json
+
+
+class Decision(StrEnum):
+    ALLOW = "allow"
+    ASK = "ask"
+    DENY = "deny"
+
+
+class Rule(NamedTuple):
+    tool: str
+    decision: Decision
+    project_root: str | None = None
+    args: Json | None = None  # by argument, the values for which the Rule holds
+    trusted_only: bool = False
+
+
+class ProjectSettings(NamedTuple):
+    """A Project's own settings, laid over the config's."""
+
+    bash_network: bool = False
+    bash_read_only: bool = False
+    bash_read_paths: Sequence[str] = ()
+    bash_path: Sequence[str] = ()
+    bash_repository: str | None = None
+    memory: bool = False

@@ -1,0 +1,1 @@
+"""The audit: a hash chain with one row for each tool call."""

@@ -1,0 +1,1 @@
+"""Copying a home into one archive."""

@@ -1,0 +1,1 @@
+"""Text and JSON from outside: decoding, checking and making them safe."""

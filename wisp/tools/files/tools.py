@@ -1,0 +1,131 @@
+"""The file tools and `skill_load`. They reach the disk only through the Project's Folder."""
+
+from contextlib import suppress
+from functools import partial
+
+from wisp.failures import ToolError
+from wisp.project.folder import MAX_FILE_BYTES, FolderError
+from wisp.system.nofollow import AtomicWrite
+from wisp.text.jsontext import Json, fix_surrogates
+from wisp.text.sanitize import has_look_alike, restore
+from wisp.tools.files import edit, paths, read, search, threads
+from wisp.tools.files.globs import SKIPPED
+from wisp.tools.files.text import encoding_of
+from wisp.tools.tool import Result, Tool, Workspace
+
+
+async def _write(workspace: Workspace, arguments: Json) -> Result:
+    folder = workspace.project.folder
+
+    def write(atomic: AtomicWrite) -> Result:
+        content, before = fix_surrogates(arguments["content"]), b""
+        if has_look_alike(content):
+            with suppress(FolderError):
+                before = folder.read_bytes(arguments["path"])
+        data = restore(content, before.decode(encoding_of(before) or "utf-8", "replace")).encode()
+        path = fix_surrogates(folder.write(arguments["path"], data, atomic))
+        return Result(f"Wrote {len(data)} bytes to {path}.", artifact=path)
+
+    async with paths.with_advice(workspace.project, arguments["path"]):
+        return await threads.run_write(write)
+
+
+async def _edit(workspace: Workspace, arguments: Json) -> Result:
+    def change(data: bytes) -> bytes:
+        old, new = fix_surrogates(arguments["old"]).encode(), fix_surrogates(arguments["new"]).encode()
+        return edit.replace(
+            data, old, new, replace_all=arguments.get("replaceAll", False), limit=MAX_FILE_BYTES
+        )
+
+    async with paths.with_advice(workspace.project, arguments["path"]):
+        path = await threads.run_write(partial(workspace.project.folder.edit, arguments["path"], change))
+    return Result(f"Edited {fix_surrogates(path)}.", artifact=fix_surrogates(path))
+
+
+async def _load_skill(workspace: Workspace, arguments: Json) -> Result:
+    skills = {skill.name: skill for skill in workspace.project.skills if skill.for_model}
+    if skill := skills.get(arguments["name"]):
+        return Result(skill.text)
+    raise ToolError(f"There is no such skill. This Project has: {', '.join(skills)}.")
+
+
+def _parameters(required: Json, **optional: Json) -> Json:
+    return {
+        "type": "object",
+        "properties": required | optional,
+        "required": list(required),
+        "additionalProperties": False,
+    }
+
+
+# These have no maxLength, because llama.cpp expands it into grammar rules and fails if it is large. The tools
+# check the lengths themselves.
+_FILE = {"type": "string", "description": "Such as notes.txt or src/app.py."}
+_PATTERN = {"type": "string", "minLength": 1}
+
+FILE_TOOLS = (
+    Tool(
+        "fs_read",
+        "Read a text file, or look at an image or a PDF. Usually path is all you need. "
+        "A long file comes in parts, and each says how to go on.",
+        _parameters(
+            {"path": _FILE},
+            offset={"type": "integer", "description": "The first line, from 1. -20 gives the last 20 lines."},
+            limit={"type": "integer", "minimum": 1, "description": "Only this many lines."},
+            column={"type": "integer", "minimum": 0, "description": "Only when a result tells you to."},
+        ),
+        read.read_file,
+        read_only=True,
+    ),
+    Tool(
+        "fs_list",
+        "List what is in a folder. Folders end in / and links in @.",
+        _parameters({}, path={"type": "string", "description": "Such as src. Leave out for the top folder."}),
+        search.list_folder,
+        read_only=True,
+    ),
+    Tool(
+        "fs_glob",
+        "Find files by name, with a pattern such as **/*.py or src/*.{js,ts}. Only ** goes into subfolders. "
+        "Skips what fs_grep skips.",
+        _parameters({"pattern": _PATTERN}),
+        search.glob_paths,
+        read_only=True,
+    ),
+    Tool(
+        "fs_grep",
+        f"Search inside files, and get path:line:text. Skips {', '.join(SKIPPED)} "
+        "and what .gitignore lists, unless you name it.",
+        _parameters(
+            {"pattern": _PATTERN | {"description": "A Python regular expression. (?i) first ignores case."}},
+            path={"type": "string", "description": "A file or folder. Leave out to search all."},
+            glob={"type": "string", "description": "Only files like this, such as *.py."},
+            context={"type": "integer", "minimum": 0, "description": "Lines to show around each match."},
+        ),
+        search.grep_lines,
+        read_only=True,
+    ),
+    Tool(
+        "fs_write",
+        "Create a file or replace all of it. Missing folders are created.",
+        _parameters({"path": _FILE, "content": {"type": "string"}}),
+        _write,
+    ),
+    Tool(
+        "fs_edit",
+        "Replace the exact text old with new in a file. old must occur once, unless replaceAll is true.",
+        _parameters(
+            {"path": _FILE, "old": {"type": "string", "minLength": 1}, "new": {"type": "string"}},
+            replaceAll={"type": "boolean"},
+        ),
+        _edit,
+    ),
+)
+
+SKILL_LOAD = Tool(
+    "skill_load",
+    "Get the instructions of one of the Project's skills.",
+    _parameters({"name": {"type": "string"}}),
+    _load_skill,
+    read_only=True,
+)

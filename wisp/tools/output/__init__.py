@@ -1,0 +1,1 @@
+"""Checked output: what a Run with an `outputSchema` needs."""
