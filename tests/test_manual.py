@@ -170,7 +170,7 @@ def test_the_deploying_page_runs(shell, user, proxy):  # noqa: F811
 
 
 @pytest.mark.parametrize(
-    "page", [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/**/*.md"))], ids=lambda page: page.stem
+    "page", sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.md")]), ids=lambda page: page.stem
 )
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

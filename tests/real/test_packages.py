@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -20,7 +21,8 @@ from wisp import __version__
 from wisp.system import lock
 
 UV = shutil.which("uv", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
-SOURCES = ("wisp", "schemas", "wisp.py", "setup.cfg", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE")
+SOURCES = ("wisp", "schemas", "wisp.py", "setup.cfg", "pyproject.toml", "MANIFEST.in", "LICENSE")
+SOURCES += ("README.md", "CHANGELOG.md")
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -90,6 +92,11 @@ def do_the_main_job(account, proxy, command):
     assert "two jobs are stuck" in proxy.results[0]
     assert run(account.home / "bin/wisp", "stop", **cron) == "stopped\n"
     assert not re.search("library.message|exception=", (account.home / "wisp.log").read_text())
+
+
+def test_the_sdist_holds_the_changelog(packages):
+    with tarfile.open(packages["sdist"]) as sdist:
+        assert f"wisp_runtime-{__version__}/CHANGELOG.md" in sdist.getnames()
 
 
 def test_the_wheel_holds_every_module_and_the_schemas_and_nothing_else(packages):
