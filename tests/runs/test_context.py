@@ -43,8 +43,8 @@ class StrictChannel:
     def __init__(self, api):
         self.api = api
 
-    async def complete(self, request, listener=None, cache=None):
-        body = json.loads(wire.load(self.api).render(request, PrefixCache(), set()).body)
+    async def complete(self, request, listener=None):
+        body = json.loads(wire.load(self.api).render(request, set()).body)
         assert objection(self.api, body) is None
         self.body = DIALECTS[self.api].as_chat(body)
         return Reply("a summary", [], None, Finish.COMPLETE, "model", Usage())
@@ -88,7 +88,7 @@ def test_a_growing_conversation_is_sent_the_same_with_its_cache_as_without(api, 
     def body(cache):
         context = Context("system", "model", Compaction(), visible(stored, cache), cache)
         request = ModelRequest("model", "system", context.render(), [], {})
-        return context.tokens, wire.load(api).render(request, cache, set()).body
+        return context.tokens, wire.load(api).render(request, set()).body
 
     rng, stored, kept = random.Random(seed), [], PrefixCache()
     for number in range(20):

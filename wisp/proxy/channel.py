@@ -18,7 +18,6 @@ from wisp.concurrency.tasks import backoff
 from wisp.config import Config
 from wisp.failures import Blame, ProxyError, Reason, RunFailure
 from wisp.http.client import Client
-from wisp.prefix_cache import PrefixCache
 from wisp.proxy import exchange
 from wisp.proxy.attestation import mode
 from wisp.proxy.exchange import Route
@@ -26,7 +25,7 @@ from wisp.proxy.login.account import Login
 from wisp.proxy.monitor import Catalog, Monitor
 from wisp.proxy.wire import api as wire
 from wisp.proxy.wire import catalog, errors
-from wisp.proxy.wire.api import Rendered, Workaround
+from wisp.proxy.wire.request import Rendered, Workaround
 from wisp.records.model import Finish, Limits, Model, ModelRequest, Reply, Usage
 from wisp.records.states import State
 from wisp.text.jsontext import Json
@@ -81,12 +80,10 @@ class Channel:
             self.monitor.report_up(await self._send(_Purpose.CATALOG, self._fetch_catalog, retry=True))
         return (self.monitor.catalog or self._catalog({})).choose(preference, params)
 
-    async def complete(
-        self, request: ModelRequest, listener: Listener | None = None, cache: PrefixCache | None = None
-    ) -> Reply:
+    async def complete(self, request: ModelRequest, listener: Listener | None = None) -> Reply:
         """Ask the model. Raises RunFailure."""
         try:
-            reply = await self._complete(request, listener, cache or PrefixCache())
+            reply = await self._complete(request, listener)
         except RunFailure as failure:
             if failure.reason in (Reason.NETWORK, Reason.SERVER_ERROR):
                 self.monitor.probe_soon()
@@ -97,11 +94,11 @@ class Channel:
         metrics.TOKENS.add("output", amount=reply.usage.output_tokens)
         return reply
 
-    async def _complete(self, request: ModelRequest, listener: Listener | None, cache: PrefixCache) -> Reply:
+    async def _complete(self, request: ModelRequest, listener: Listener | None) -> Reply:
         """Send the request, and again in another form for as long as the errors ask for a new one."""
         workarounds = self._workarounds.get(request.model, frozenset())
         while True:
-            attempt = partial(self._stream, request, self._api.render(request, cache, workarounds), listener)
+            attempt = partial(self._stream, request, self._api.render(request, workarounds), listener)
             try:
                 reply = await self._send(_Purpose.COMPLETION, attempt, model=request.model, retry=True)
             except ProxyError as error:

@@ -10,8 +10,8 @@ from wisp.failures import ProxyError, Reason
 from wisp.http.client import Client, PeerCheck
 from wisp.http.connection import Response, TooLarge, TransportError
 from wisp.proxy.wire import catalog, errors
-from wisp.proxy.wire.api import Workaround
 from wisp.proxy.wire.parser import Parser
+from wisp.proxy.wire.request import Workaround
 from wisp.records.model import Reply
 
 CATALOG_SECONDS = 15

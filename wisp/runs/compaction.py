@@ -123,13 +123,13 @@ class Compactor:
 
     async def _complete(self, request: ModelRequest, is_step: bool) -> Reply:
         """Each of a Run's requests passes here, summaries too, so none escapes its budget."""
-        watchers = (self._journal, self._context.cache) if is_step else ()
+        listener = self._journal if is_step else None
         if not (budget := self._journal.budget):
-            return await self._channel.complete(request, *watchers)
+            return await self._channel.complete(request, listener)
         budget.check()
         before = self._journal.streamed_chars
         try:
-            reply = await self._channel.complete(request, *watchers)
+            reply = await self._channel.complete(request, listener)
         except (RunFailure, anyio.get_cancelled_exc_class()) as error:
             # Otherwise a caller could read each answer from the events, cancel, and never be charged.
             if (streamed := self._journal.streamed_chars - before) or not isinstance(error, RunFailure):

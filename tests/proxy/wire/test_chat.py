@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.proxy import USAGE, chunk, frames
 from wisp.failures import ProxyError
-from wisp.proxy.wire.api import Rendered
 from wisp.proxy.wire.chat import ChatParser
 from wisp.proxy.wire.parser import MAX_ANSWER_CHARS
+from wisp.proxy.wire.request import Rendered
 from wisp.records.messages import Native, ToolCall
 from wisp.records.model import Finish, ModelRequest, Reply, Usage
 

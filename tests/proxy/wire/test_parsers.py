@@ -8,7 +8,6 @@ import pytest
 
 from tests.support.proxy import frames
 from wisp.failures import ProxyError
-from wisp.prefix_cache import PrefixCache
 from wisp.proxy.wire import api as wire
 from wisp.proxy.wire.parser import MAX_ANSWER_CHARS
 from wisp.records.messages import Message, ToolCall
@@ -180,4 +179,4 @@ def test_any_answer_is_a_proxy_error_or_a_reply_that_can_be_stored_and_sent_back
 
 
 def render(api, conversation):
-    return wire.load(api).render(REQUEST._replace(messages=conversation), PrefixCache(), set())
+    return wire.load(api).render(REQUEST._replace(messages=conversation), set())

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from wisp.failures import ProxyError, Reason
-from wisp.proxy.wire.api import positive
+from wisp.proxy.wire.request import positive
 from wisp.records.model import Limits
 from wisp.text import jsontext
 

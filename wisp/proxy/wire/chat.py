@@ -5,18 +5,15 @@ A reply's native items are its reasoning fields, as one object, and then each to
 
 from collections.abc import Iterator, Sequence, Set
 from io import StringIO
-from itertools import zip_longest
-from operator import attrgetter
+from itertools import chain, zip_longest
 from typing import Any
 
-from wisp.prefix_cache import PrefixCache
 from wisp.proxy.wire import claude
-from wisp.proxy.wire.api import Rendered, Workaround, encode, encode_tools, portable, positive
 from wisp.proxy.wire.calls import ChatCalls, finish_calls
 from wisp.proxy.wire.parser import MALFORMED, Parser, count, make_usage
+from wisp.proxy.wire.request import Rendered, Workaround, encode, portable, positive
 from wisp.records.messages import Image, Message, Native, Part, Role, ToolCall
 from wisp.records.model import ModelRequest, ToolSpec, Usage
-from wisp.text import jsontext
 from wisp.text.jsontext import Json
 
 NAME = "chat"
@@ -38,24 +35,25 @@ def output_limit(params: Json, window: int, most: int | None) -> int | None:
 # Rendering a request.
 
 
-def render(request: ModelRequest, cache: PrefixCache, workarounds: Set[str]) -> Rendered:
-    messages, tools = portable(request, NAME, cache, workarounds), encode_tools(request.tools, _tool)
-    if any(map(attrgetter("parts"), messages)):
-        messages = list(_with_attachments_apart(messages, Workaround.REPLY_AFTER_RESULTS in workarounds))
+def render(request: ModelRequest, workarounds: Set[str]) -> Rendered:
+    messages = portable(request, NAME, workarounds)
+    messages = list(_with_attachments_apart(messages, Workaround.REPLY_AFTER_RESULTS in workarounds))
     if workarounds:
         messages = [_with_stand_ins(message, workarounds) for message in messages]
     if request.system:
         messages.insert(0, Message(-1, "system", request.system, 0))
     usage = None if Workaround.NO_STREAM_OPTIONS in workarounds else {"include_usage": True}
     fields = {"model": request.model, "stream": True, "stream_options": usage} | request.params
+    tools = [_tool(tool) for tool in request.tools]
     if not request.model.startswith(_CLAUDE_AT_OPENROUTER):
-        return Rendered(encode(fields, tools, messages=cache.map(_encode_message, messages)))
+        return Rendered(encode(fields, messages=[_message(message) for message in messages], tools=tools))
 
-    encoded, prefix = claude.encode_bound(tools, messages, _encode_message, cache)
+    bound = claude.bind(tools, messages, lambda message: [_message(message)])
+    rendered = list(chain.from_iterable(bound.items))
     if mark := claude.cache_mark(request.params, workarounds):
         for index in {0, *claude.places_to_mark(messages)}:
-            encoded[index] = jsontext.dumps(_marked(messages[index], mark))
-    return Rendered(encode(fields | {"cache_control": None}, tools, messages=encoded), prefix)
+            rendered[index] = _marked(messages[index], mark)
+    return Rendered(encode(fields | {"cache_control": None}, messages=rendered, tools=tools), bound.prefix)
 
 
 def _with_attachments_apart(messages: list[Message], reply_first: bool) -> Iterator[Message]:
@@ -82,19 +80,17 @@ def _with_stand_ins(message: Message, workarounds: Set[str]) -> Message:
     return message._replace(native=Native(NAME, "", [reasoning, *extras]))
 
 
-def _encode_message(message: Message) -> str:
-    return jsontext.dumps(_message(message))
-
-
 def _message(message: Message) -> Json:
-    _, role, text, _, parts, calls, call_id, native, _ = message
-    if call_id:
-        return {"role": "tool", "tool_call_id": call_id, "content": text}
-    if not (calls or native):
-        return {"role": role, "content": [*map(_part, parts)] if parts else text}
-    reasoning, *extras = native.items if native else [None]
-    called = {"tool_calls": [_call(*pair) for pair in zip_longest(calls, extras)]} if calls else {}
-    return {"role": "assistant", "content": text or None, **called, **(reasoning or {})}
+    if message.call_id:
+        return {"role": "tool", "tool_call_id": message.call_id, "content": message.text}
+    if not (message.calls or message.native):
+        content = [_part(part) for part in message.parts] if message.parts else message.text
+        return {"role": message.role, "content": content}
+    reasoning, *extras = message.native.items if message.native else [None]
+    reply: Json = {"role": "assistant", "content": message.text or None}
+    if message.calls:
+        reply["tool_calls"] = [_call(call, extra) for call, extra in zip_longest(message.calls, extras)]
+    return reply | (reasoning or {})
 
 
 def _marked(message: Message, mark: Json) -> Json:
@@ -137,11 +133,7 @@ class ChatParser(Parser):
 
     def _take_event(self, event: Json) -> None:
         for choice in self._choices(event):
-            delta = choice.get("delta") or {}
-            if len(delta) == 1 and type(text := delta.get("content")) is str:  # as nearly every one is
-                self._add_text(text)
-            else:
-                self._take_delta(delta)
+            self._take_delta(choice.get("delta") or {})
 
     def _take_document(self, document: Json) -> None:
         message = self._choices(document)[0]["message"]

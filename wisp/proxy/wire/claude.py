@@ -11,24 +11,31 @@ marked too. A third mark, on the system prompt, lets a Project's Sessions share 
 
 import hashlib
 from collections.abc import Callable, Sequence, Set
+from typing import NamedTuple
 
-from wisp.prefix_cache import PrefixCache
-from wisp.proxy.wire.api import Workaround
+from wisp.proxy.wire.request import Workaround
 from wisp.records.messages import Message, Role
-from wisp.text.jsontext import Json
+from wisp.text.jsontext import Json, dumps
 
 
-def encode_bound(
-    head: Sequence[str], messages: Sequence[Message], encode: Callable[[Message], str], cache: PrefixCache
-) -> tuple[list[str], str]:
-    """Each message, without thinking that is no longer valid, and the digest of them all after `head`."""
-    digest = hashlib.sha256("\n".join(head).encode())
-    encoded = cache.map(encode, messages)
-    for index, message in enumerate(messages):
+class Bound(NamedTuple):
+    items: list[list[Json]]  # those of each message
+    prefix: str  # the digest of them all
+
+
+def bind(head: Sequence[Json], messages: Sequence[Message], render: Callable[[Message], list[Json]]) -> Bound:
+    """Render the messages that follow `head`, without thinking that is no longer valid.
+
+    Stored replies hold this digest, so they would lose their thinking if it were computed in another way.
+    """
+    digest = hashlib.sha256("\n".join(map(dumps, head)).encode())
+    items = []
+    for message in messages:
         if message.native and message.native.prefix != digest.hexdigest():
-            encoded[index] = encode(message._replace(native=None))
-        digest.update(encoded[index].encode())
-    return encoded, digest.hexdigest()
+            message = message._replace(native=None)
+        items.append(render(message))
+        digest.update(",".join(map(dumps, items[-1])).encode())
+    return Bound(items, digest.hexdigest())
 
 
 def cache_mark(params: Json, workarounds: Set[str]) -> Json | None:

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from wisp.failures import Blame, Diagnostics, ProxyError, Reason
-from wisp.proxy.wire.api import Workaround
+from wisp.proxy.wire.request import Workaround
 from wisp.records.model import ToolSpec
 from wisp.text import jsontext
 

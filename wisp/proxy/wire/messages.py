@@ -6,16 +6,14 @@ and is filled in from the message's calls.
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Set
-from itertools import groupby
+from collections.abc import Sequence, Set
 from typing import Any
 
 from wisp.failures import ProxyError, Reason
-from wisp.prefix_cache import PrefixCache
 from wisp.proxy.wire import claude
-from wisp.proxy.wire.api import Rendered, encode, encode_tools, portable, positive
 from wisp.proxy.wire.calls import Draft, finish_calls
 from wisp.proxy.wire.parser import Parser, count, make_usage
+from wisp.proxy.wire.request import Rendered, encode, portable, positive
 from wisp.records.messages import Image, Message, Part, Role, ToolCall
 from wisp.records.model import ModelRequest, ToolSpec, Usage
 from wisp.text import jsontext
@@ -46,47 +44,42 @@ def output_limit(params: Json, window: int, most: int | None) -> int:
 # Rendering a request.
 
 
-def render(request: ModelRequest, cache: PrefixCache, workarounds: Set[str]) -> Rendered:
-    messages, tools = portable(request, NAME, cache, workarounds), encode_tools(request.tools, _tool)
-    system = [jsontext.dumps(_part(request.system))] if request.system else []
-    blocks, prefix = claude.encode_bound([*tools, *system], messages, _encode_blocks, cache)
+def render(request: ModelRequest, workarounds: Set[str]) -> Rendered:
+    messages = portable(request, NAME, workarounds)
+    tools = [_tool(tool) for tool in request.tools]
+    system = [_part(request.system)] if request.system else []
+    bound = claude.bind([*tools, *system], messages, _blocks)
     if mark := claude.cache_mark(request.params, workarounds):
-        system = [_marked(block, mark) for block in system]
+        system = _marked(system, mark)
         for index in claude.places_to_mark(messages):
-            blocks[index] = _marked(blocks[index], mark)
+            bound.items[index] = _marked(bound.items[index], mark)
 
     # The results of one step go back together, as one message of the user's.
-    roles = ["assistant" if message.role == Role.ASSISTANT else "user" for message in messages]
-    turns = [
-        f'{{"role":"{role}","content":[{",".join([blocks[index] for index in indexes])}]}}'
-        for role, indexes in groupby(range(len(messages)), roles.__getitem__)
-    ]
+    turns: list[Json] = []
+    for message, blocks in zip(messages, bound.items, strict=True):
+        role = "assistant" if message.role == Role.ASSISTANT else "user"
+        if not turns or turns[-1]["role"] != role:
+            turns.append({"role": role, "content": []})
+        turns[-1]["content"] += blocks
     fields = {"model": request.model, "stream": True} | request.params
     fields |= {"max_tokens": request.output_limit or SAFE_OUTPUT, "cache_control": None}
-    return Rendered(encode(fields, tools, system=system, messages=turns), prefix)
+    return Rendered(encode(fields, system=system, messages=turns, tools=tools), bound.prefix)
 
 
-def _marked(blocks: str, mark: Json) -> str:
-    """Add the mark to the last of these encoded blocks, before the brace that closes it."""
-    return f'{blocks[:-1]},"cache_control":{jsontext.dumps(mark)}}}'
+def _marked(blocks: list[Json], mark: Json) -> list[Json]:
+    return [*blocks[:-1], blocks[-1] | {"cache_control": mark}] if blocks else []
 
 
-def _encode_blocks(message: Message) -> str:
-    return ",".join(map(jsontext.dumps, _blocks(message)))
-
-
-def _blocks(message: Message) -> Iterator[Json]:
+def _blocks(message: Message) -> list[Json]:
     if message.call_id:
         content = [*map(_part, [message.text, *message.parts])] if message.parts else message.text
-        result = {"type": "tool_result", "tool_use_id": message.call_id, "content": content}
-        yield result | {"is_error": True} if message.failed else result
-    elif message.native:
+        result: Json = {"type": "tool_result", "tool_use_id": message.call_id, "content": content}
+        return [result | {"is_error": True} if message.failed else result]
+    if message.native:
         calls = iter(message.calls)
-        for block in message.native.items:
-            yield _call(next(calls)) if block["type"] == "tool_use" else block
-    else:
-        yield from map(_part, message.parts or filter(None, [message.text]))
-        yield from map(_call, message.calls)
+        return [_call(next(calls)) if item["type"] == "tool_use" else item for item in message.native.items]
+    parts = message.parts or ([message.text] if message.text else [])
+    return [*map(_part, parts), *map(_call, message.calls)]
 
 
 def _part(part: Part) -> Json:

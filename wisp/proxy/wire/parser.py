@@ -10,7 +10,7 @@ from typing import Any
 from wisp.failures import ProxyError, Reason
 from wisp.http import sse
 from wisp.proxy.wire import errors
-from wisp.proxy.wire.api import Rendered
+from wisp.proxy.wire.request import Rendered
 from wisp.records.messages import Native, ToolCall
 from wisp.records.model import Finish, ModelRequest, Reply, Usage
 from wisp.text import jsontext

@@ -7,14 +7,12 @@ item id, and the rest is filled in from the message's calls.
 from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
-from wisp.prefix_cache import PrefixCache
-from wisp.proxy.wire.api import Rendered, Workaround, encode, encode_tools, portable, positive
 from wisp.proxy.wire.calls import Draft, finish_calls
 from wisp.proxy.wire.chat import headers as headers
 from wisp.proxy.wire.parser import Parser, count, make_usage
+from wisp.proxy.wire.request import Rendered, Workaround, encode, portable, positive
 from wisp.records.messages import Image, Message, Part, Role, ToolCall
 from wisp.records.model import ModelRequest, ToolSpec, Usage
-from wisp.text import jsontext
 from wisp.text.jsontext import Json
 
 NAME = "responses"
@@ -30,18 +28,14 @@ def output_limit(params: Json, window: int, most: int | None) -> int | None:
 # Rendering a request.
 
 
-def render(request: ModelRequest, cache: PrefixCache, workarounds: Set[str]) -> Rendered:
+def render(request: ModelRequest, workarounds: Set[str]) -> Rendered:
     include = request.params.get("include", [])
     if isinstance(include, list) and Workaround.NO_REASONING not in workarounds:
         include = include if _ENCRYPTED_REASONING in include else [*include, _ENCRYPTED_REASONING]
     fields = {"model": request.model, "stream": True, "store": False, "instructions": request.system or None}
     fields |= request.params | {"include": include or None}
-    items = cache.map(_encode_items, portable(request, NAME, cache, workarounds))
-    return Rendered(encode(fields, encode_tools(request.tools, _tool), input=items))
-
-
-def _encode_items(message: Message) -> str:
-    return ",".join(map(jsontext.dumps, _items(message)))
+    items = [item for message in portable(request, NAME, workarounds) for item in _items(message)]
+    return Rendered(encode(fields, input=items, tools=[_tool(tool) for tool in request.tools]))
 
 
 def _items(message: Message) -> Iterator[Json]:
