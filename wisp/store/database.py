@@ -3,27 +3,15 @@
 Reads are indexed and run on the event loop, on a connection of their own, so they see only what has been
 committed. A read that is not indexed goes through `scan`, in a thread.
 
-A sync is too slow for the event loop, so one thread makes every write. Tables describe their writes as
-`Change`s, and a caller passes several at once to commit them together. Writes that arrive in one pass of the
-event loop, or while the thread is syncing, share one transaction (a group commit), in the order of arrival.
-
-A write that fails is normally dropped, and its caller told. The record of something that has already
-happened, such as a tool's result, must not be dropped. `write_with_retry` keeps it at the head of the queue
-until the disk takes it, and no later write is committed before it.
-
-Even a delete needs room, since it goes through the write-ahead log. So some is held back in a file, which
-`erase` may use. Nothing is committed once damage has been met, or while the files are not where they were
-opened: SQLite would go on writing to them, and the next start would know nothing of it.
+Writes go to the thread of `writer.py`. Nothing is committed once damage has been met, or while the files are
+not where they were opened: SQLite would go on writing to them, and the next start would know nothing of it.
 """
 
 import asyncio
 import os
 import sqlite3
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
-from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
@@ -31,61 +19,26 @@ import anyio
 from wisp import log
 from wisp.concurrency.threads import run_abandonable
 from wisp.failures import ConfigError, StorageError
+from wisp.store.errors import Damage, is_damage, is_disk_fault
 from wisp.store.migrations import STEPS, migrate
+from wisp.store.writer import Change as Change
+from wisp.store.writer import Committer, Write, Writer
 from wisp.system import disk
 from wisp.system.reserve import Reserve
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
-Change = tuple[str, Sequence[object]]  # a statement and its values
 
 FILE = "wisp.db"
 RESERVE = "reserve"
 DAMAGE_MARK = "damaged"  # an empty file, which makes the next start check the database whatever its size
 MAX_PAGE_CHARS = 16 * 2**20
-_RETRY_SECONDS = 0.5
 
 
 class Page(NamedTuple):
     limit: int
     cursor: int | None
     descending: bool = True
-
-
-@dataclass(slots=True)
-class Write:
-    """Changes that are committed together or not at all."""
-
-    changes: Sequence[Change]
-    retry: bool = False
-    truncate_wal: bool = False
-    may_use_reserve: bool = False
-    done: asyncio.Event = field(default_factory=asyncio.Event)
-    error: Exception | None = None
-    rows: int = 0
-
-    async def wait(self) -> int:
-        """How many rows it changed, once they are on disk. A cancel takes effect only after that."""
-        try:
-            await self.done.wait()
-        except asyncio.CancelledError:  # a shield is costly, so it is put up only when there is a cancel
-            with anyio.CancelScope(shield=True):
-                await self.done.wait()
-        if self.error:
-            raise self.error
-        return self.rows
-
-
-class Damage(sqlite3.DatabaseError):
-    """What a check has found, where SQLite raised nothing."""
-
-
-def is_damage(error: BaseException) -> bool:
-    return isinstance(error, Damage) or _code(error) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-
-
-def _code(error: BaseException | None) -> int:
-    return getattr(error, "sqlite_errorcode", 0)
 
 
 def check_integrity(connection: sqlite3.Connection) -> None:
@@ -105,6 +58,8 @@ class Database:
     def __init__(self, home_dir: str, accept_loss: bool = False) -> None:
         self.folder = home_dir
         self.damaged = asyncio.Event()
+        # For work on the home's disk. A Project's disk that hangs may hold every thread of a shared limiter.
+        self.threads = anyio.CapacityLimiter(40)
         self._path = os.path.join(home_dir, FILE)
         reserve = Reserve(os.path.join(home_dir, RESERVE))
         try:
@@ -124,7 +79,7 @@ class Database:
             cause = error.strerror if isinstance(error, OSError) else error
             raise ConfigError(f"{self._path} cannot be opened: {cause}") from None
         reserve.grow(self.size())
-        self._writer = _Writer(writing, self, reserve)
+        self._writer = Writer(Committer(writing, reserve, self.check_usable), self._note_damage)
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
@@ -167,9 +122,9 @@ class Database:
         """Whether the disk refused the latest commit."""
         return self._writer.has_failed
 
-    def note_damage(self, error: BaseException | None) -> None:
+    def _note_damage(self, error: BaseException | None) -> None:
         """Every error from SQLite passes through here, on the event loop."""
-        if error and is_damage(error) and not self.damaged.is_set():
+        if is_damage(error) and not self.damaged.is_set():
             self.damaged.set()
             log.error("store.damaged")
             with suppress(OSError):
@@ -183,7 +138,7 @@ class Database:
         try:
             return self._reader.execute(sql, values).fetchall()
         except sqlite3.DatabaseError as error:
-            self.note_damage(error)
+            self._note_damage(error)
             raise
 
     def row(self, sql: str, *values: object) -> Row | None:
@@ -210,9 +165,9 @@ class Database:
                     if len(rows) == page.limit or size > MAX_PAGE_CHARS:
                         return [row[1:] for row in rows], rows[-1][0]
                     rows.append(row)
-                    size += sum([len(value) for value in row if isinstance(value, str)])
+                    size += sum(len(value) for value in row if isinstance(value, str))
         except sqlite3.DatabaseError as error:
-            self.note_damage(error)
+            self._note_damage(error)
             raise
         return [row[1:] for row in rows], None
 
@@ -227,9 +182,11 @@ class Database:
                 return read(connection)
 
         try:
-            return await run_abandonable(scan)
+            return await run_abandonable(scan, limiter=self.threads)
         except sqlite3.Error as error:
-            self.note_damage(error)
+            self._note_damage(error)
+            if not is_disk_fault(error):
+                raise
             raise StorageError(f"the home cannot be read: {error}") from error
         except asyncio.CancelledError:
             with suppress(IndexError, sqlite3.ProgrammingError):  # it has not begun, or has just ended
@@ -257,13 +214,18 @@ class Database:
         """Let changes that are safe to lose go along with the next commit."""
         self._writer.submit(Write(changes), flush=False)
 
-    def write_with_retry(self, *changes: Change) -> Write:
-        """As `write`, but if the commit fails it is tried again until it succeeds. Waiting is optional."""
-        return self._writer.submit(Write(changes, retry=True))
+    def write_with_retry(
+        self,
+        *changes: Change,
+        in_transaction: Callable[[sqlite3.Connection], None] | None = None,
+        on_commit: Callable[[], None] | None = None,
+    ) -> Write:
+        """As `write`, but what the disk refuses is tried again until it succeeds. Waiting is optional."""
+        return self._writer.submit(Write(changes, in_transaction, on_commit, retry=True))
 
     def after_commit(self, sql: str, callback: Callable[[Sequence[object]], None]) -> None:
-        """Call back with the values of each `sql` that is committed, once reads see it. It must not raise."""
-        self._writer.callbacks[sql] = callback
+        """Call back with the values of each `sql` that is committed, once reads see it."""
+        self._writer.watchers[sql] = callback
 
     @property
     def has_pending(self) -> bool:
@@ -278,142 +240,4 @@ class Database:
     async def truncate_wal(self) -> None:
         """Empty the write-ahead log, which holds copies of deleted rows: now, or once no `scan` reads it."""
         with suppress(StorageError):
-            await self._writer.submit(Write((), truncate_wal=True)).wait()
-
-
-class _Writer:
-    def __init__(self, connection: sqlite3.Connection, database: Database, reserve: Reserve) -> None:
-        self.has_failed = False
-        self.pending = 0  # writes with `retry` that are not on disk yet
-        self.callbacks: dict[str, Callable[[Sequence[object]], None]] = {}  # by statement
-        self._connection = connection
-        self._database = database
-        self._reserve = reserve
-        self._size = 0  # of the database's files, before the latest commit
-        self._loop = asyncio.get_running_loop()
-        self._queue: list[Write] = []
-        self._committing = False
-        self._flush_wanted = False  # once the commit that is under way has ended
-        self._retry_timer: asyncio.TimerHandle | None = None
-        self._batches: SimpleQueue[list[Write] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._thread.start()
-
-    def close(self) -> None:
-        self._batches.put(None)
-        self._thread.join()
-        self._connection.close()
-
-    def submit(self, write: Write, *, flush: bool = True) -> Write:
-        self.pending += write.retry
-        self._queue.append(write)
-        if flush:
-            self._flush()
-        return write
-
-    def _flush(self) -> None:
-        self._flush_wanted = self._committing
-        if self._queue and not self._committing:
-            self._committing = True
-            self._loop.call_soon(self._start_commit)  # after the other ready tasks, which may write too
-
-    def _start_commit(self) -> None:
-        batch, self._queue, self._flush_wanted = self._queue, [], False
-        self._batches.put(batch)
-
-    def _finish(self, batch: list[Write], errors: list[Exception | None], wal_in_use: bool) -> None:
-        """Back on the event loop: wake the batch's callers, and queue what is to be tried again."""
-        again = [Write((), truncate_wal=True)] if wal_in_use else []
-        for write, error in zip(batch, errors, strict=True):
-            if write.changes:
-                self.has_failed = isinstance(error, StorageError)
-            if error:
-                self._database.note_damage(error.__cause__)
-            if write.retry and isinstance(error, StorageError):
-                again.append(write)
-            else:
-                self.pending -= write.retry
-            if self.callbacks and not error:
-                for sql, values in write.changes:
-                    if sql in self.callbacks:
-                        self.callbacks[sql](values)
-            if not write.done.is_set():
-                if error and write.changes:
-                    cause = str(error) if isinstance(error, StorageError) else type(error).__name__
-                    log.warning("store.write_failed", cause=cause)
-                write.error = error
-                write.done.set()
-        self._queue[:0], self._committing = again, False
-        if self._flush_wanted:
-            self._flush()
-        elif again:
-            if self._retry_timer:
-                self._retry_timer.cancel()
-            self._retry_timer = self._loop.call_later(_RETRY_SECONDS, self._flush)
-
-    # The rest runs in the thread.
-
-    def _work(self) -> None:
-        while batch := self._batches.get():
-            errors = self._commit(batch)
-            wal_in_use = any(write.truncate_wal for write in batch) and not self._truncate_wal()
-            # What is left of the reserve after an erasure is needed for emptying the log.
-            if self._size > self._reserve.enough_for and not any(errors) and not _may_use_reserve(batch):
-                self._reserve.grow(self._size)
-            self._loop.call_soon_threadsafe(self._finish, batch, errors, wal_in_use)
-            del batch, errors  # or an idle Runtime would hold its last message in memory
-
-    def _commit(self, batch: list[Write]) -> list[Exception | None]:
-        """Each write's error, or None. If the batch fails, they go one by one, so a bad one fails alone."""
-        if not (error := self._transact(batch)):
-            return [None] * len(batch)
-        if _may_be_full(error) and self._truncate_wal():
-            error = self._transact(batch)
-        if _may_be_full(error) and _may_use_reserve(batch):
-            self._reserve.release()
-            error = self._transact(batch)
-        if error is None or len(batch) == 1:
-            return [error] * len(batch)
-        errors: list[Exception | None] = []
-        for write in batch:
-            errors.append(error := self._transact([write]))
-            if write.retry and isinstance(error, StorageError):  # nothing may be committed ahead of it
-                break
-        return errors + [error] * (len(batch) - len(errors))
-
-    def _transact(self, batch: list[Write]) -> Exception | None:
-        try:
-            self._size = self._database.check_usable()
-            with self._connection:
-                self._connection.execute("BEGIN IMMEDIATE")
-                for write in batch:
-                    write.rows = 0
-                    for sql, values in write.changes:
-                        write.rows += self._connection.execute(sql, values).rowcount
-        except Exception as error:
-            # These two mean trouble with the file. Every other type means a bad statement.
-            if type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError):
-                failure = StorageError(f"the home cannot be written: {error}")
-                failure.__cause__ = error.with_traceback(None)  # its frames hold what was to be written
-                return failure
-            return error
-        return None
-
-    def _truncate_wal(self) -> bool:
-        """Fails at once while a long read is under way, since waiting would hold up every commit."""
-        blocked = True
-        with suppress(sqlite3.Error):
-            self._connection.execute("PRAGMA busy_timeout = 0")
-            blocked = self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-        self._connection.execute("PRAGMA busy_timeout = 5000")
-        return not blocked
-
-
-def _may_use_reserve(batch: list[Write]) -> bool:
-    return any(write.may_use_reserve for write in batch)
-
-
-def _may_be_full(error: Exception | None) -> bool:
-    """To SQLite, a quota that is used up is an error in writing like any other."""
-    codes = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE
-    return error is not None and _code(error.__cause__) in codes
+            await self._writer.submit(Write(truncate_wal=True)).wait()

@@ -14,7 +14,8 @@ from contextlib import contextmanager, suppress
 import anyio
 
 from wisp.failures import ConfigError, NoRoomError, StorageError, first_cause
-from wisp.store.database import DAMAGE_MARK, Database, check_integrity, is_damage
+from wisp.store.database import DAMAGE_MARK, Database, check_integrity
+from wisp.store.errors import is_damage
 from wisp.store.store import Store
 from wisp.system.reserve import NO_ROOM
 
@@ -45,7 +46,7 @@ async def storage_error(store: Store) -> str | None:
     """Why a Run could not be stored now. What failed last time is tried again, as it may work by now."""
     try:
         store.db.check_usable()
-        await anyio.to_thread.run_sync(_probe, store.db.folder)
+        await anyio.to_thread.run_sync(_probe, store.db.folder, limiter=store.db.threads)
         if store.db.has_failed:
             await store.db.sync()
         if store.audit.has_failed:

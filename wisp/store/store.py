@@ -5,7 +5,8 @@ import sqlite3
 
 from wisp.failures import ConfigError
 from wisp.store.audit.rows import Audit
-from wisp.store.database import Damage, Database
+from wisp.store.database import Database
+from wisp.store.errors import Damage
 from wisp.store.history import History
 from wisp.store.projects import ProjectTable
 from wisp.store.rules import Rules

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from wisp.system import disk
 from wisp.text.jsontext import Json
@@ -17,6 +17,11 @@ GENESIS = "0" * 64
 _TAIL_BYTES = 2**18
 _NAME = re.compile(r"[0-9]{6}\.jsonl")
 _FIELDS = {"seq", "at", "sessionId", "runId", "tool", "ok", "durationMs", "decision", "args", "prevHash"}
+
+
+class BadRow(NamedTuple):
+    seq: int
+    problem: str  # changed, removed or added
 
 
 def digest(line: bytes) -> str:
@@ -98,20 +103,20 @@ class AuditFiles:
             if (seq := max(seq + 1, parse(line).get("seq", 0))) > after:
                 yield seq, line
 
-    def first_bad_row(self, copies: Iterable[bytes]) -> tuple[int, str] | None:
+    def first_bad_row(self, copies: Iterable[bytes]) -> BadRow | None:
         """The first row that breaks the chain or is unlike the database's copy, and what became of it."""
         lines, previous, seq = self.lines(), GENESIS, 0
         for seq, copy in enumerate(copies, 1):
             line = next(lines, None)
             row = parse(line or b"")
             if line is None or row.get("seq", 0) > seq:
-                return seq, "removed"
+                return BadRow(seq, "removed")
             if line != copy or not row:
-                return seq, "changed"
+                return BadRow(seq, "changed")
             if row.get("prevHash") != previous:  # the copies were rebuilt from files that were already edited
-                return max(seq - 1, 1), "changed"
+                return BadRow(max(seq - 1, 1), "changed")
             previous = digest(line)
-        return None if next(lines, None) is None else (seq + 1, "added")
+        return None if next(lines, None) is None else BadRow(seq + 1, "added")
 
     def _paths(self) -> list[str]:
         names = sorted(os.listdir(self._folder)) if os.path.isdir(self._folder) else []

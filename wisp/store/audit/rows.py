@@ -2,14 +2,19 @@
 
 A row is first committed to the database, together with the call's result, and then appended to the
 files. So a crash at any point leaves exactly one row, and the database's copies serve as the index.
+
+A row gets its number, and the hash of the row before, inside its transaction. The chain's end is kept
+nowhere else, so a write that is dropped leaves no gap.
 """
 
 import json
 import os
 import sqlite3
 from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
 from itertools import islice
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import anyio
 
@@ -17,15 +22,28 @@ from wisp import log
 from wisp.failures import StorageError
 from wisp.records.clock import rfc3339
 from wisp.records.runs import CallRecord
-from wisp.store.audit.files import GENESIS, AuditFiles, digest, parse
-from wisp.store.database import Change, Database, Page, lost_commits
+from wisp.store.audit.files import GENESIS, AuditFiles, BadRow, digest, parse
+from wisp.store.database import Change, Database, Page, Row, lost_commits
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
 
 T = TypeVar("T")
 
-_INSERT = "INSERT OR REPLACE INTO audit VALUES (?, ?, ?)"
+_INSERT = "INSERT INTO audit VALUES (?, ?, ?)"
 _SET_WRITTEN = "UPDATE audit_written SET seq = ?"
+_NEWEST = "SELECT seq, line FROM audit ORDER BY seq DESC LIMIT 1"
+
+
+class _ChainEnd(NamedTuple):
+    seq: int
+    hash: str
+
+    @classmethod
+    def at(cls, newest: Row | None) -> "_ChainEnd":
+        if newest is None:
+            return cls(0, GENESIS)
+        seq, line = newest
+        return cls(seq, digest(line.encode()))
 
 
 class Audit:
@@ -33,48 +51,57 @@ class Audit:
         self._db = database
         self._files = AuditFiles(os.path.join(home_dir, "audit"))
         self._lock = anyio.Lock(fast_acquire=True)
+        self._thread = anyio.CapacityLimiter(1)  # its own, so that no other work can keep a call unaudited
         self.has_failed = False  # the latest use of the files did
-        self._written: int = database.rows("SELECT seq FROM audit_written")[0][0]
-        self._seq, self._hash = self._newest()
+        self._written: int = database.rows("SELECT seq FROM audit_written")[0][0]  # the files' last row
 
     async def reconcile(self, accept_loss: bool = False) -> None:
         """At start: write the rows that only the database has.
 
         No crash leaves rows that only the files have, so those prove that the database has lost commits.
         """
-        if (newest := await self._in_thread(self._files.newest_seq)) > self._seq:
+        in_files = await self._in_thread(self._files.newest_seq)
+        in_database = _ChainEnd.at(self._db.row(_NEWEST)).seq
+        if in_files > in_database:
             if not accept_loss:
-                evidence = f"the audit's files reach row {newest}, and its own copy row {self._seq}"
+                evidence = f"the audit's files reach row {in_files}, and its own copy row {in_database}"
                 raise lost_commits(self._db.folder, evidence)
-            log.warning("audit.rows_adopted", after=self._seq)
-            lines = self._files.lines_after(self._seq)
-            while batch := await self._in_thread(lambda: list(islice(lines, 5000))):
-                rows = [
-                    (_INSERT, (seq, str(parse(line).get("sessionId")), line.decode(errors="replace")))
-                    for seq, line in batch
-                ]
-                await self._db.write(*rows, (_SET_WRITTEN, (batch[-1][0],)))
-                self._seq, self._hash = self._newest()
-                self._written = self._seq
+            await self._adopt_rows(after=in_database)
         await self._flush()
+
+    async def _adopt_rows(self, after: int) -> None:
+        """Copy rows from the files to the database."""
+        log.warning("audit.rows_adopted", after=after)
+        lines = self._files.lines_after(after)
+        while batch := await self._in_thread(lambda: list(islice(lines, 5000))):
+            changes: list[Change] = []
+            for seq, line in batch:
+                session_id = str(parse(line).get("sessionId"))
+                changes.append((_INSERT, (seq, session_id, line.decode(errors="replace"))))
+            await self._db.write(*changes, (_SET_WRITTEN, (seq,)))
+            self._written = seq
 
     async def check_writable(self) -> None:
         """Raise StorageError unless a call that ran now could be audited."""
         await self._flush()
-        if self.has_failed or not self._files.is_ready(self._seq + 1):
-            await self._in_thread(lambda: self._files.open(self._seq + 1).close())
+        if self.has_failed or not self._files.is_ready(self._written + 1):
+            await self._in_thread(lambda: self._files.open(self._written + 1).close())
 
-    async def append(self, records: Sequence[CallRecord], with_changes: Sequence[Change]) -> None:
-        """Audit calls, in one commit with `with_changes`. After a StorageError both are retried."""
-        changes = list(with_changes)
-        for record in records:
-            self._seq += 1
-            row = {"seq": self._seq, "at": rfc3339(record.at), **_describe(record), "prevHash": self._hash}
-            line = jsontext.dumps(row)
-            self._hash = digest(line.encode())
-            changes.append((_INSERT, (self._seq, record.session_id, line)))
+    async def append(
+        self,
+        records: Sequence[CallRecord],
+        with_changes: Sequence[Change],
+        on_commit: Callable[[], None] | None = None,
+    ) -> None:
+        """Audit calls, in one commit with `with_changes`. After a StorageError both are retried.
+
+        `on_commit` is called on the event loop once they are on disk, even if that takes a retry.
+        """
+        add_rows = partial(_extend_chain, tuple(records))
         with anyio.CancelScope(shield=True):
-            await self._db.write_with_retry(*changes).wait()
+            await self._db.write_with_retry(
+                *with_changes, in_transaction=add_rows, on_commit=on_commit
+            ).wait()
             await self._flush()
 
     async def sizes_at(self, moment: Callable[[], None]) -> dict[str, int]:
@@ -89,10 +116,13 @@ class Audit:
         return [json.loads(line) for (line,) in rows if parse(line.encode())], cursor
 
     async def verify(self) -> Json:
-        def first_bad_row(connection: sqlite3.Connection) -> tuple[int, str] | None:
-            copies = connection.execute("SELECT line FROM audit WHERE seq <= ? ORDER BY seq", (rows,))
-            bad = self._files.first_bad_row(line.encode() for (line,) in copies)
-            return None if bad and rows < bad[0] <= self._seq else bad  # appended since we began
+        def first_bad_row(connection: sqlite3.Connection) -> BadRow | None:
+            sql = "SELECT line FROM audit WHERE seq <= ? ORDER BY seq"
+            with closing(connection.execute(sql, (rows,))) as copies:
+                bad = self._files.first_bad_row(line.encode() for (line,) in copies)
+            committed = _ChainEnd.at(connection.execute(_NEWEST).fetchone()).seq
+            was_appended_meanwhile = bad and rows < bad.seq <= committed
+            return None if was_appended_meanwhile else bad
 
         await self._flush()
         rows = self._written
@@ -105,36 +135,43 @@ class Audit:
             "ok": bad is None,
             "rows": rows,
             "newestHash": digest(newest[0].encode()) if newest else None,
-            "firstBad": self._locate(*bad) if bad else None,
+            "firstBad": self._locate(bad) if bad else None,
         }
 
-    def _locate(self, seq: int, problem: str) -> Json:
-        return {"seq": seq, "file": os.path.basename(self._files.path(seq)), "problem": problem}
-
-    def _newest(self) -> tuple[int, str]:
-        row = self._db.row("SELECT seq, line FROM audit ORDER BY seq DESC LIMIT 1")
-        return (row[0], digest(row[1].encode())) if row else (0, GENESIS)
+    def _locate(self, bad: BadRow) -> Json:
+        return {"seq": bad.seq, "file": os.path.basename(self._files.path(bad.seq)), "problem": bad.problem}
 
     async def _flush(self) -> None:
-        if self._written == self._seq:
+        """Append to the files what has been committed since the last time."""
+        if not self._db.row("SELECT 1 FROM audit WHERE seq > ? LIMIT 1", self._written):
             return
         async with self._lock:
-            if rows := self._db.rows("SELECT seq, line FROM audit WHERE seq > ? ORDER BY seq", self._written):
-                await self._in_thread(
-                    lambda: self._files.append([(seq, line.encode()) for seq, line in rows])
-                )
-                self._written = rows[-1][0]
+            rows = self._db.rows("SELECT seq, line FROM audit WHERE seq > ? ORDER BY seq", self._written)
+            if lines := {seq: line.encode() for seq, line in rows}:
+                await self._in_thread(lambda: self._files.append(list(lines.items())))
+                self._written = max(lines)
                 self._db.write_later((_SET_WRITTEN, (self._written,)))
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         self._db.check_usable()  # or a second audit would begin where the home used to be
         try:
-            result = await anyio.to_thread.run_sync(work)
+            result = await anyio.to_thread.run_sync(work, limiter=self._thread)
         except OSError as error:
             self.has_failed = True
             raise _storage_error(error) from None
         self.has_failed = False
         return result
+
+
+def _extend_chain(records: Sequence[CallRecord], connection: sqlite3.Connection) -> None:
+    end = _ChainEnd.at(connection.execute(_NEWEST).fetchone())
+    for record in records:
+        seq = end.seq + 1
+        line = jsontext.dumps(
+            {"seq": seq, "at": rfc3339(record.at), **_describe(record), "prevHash": end.hash}
+        )
+        connection.execute(_INSERT, (seq, record.session_id, line))
+        end = _ChainEnd.at((seq, line))
 
 
 def _describe(record: CallRecord) -> Json:
