@@ -16,7 +16,7 @@ from tests.support.document import DOCUMENT
 from tests.support.proxy import Hold, call, error
 from tests.support.runtime import CHECKOUT
 from wisp import config
-from wisp.cli import COMMANDS
+from wisp.cli.main import COMMANDS
 
 REFERENCE = (CHECKOUT / "docs/reference.md").read_text()
 

@@ -12,7 +12,7 @@ from jsonschema import Draft202012Validator
 from tests.support.document import DOCUMENT, EVENTS, check_answer, check_request, resolve, validate
 from tests.support.mcp import scripted
 from tests.support.runtime import CHECKOUT, TOKEN, Answer
-from wisp.cli import COMMANDS
+from wisp.cli.main import COMMANDS
 from wisp.failures import Reason
 from wisp.records.rules import Decision
 from wisp.records.runs import Status

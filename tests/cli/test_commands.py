@@ -10,9 +10,9 @@ from tests.support.mcp import STDIO_SERVER
 from tests.support.proxy import Hold, calls, error
 from tests.support.runtime import TOKEN, WISP
 from wisp import __version__
-from wisp.cli import COMMANDS
+from wisp.cli.main import COMMANDS
 
-NOT_CLIENTS = {"up", "use", "config", "serve", "init", "install", "doctor"}
+NOT_CLIENTS = {"up", "restart", "use", "config", "serve", "init", "install", "doctor"}
 
 
 def document(wisp, *args):

@@ -9,7 +9,7 @@ import pytest
 from tests.support.command import Terminal, finish, launch, refused
 from tests.support.proxy import Hold, call, calls
 from tests.support.runtime import eventually
-from wisp.cli.review import call_rows
+from wisp.text.review import call_rows
 
 QUESTION, REASON, MORE = "Run it? [y/n/p/g] ", "Reason, for the model", "more rows. Enter"
 THIRD_PARTY = [{"type": "text", "text": "hi", "author": "third_party"}]

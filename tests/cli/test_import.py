@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from tests.support.command import Terminal, refused
-from wisp.cli import importing, server_list
-from wisp.cli.output import Exit
+from wisp.cli.commands.connectors import importing, server_list
+from wisp.cli.exits import Exit
 
 SH = shutil.which("sh")
 VS_CODE = """\

@@ -8,7 +8,7 @@ import pytest
 from tests.support.command import Terminal, refused
 from tests.support.proxy import call
 from tests.support.shell import write
-from wisp.cli.needs import Needs
+from wisp.cli.commands.toolchain import Toolchain
 
 
 def view(wisp):
@@ -40,7 +40,7 @@ def needs(tmp_path, project, monkeypatch):
     def needs(file, *search_path):
         """What is added, what is suggested, and the PATH entries."""
         monkeypatch.setenv("PATH", os.pathsep.join(map(str, (file.parent, *search_path))))
-        (found := Needs([project])).add(file.name)
+        (found := Toolchain([project])).add(file.name)
         assert not [*tmp_path.rglob("*.ran")]
         lists = (found.read, found.suggested, found.search_path)
         return tuple(" ".join(sorted(str(path.relative_to(tmp_path)) for path in paths)) for paths in lists)

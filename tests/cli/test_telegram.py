@@ -25,7 +25,7 @@ sessions.StringSession = lambda saved: real(os.environ["TELEGRAM_SESSION"])
 """
 SIGN_IN = f"""{REDIRECT}
 import signal
-from wisp.cli.telegram import sign_in
+from wisp.cli.terminal.telegram import sign_in
 from wisp.failures import WispError
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it

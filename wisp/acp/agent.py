@@ -4,22 +4,22 @@ A message is checked in the thread that reads it, and its work is done in a thre
 do not wait for each other, and a cancel always finds the prompts that were sent before it.
 """
 
+import sys
 import threading
 import time
 import uuid
-from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 from wisp import __version__
 from wisp.acp import content
-from wisp.acp.api import Api
-from wisp.acp.rpc import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, NOT_FOUND, Connection, RpcError
+from wisp.acp.api import Api, Host
+from wisp.acp.rpc import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, NOT_FOUND, Editor, RpcError
 from wisp.acp.transcript import Transcript
 from wisp.acp.turn import Turn, unfinished_runs
-from wisp.cli.client import ApiError, quote_segment
-from wisp.cli.output import note
+from wisp.client.api import quote_segment
+from wisp.client.errors import ApiError
 from wisp.failures import WispError
 from wisp.system.paths import resolved
 from wisp.text.jsontext import Json
@@ -35,6 +35,7 @@ _INITIALIZED = {
     "authMethods": [],
 }
 _METHODS = ("initialize", "session/new", "session/load", "session/prompt", "session/cancel")
+_NO_SERVERS = "wisp: the editor's MCP servers are not started. To use one: wisp connectors add"
 
 
 @dataclass
@@ -49,8 +50,8 @@ class _Session:
 
 
 class Agent:
-    def __init__(self, args: Namespace, editor: Connection) -> None:
-        self._args = args
+    def __init__(self, host: Host, editor: Editor) -> None:
+        self._host = host
         self._editor = editor
         self._sessions: dict[str, _Session] = {}
         self._can_read_files = False
@@ -82,7 +83,7 @@ class Agent:
         method, params = message["method"], message.get("params")
         match params:
             case {"mcpServers": [_, *_]}:
-                note("wisp: the editor's MCP servers are not started. To use one: wisp connectors add")
+                print(_NO_SERVERS, file=sys.stderr, flush=True)
             case {"clientCapabilities": {"fs": {"readTextFile": True}}}:
                 self._can_read_files = True
         match method, params:
@@ -95,7 +96,7 @@ class Agent:
             case "session/prompt", {"sessionId": str(session_id), "prompt": list(prompt)}:
                 session = self._session(session_id)
                 blocks = [content.input_block(block, session.transcript.cwd) for block in prompt]
-                turn = Turn(Api(self._args), session.transcript, blocks, self._can_read_files)
+                turn = Turn(Api(self._host), session.transcript, blocks, self._can_read_files)
                 session.turns.add(turn)
                 return partial(self._prompt, session, turn)
             case "session/cancel", {"sessionId": str(session_id)}:
@@ -124,14 +125,14 @@ class Agent:
         return self._sessions[session_id]
 
     def _new(self, cwd: str) -> Json:
-        (api := Api(self._args)).ensure_running()
+        (api := Api(self._host)).ensure_running()
         body = {"projectRoot": cwd, "origin": "cli", "externalKey": f"acp:{uuid.uuid4()}"}
         session_id = api.call("POST", "/v1/sessions", body)["id"]
         self._sessions[session_id] = _Session(Transcript(self._editor, session_id, cwd))
         return {"sessionId": session_id}
 
     def _load(self, session_id: str, cwd: str) -> Json:
-        (api := Api(self._args)).ensure_running()
+        (api := Api(self._host)).ensure_running()
         root = api.call("GET", f"/v1/sessions/{quote_segment(session_id)}")["projectRoot"]
         if root != resolved(cwd):
             raise RpcError(INVALID_PARAMS, f"That Session works in {root}: open that folder to load it.")

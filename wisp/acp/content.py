@@ -7,8 +7,8 @@ from pathlib import PurePath
 from urllib.parse import unquote
 
 from wisp.acp.rpc import INVALID_PARAMS, RpcError
-from wisp.cli.review import call_rows, wrap
 from wisp.text.jsontext import Json
+from wisp.text.review import call_rows, wrap
 
 _WIDTH = 100
 # Each built-in tool's kind, and the argument that goes in its title.

@@ -24,7 +24,7 @@ class RpcError(WispError):
         self.code = code
 
 
-class Connection:
+class Editor:
     """One thread reads `incoming`, and any thread may send."""
 
     def __init__(self, reader: BinaryIO, writer: BinaryIO) -> None:

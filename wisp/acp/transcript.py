@@ -12,7 +12,7 @@ from typing import Any
 
 from wisp.acp import content
 from wisp.acp.api import Api
-from wisp.acp.rpc import Connection
+from wisp.acp.rpc import Editor
 from wisp.text.jsontext import Json
 
 BROKE_OFF = "\n\n*That answer broke off.*\n\n"
@@ -65,7 +65,7 @@ class ReplyText:
 
 
 class Transcript:
-    def __init__(self, editor: Connection, session_id: str, cwd: str) -> None:
+    def __init__(self, editor: Editor, session_id: str, cwd: str) -> None:
         self.editor = editor
         self.session_id = session_id
         self.cwd = cwd

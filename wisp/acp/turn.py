@@ -15,10 +15,10 @@ from wisp.acp import content
 from wisp.acp.api import Api
 from wisp.acp.rpc import INTERNAL_ERROR, RpcError
 from wisp.acp.transcript import Transcript
-from wisp.cli.client import ApiError
-from wisp.cli.outcome import describe_warning
+from wisp.client.errors import ApiError
 from wisp.failures import WispError
 from wisp.text.jsontext import Json
+from wisp.text.run_warnings import describe_warning
 
 MAX_RESTARTS = 5  # in one turn, which may itself be what brings the Runtime down
 _RESULT_POLLS, _RESULT_POLL_SECONDS = 50, 0.02

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from wisp.cli.output import USAGE, Exit
+from wisp.cli.exits import USAGE, Exit
 
 
 class Actions:

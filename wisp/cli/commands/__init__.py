@@ -1,0 +1,1 @@
+"""The commands that speak to a Runtime over HTTP, a file or folder for each noun."""

@@ -1,0 +1,190 @@
+"""`wisp projects`: what a Project's shell may reach, and which of its instructions are trusted."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from wisp.cli.commands.toolchain import Toolchain
+from wisp.cli.connection import connect
+from wisp.cli.exits import FAILED, USAGE, Exit
+from wisp.cli.options import Actions, add_operand, add_project, nonempty, project_root
+from wisp.cli.terminal.output import note, print_result, table
+from wisp.client.api import Client
+from wisp.system.paths import has_link_in, is_in, real_path
+from wisp.system.terminal import Terminal
+from wisp.text.review import BLANK
+
+
+def define_projects(parser: ArgumentParser) -> None:
+    actions = Actions(parser)
+    show = actions.add("show", _show, "show a Project's settings, and its untrusted changes")
+
+    change = actions.add("set", _set, "change a Project's settings")
+    change.add_argument("--network", choices=("on", "off"), help="whether the shell has the network")
+    change.add_argument("--shell", choices=("write", "read-only"), help="whether it may change the Project")
+    paths: dict[str, Any] = {"type": _absolute, "metavar": "PATH"}
+    change.add_argument("--read", action="append", default=[], help="let it read this too", **paths)
+    change.add_argument("--repository", help="let it commit to this git folder outside the Project", **paths)
+    change.add_argument(
+        "--remove",
+        action="append",
+        default=[],
+        help="take back a read path, PATH entry or repository",
+        **paths,
+    )
+    change.add_argument("--memory", choices=("on", "off"), help="whether Runs are shown MEMORY.md")
+
+    expose = actions.add("expose", _expose, "let the shell run programs from your PATH")
+    add_operand(expose, "program", "a name on your PATH, or a path", nargs="+")
+    add_project(expose, "default: the current folder", default=".")
+
+    trust = actions.add("trust", _trust, "show the changes to instructions and skills, and accept them")
+    for action in (show, change, trust):
+        summary = "the Project (default: the current folder)"
+        action.add_argument(
+            "project", type=project_root, nargs="?", default=".", metavar="PATH", help=summary
+        )
+    for action in (expose, trust):
+        action.add_argument("--yes", action="store_true", help="accept without being asked")
+
+
+def _show(args: Namespace) -> None:
+    view = connect(args).call("GET", "/v1/projects", projectRoot=args.project)
+    text = _settings(view)
+    if view["untrusted"]:
+        text += f"\n\n{_difference(view['untrusted'])}\n`wisp projects trust` accepts them."
+    print_result(args, view, text)
+
+
+def _set(args: Namespace) -> None:
+    client = connect(args)
+    view = client.call("GET", "/v1/projects", projectRoot=args.project)
+    switches = {"bashNetwork": args.network, "bashReadOnly": args.shell, "memory": args.memory}
+    changes: dict[str, Any] = {key: word in ("on", "read-only") for key, word in switches.items() if word}
+    for path in filter(None, (*args.read, args.repository)):
+        if not os.path.exists(path):
+            raise Exit(FAILED, f"{_visible(path)} does not exist")
+        if has_link_in(Path(path), _own_folders(view)):
+            target = _visible(real_path(path))
+            raise Exit(
+                FAILED, f"{_visible(path)} passes through a link that the agent can change, to {target}"
+            )
+    for path in args.remove:
+        if path not in (*view["bashReadPaths"], *view["bashPath"], view["bashRepository"]):
+            raise Exit(FAILED, f"{_visible(path)} is not among the paths that `wisp projects show` lists")
+    if args.read or args.remove:
+        kept = [path for path in view["bashReadPaths"] if path not in args.remove]
+        changes["bashReadPaths"] = kept + args.read
+        changes["bashPath"] = [path for path in view["bashPath"] if not is_in(Path(path), args.remove)]
+    if args.repository or view["bashRepository"] in args.remove:
+        changes["bashRepository"] = args.repository or ""
+    if not changes:
+        raise Exit(USAGE, "name a setting to change; see `wisp projects set --help`")
+    _save(args, client, changes)
+
+
+def _expose(args: Namespace) -> None:
+    client = connect(args)
+    view = client.call("GET", "/v1/projects", projectRoot=args.project)
+    toolchain = Toolchain(_own_folders(view))
+    for program in args.program:
+        toolchain.add(program)
+    read = [str(path) for path in toolchain.read if not is_in(path, view["bashReadPaths"])]
+    search = [str(path) for path in toolchain.search_path if str(path) not in view["bashPath"]]
+    for path in toolchain.suggested:
+        if not is_in(path, (*view["bashReadPaths"], *read)):
+            note("A file in the Project, which the agent may have written, asks for more. If you agree:")
+            note("  " + _visible(shlex.join(["wisp", "projects", "set", args.project, "--read", str(path)])))
+    if not (read or search):
+        note("There is nothing to add.")
+        print_result(args, view, "")
+        return
+    rows = [("read", _with_target(path)) for path in read] + [("PATH", _visible(path)) for path in search]
+    _confirm(args, table(rows), f"Add these to the shell of {_visible(args.project)}?")
+    view = client.call("GET", "/v1/projects", projectRoot=args.project)  # it may have changed meanwhile
+    _save(
+        args, client, {"bashReadPaths": view["bashReadPaths"] + read, "bashPath": search + view["bashPath"]}
+    )
+
+
+def _trust(args: Namespace) -> None:
+    client = connect(args)
+    view = client.call("GET", "/v1/projects", projectRoot=args.project)
+    if not (untrusted := view["untrusted"]):
+        print_result(args, view, "Nothing is untrusted.")
+        return
+    lines = untrusted["diff"].count("\n")  # said last, since the start may have scrolled away
+    _confirm(args, _difference(untrusted), f"Let Runs obey all {lines} lines of this difference?")
+    body = {"projectRoot": args.project, "digest": untrusted["digest"]}
+    print_result(args, client.call("POST", "/v1/projects/trust", body), "Trusted.")
+
+
+def _confirm(args: Namespace, shown: str, question: str) -> None:
+    note(shown)
+    if args.yes:
+        return
+    if not (sys.stdin.isatty() and sys.stderr.isatty() and (terminal := Terminal.find())):
+        raise Exit(FAILED, "nothing was changed: run this at a terminal, or add --yes")
+    if not terminal.agrees(question):
+        raise Exit(FAILED, "nothing was changed")
+
+
+def _save(args: Namespace, client: Client, changes: dict[str, Any]) -> None:
+    view = client.call("POST", "/v1/projects/settings", {"projectRoot": args.project, **changes})
+    print_result(args, view, _settings(view))
+
+
+def _own_folders(view: Any) -> list[Path]:
+    return [Path(path) for path in (view["projectRoot"], view["bashRepository"]) if path]
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(nonempty(path)))
+
+
+def _settings(view: Any) -> str:
+    rows = [
+        ("project", view["projectRoot"]),
+        ("network", "on" if view["bashNetwork"] else "off"),
+        ("shell", "read-only" if view["bashReadOnly"] else "write"),
+        *(("read", path) for path in view["bashReadPaths"]),
+        *(("PATH", path) for path in view["bashPath"]),
+        ("repository", view["bashRepository"] or "-"),
+        ("memory", "on" if view["memory"] else "off"),
+    ]
+    return table((name, _visible(value)) for name, value in rows)
+
+
+def _with_target(path: str) -> str:
+    real = str(real_path(path))
+    return _visible(path if real == path else f"{path} -> {real}")
+
+
+def _difference(untrusted: Any) -> str:
+    diff = untrusted["diff"]
+    for path in untrusted["paths"]:
+        if "\n" in path:  # or the name could pass for further lines of the diff
+            diff = diff.replace(path, _visible(path))
+    quoted = [*_quote(diff.removesuffix("\n").split("\n")), "These changes are not trusted:"]
+    return "\n".join([*quoted, *_quote(untrusted["paths"])])
+
+
+def _quote(lines: list[str]) -> Iterator[str]:
+    """Put a margin before each row of the screen, so that no text can pass for this command's own."""
+    columns = max(20, shutil.get_terminal_size().columns - 4)
+    for line in lines:
+        text = _visible(line.expandtabs(4))
+        width = columns if text.isascii() else columns // 2  # some characters take two columns
+        yield f"| {text[:width]}"
+        yield from (f": {text[start : start + width]}" for start in range(width, len(text), width))
+
+
+def _visible(text: object) -> str:
+    """Spell out each character that a terminal would obey or not show, since a model still reads it."""
+    return "".join(c if c.isprintable() and not re.match(BLANK, c) else ascii(c)[1:-1] for c in str(text))

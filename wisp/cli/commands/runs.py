@@ -1,0 +1,81 @@
+"""`wisp runs`."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from wisp.cli.connection import connect
+from wisp.cli.options import Actions, add_limit, add_operand
+from wisp.cli.terminal.output import format_time, print_page, print_result, print_text, table
+from wisp.cli.terminal.runs import answer_of, describe_decision, describe_waiting
+from wisp.client.api import quote_segment
+from wisp.client.events import stream_events
+
+_STATUSES = ("queued", "running", "parked", "completed", "failed", "cancelled")
+_SHOWN_FIELDS = ("runId", "sessionId", "status", "createdAt", "retryOf", "model")
+
+
+def define_runs(parser: ArgumentParser) -> None:
+    actions = Actions(parser)
+
+    list_action = actions.add("list", _list, "list Runs, newest first")
+    add_operand(list_action, "session", "only this Session's", nargs="?")
+    list_action.add_argument("--status", choices=_STATUSES, help="only those with this status")
+    add_limit(list_action)
+
+    show = actions.add("show", _show, "show a Run and, if it has ended, its outcome")
+    add_operand(show, "run", "its id")
+    show.add_argument("--diagnostics", action="store_true", help="show the proxy's own words for its failure")
+
+    add_operand(actions.add("events", _events, "print a Run's events until it ends"), "run", "its id")
+
+
+def _list(args: Namespace) -> None:
+    page = connect(args).get_all("/v1/runs", "runs", args.limit, sessionId=args.session, status=args.status)
+    print_page(args, page, table(map(_row, page["runs"])))
+
+
+def _row(run: dict[str, Any]) -> Sequence[str]:
+    waiting = ", ".join(each["toolName"] for each in run.get("confirmations", ()))
+    reason = run["failure"]["reason"] if "failure" in run else waiting
+    return run["runId"], format_time(run["createdAt"]), run["sessionId"], run["status"], reason
+
+
+def _show(args: Namespace) -> None:
+    path = f"/v1/runs/{quote_segment(args.run)}"
+    if args.diagnostics:
+        said = connect(args).call("GET", f"{path}/diagnostics")
+        print_result(args, said, "HTTP {status}\n{body}".format(**said))
+        return
+    run = (client := connect(args)).call("GET", path)
+    rows = [(name, run[name]) for name in _SHOWN_FIELDS if name in run]
+    if "failure" in run:
+        rows.append(("failure", "{reason}: {message}".format(**run["failure"])))
+    if "usage" in run:
+        rows.append(("tokens", _describe_usage(run["usage"])))
+    for call in run.get("toolCalls", ()):
+        rows.append(("tool", f"{call['name']} {'ok' if call['ok'] else 'error'} ({describe_decision(call)})"))
+    rows += [("artifact", path) for path in run.get("artifacts", ())]
+    if run["status"] == "parked":
+        text = describe_waiting(client, run)
+    else:
+        text = answer_of(run) if "output" in run else run.get("input", "")
+    print_result(args, run, f"{table(rows)}\n\n{text}".rstrip())
+
+
+def _describe_usage(usage: dict[str, Any]) -> str:
+    more = {"cachedInputTokens": "; {} cached", "reasoningTokens": "; {} reasoning", "cost": "; ${:.6f}"}
+    parts = [form.format(usage[name]) for name, form in more.items() if usage.get(name)]
+    return "{inputTokens} in, {outputTokens} out".format(**usage) + "".join(parts)
+
+
+def _events(args: Namespace) -> None:
+    stream = stream_events(connect(args), args.run)
+    if args.json:
+        print_result(
+            args, {"events": [{"id": id, "event": name, "data": data} for id, name, data in stream]}, ""
+        )
+    else:
+        for id, name, data in stream:
+            print_text(f"{id or '-'}  {name}  {json.dumps(data, ensure_ascii=False)}")

@@ -1,0 +1,1 @@
+"""The commands that act on this machine: its home, its config, and the Runtime's process."""

@@ -1,0 +1,1 @@
+"""All that draws on the terminal, or asks the person there."""

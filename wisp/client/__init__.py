@@ -1,0 +1,1 @@
+"""The HTTP client of every adapter. It uses the standard library alone."""

@@ -1,0 +1,128 @@
+"""Requests to the Runtime's API."""
+
+import json
+import ssl
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import cache
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+from wisp.client.errors import ApiError, ClientError, OverGatewayLimit, Unreachable, Unsendable
+from wisp.system import shutdown
+
+MAX_BODY_BYTES = 32 * 2**20
+_CONNECT_TIMEOUT_SECONDS = 10
+_MAX_PAGE_ROWS = 500
+_GATEWAY_FAULTS = {  # what a reverse proxy means by a status of its own
+    413: "the request is over its limit, which in nginx is client_max_body_size",
+    502: "it cannot reach the Runtime",
+    503: "it cannot reach the Runtime",
+    504: "it stopped waiting, as nginx does after proxy_read_timeout; a Run that has begun goes on",
+}
+_UNKNOWN_ISSUERS = (2, 18, 19, 20, 21)  # OpenSSL's codes for a chain that leads to no trusted root
+
+
+class Client:
+    def __init__(self, url: str, token: str) -> None:
+        if not (token.isascii() and token.isprintable()):
+            raise Unsendable("the token must be printable ASCII")
+        self.url = url
+        self.token = token
+
+    def call(
+        self, method: str, path: str, body: object = None, *, timeout: float | None = 150, **query: object
+    ) -> Any:
+        """The response's JSON, or None if it has no body. Query values that are None are left out."""
+        with self.open(method, path, body, timeout, query) as response:
+            data = response.read()
+            return json.loads(data) if data else None
+
+    def get_all(self, path: str, field: str, limit: int | None = None, **query: Any) -> dict[str, Any]:
+        """Follow a list's cursors, and return one page with up to `limit` rows in `field`."""
+        rows: list[Any] = []
+        cursor = None
+        while True:
+            page_size = min(limit - len(rows), _MAX_PAGE_ROWS) if limit else _MAX_PAGE_ROWS
+            page: dict[str, Any] = self.call("GET", path, limit=page_size, cursor=cursor, **query)
+            rows += page[field]
+            if not (cursor := page["nextCursor"]) or len(rows) == limit:
+                return page | {field: rows}
+
+    @contextmanager
+    def open(
+        self, method: str, path: str, body: object, timeout: float | None, query: dict[str, object]
+    ) -> Iterator[HTTPResponse]:
+        if given := {name: value for name, value in query.items() if value is not None}:
+            path += "?" + urlencode(given, errors="replace")
+        data = None if body is None else json.dumps(body).encode()
+        if data and len(data) > MAX_BODY_BYTES:  # the Runtime would hang up before it had all been sent
+            raise Unsendable(f"the request is over {MAX_BODY_BYTES // 2**20} MiB")
+        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
+        try:
+            connection, prefix = self._connection()
+            with closing(connection):
+                connection.connect()
+                connection.sock = shutdown.interruptible(connection.sock)
+                connection.sock.settimeout(timeout)
+                connection.request(method, prefix + path, data, headers)
+                response = connection.getresponse()
+                # "Not ready" is that route's answer, and no error.
+                if response.status >= 300 and (response.status, path) != (503, "/v1/ready"):
+                    raise self._error(response)
+                yield response
+        except ssl.SSLCertVerificationError as error:
+            raise Unreachable(f"the certificate of {self.url} is refused: {_why_refused(error)}") from None
+        except (OSError, HTTPException) as error:
+            raise Unreachable(f"no Runtime answered at {self.url}: {_describe(error)}") from None
+        except (ValueError, LookupError, TypeError):
+            raise Unreachable(f"what answered at {self.url} is not a Wisp Runtime") from None
+
+    def _connection(self) -> tuple[HTTPConnection, str]:
+        """A connection that is yet to be opened, and the prefix of every path."""
+        with suppress(ValueError, HTTPException):
+            url, timeout = urlsplit(self.url), _CONNECT_TIMEOUT_SECONDS
+            prefix = quote(url.path, safe="/%:@!$&'()*+,;=")
+            if url.hostname and prefix != "/v1":  # each path has its own /v1
+                if url.scheme == "http":
+                    return HTTPConnection(url.hostname, url.port or 80, timeout), prefix
+                if url.scheme == "https":
+                    port = url.port or 443
+                    return HTTPSConnection(url.hostname, port, timeout=timeout, context=_tls()), prefix
+        forms = "http://127.0.0.1:3008 or https://example.com/wisp"
+        raise Unsendable(f"the Runtime's URL must look like {forms}, without /v1")
+
+    def _error(self, response: HTTPResponse) -> ClientError:
+        with suppress(ValueError, LookupError, TypeError):
+            return ApiError(response.status, json.load(response))
+        if fault := _GATEWAY_FAULTS.get(response.status):
+            kind = OverGatewayLimit if response.status == 413 else Unreachable
+            return kind(f"the reverse proxy at {self.url} answered HTTP {response.status}: {fault}")
+        return Unreachable(f"what answered at {self.url} is not a Wisp Runtime (HTTP {response.status})")
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    context = ssl.create_default_context()  # slow, since it reads every trusted root
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # many companies' own roots lack RFC 5280's formalities
+    return context
+
+
+def _why_refused(error: ssl.SSLCertVerificationError) -> str:
+    advice = "; to trust its issuer, name that certificate's file in SSL_CERT_FILE"
+    return error.verify_message.rstrip(".") + (advice if error.verify_code in _UNKNOWN_ISSUERS else "")
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "timed out"
+    if isinstance(error, ssl.SSLError):
+        plain = error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
+        return "it does not speak TLS" if plain else "the TLS connection failed"
+    return (isinstance(error, OSError) and error.strerror) or "the connection ended without an answer"
+
+
+def quote_segment(text: str) -> str:
+    """Percent-encode `text` as one segment of a URL's path."""
+    return quote(text, safe="", errors="replace")

@@ -1,0 +1,35 @@
+"""What a request can fail with. A program tells errors apart by class or `code`, and never by their words."""
+
+from wisp.failures import WispError
+
+
+class ClientError(WispError):
+    code: str
+
+
+class ApiError(ClientError):
+    """The Runtime answered with an HTTP error status. `code` is the API's own."""
+
+    def __init__(self, status: int, document: dict[str, str]) -> None:
+        super().__init__(document["error"])
+        self.code = document["code"]
+        self.status = status
+        self.document = document
+
+
+class Unreachable(ClientError):
+    """No Runtime answered. The request may have arrived all the same."""
+
+    code = "unreachable"
+
+
+class Unsendable(ClientError):
+    """The address, the token or the body's size cannot be right, so nothing was sent."""
+
+    code = "unsendable"
+
+
+class OverGatewayLimit(ClientError):
+    """A reverse proxy refused the request for its size."""
+
+    code = "over_gateway_limit"

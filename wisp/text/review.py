@@ -1,0 +1,76 @@
+"""Lays out a call that waits, for the person who decides on it. No I/O.
+
+The model writes the arguments, and a stranger's text may have told it what to write. So each of their rows
+starts with a margin that they cannot control, and is wrapped here, before the terminal would wrap it into a
+row without one. A character that would be invisible, or would move others, is spelled out.
+"""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+
+_MAX_MARKS = 2  # accents on one letter; a taller pile would cover the rows above
+# Python calls these printable, but they have no ink: fillers, variation selectors and the empty Braille cell.
+BLANK = r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+
+
+def call_rows(confirmation: Any, root: str, width: int) -> list[str]:
+    """The tool and all of its arguments, in rows of at most `width` columns."""
+    rows = wrap(f"{confirmation['toolName']} waits for a decision, in {root}", width)
+    arguments = dict(confirmation["args"])
+    is_edit = confirmation["toolName"] == "fs_edit"
+    diff = _diff(arguments.pop("old"), arguments.pop("new")) if is_edit else ()
+    for name, value in arguments.items():
+        label = name if re.fullmatch(r"\w+", name, re.ASCII) else json.dumps(name)
+        if not isinstance(value, str):
+            label, value = f"{label} (JSON)", json.dumps(value, ensure_ascii=False, indent=2)
+        rows += wrap(f"{label}:", width, margin="  ")
+        for line in value.split("\n"):
+            rows += wrap(line, width, margin="  | ")
+    if is_edit:
+        rows.append("  old and new:")
+    for sign, line in diff:
+        rows += wrap(line, width, margin=f"  {sign} ")
+    return rows
+
+
+def _diff(old: str, new: str) -> Iterator[tuple[str, str]]:
+    """Every line of both texts, with its sign."""
+    from difflib import SequenceMatcher
+
+    before, after = old.split("\n"), new.split("\n")
+    for change, start, end, new_start, new_end in SequenceMatcher(None, before, after).get_opcodes():
+        yield from (("|" if change == "equal" else "-", line) for line in before[start:end])
+        if change != "equal":
+            yield from (("+", line) for line in after[new_start:new_end])
+
+
+def wrap(line: str, width: int, margin: str = "") -> list[str]:
+    """One line as rows. In a row that continues it, the margin ends in `>`."""
+    rows, used = [margin], len(margin)
+    for piece in _spell_out(line):
+        # Terminals disagree on which characters are wide, so allow for the worst.
+        columns = len(piece) if piece.isascii() else 2
+        if used + columns > width:
+            rows.append(f"{margin[:-1]}>")
+            used = len(rows[-1])
+        rows[-1] += piece
+        used += columns
+    return rows
+
+
+def _spell_out(line: str) -> Iterator[str]:
+    marks = 0
+    for index, char in enumerate(line):
+        marks = marks + 1 if unicodedata.category(char).startswith("M") else 0
+        is_hidden = not char.isprintable() or marks > _MAX_MARKS or re.match(BLANK, char)
+        is_last_space = char == " " and index == len(line) - 1
+        looks_spelled_out = line.startswith(("<U+", "<TAB>"), index)
+        if char == "\t":
+            yield "<TAB>"
+        elif is_hidden or is_last_space or looks_spelled_out:
+            yield f"<U+{ord(char):04X}>"
+        else:
+            yield char

@@ -1,0 +1,17 @@
+"""The warnings of a Run's outcome, in words for a person."""
+
+_WARNINGS = {
+    "connector_unavailable": "The Connector {0} was down: see `wisp connectors show {0}`.",
+    "tools_omitted": "The Connector {0} has tools that do not fit, or that the proxy refuses: deny those.",
+    "history_withheld": "The proxy refused earlier {0}, so the Run went without them.",
+    "answer_filtered": "A filter or a refusal stopped {}, so the answer is not whole.",
+    "tool_call_unparsed": "{} twice wrote a tool call that could not be parsed, so the call did not run.",
+    "instructions_unreadable": "{} could not be read, so the Run had no instructions: is it a UTF-8 file?",
+    "instructions_untrusted": "{} changed during a shell call, and is not obeyed: see `wisp projects trust`.",
+    "guard_lifted": "{} was saved during a shell command, which could then change it: check it.",
+    "project_missing": "The Project's folder {} is gone, so the Run could not use its files.",
+}
+
+
+def describe_warning(warning: dict[str, str]) -> str:
+    return _WARNINGS.get(warning["code"], f"{warning['code']}: {{}}").format(warning["name"])
