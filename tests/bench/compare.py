@@ -1,12 +1,9 @@
-"""Wisp beside other agent servers, against an instant model. Usage: compare.py WORK_DIR PEER...
+"""Wisp beside other agent servers, against an instant model. Usage: compare.py WORK_DIR wisp PEER...
 
 A Run counts only if its answer is the mock's text. CPU and memory cover the server's whole process tree.
 
 A virtual machine's speed can halve from one second to the next. So the servers take short turns, in many
 rounds, and a lead is the median of the ratios within each round.
-
-Node compiles a program while it runs, so pi is slower in its first seconds. The phase `fresh` measures
-those, with a new process for each turn. The other phases but `cold` measure servers that are warm.
 """
 
 import argparse
@@ -27,25 +24,16 @@ from harness import Http, report, server, timed_run, usage
 from peers import PEERS
 
 FIGURES = {
-    "runs_per_s": "Runs a second, 32 clients",
-    "cpu_ms": "CPU per Run, ms",
-    "latency_ms": "Median latency, ms",
+    "runs_per_s": "Plain Runs a second, 32 clients",
+    "cpu_ms": "Plain Run, CPU, ms",
+    "latency_ms": "Plain Run, latency, ms",
     "work_cpu_ms": "Working Run, CPU, ms",
-    "work_latency_ms": "Working Run, median latency, ms",
+    "work_latency_ms": "Working Run, latency, ms",
     "late_turn_ms": "Turn 200 of one Session, ms",
-    "fresh_runs_per_s": "Just started: Runs a second",
-    "fresh_cpu_ms": "Just started: CPU per Run, ms",
-    "fresh_work_cpu_ms": "Just started: working Run, CPU, ms",
-    "fresh_work_latency_ms": "Just started: working Run, median latency, ms",
     "start_ms": "Cold start to first Run, ms",
     "idle_mib": "Idle memory, MiB",
     "installed_mib": "Installed size, MiB",
 }
-RIVALS = [
-    *(("wisp-one-request", peer) for peer in ("pi", "pi-sync", "agents")),
-    *((floor, "pi") for floor in ("wisp-io", "wisp-writes", "floor")),
-    ("wisp", "baseline"),
-]
 CLIENTS, LATE_TURN, WARM_UP = 32, 200, 40
 
 
@@ -151,45 +139,38 @@ def working(args, port):
     return warm(args, port, [Resident.working])
 
 
-def fresh(args, port):
-    """The first 5 s of plain Runs, or the first second of working ones. It has a third of the rounds."""
-    turns = (Resident.sequential, 5), (Resident.concurrent, 2.5), (Resident.working, 1)
-    for measure, seconds in turns * max(args.rounds // 3, 2):
-        for name in args.peers:
-            with server(name, args.work, port) as (peer, pid, _):
-                row = measure(Resident(peer, pid, port, seconds))
-            yield name, {f"fresh_{key}": value for key, value in row.items()}
-
-
 def lead(key, ours, theirs):
     """The median ratio, and the middle half of the ratios."""
     if not (ours and theirs):
         return ""
-    ratios = [a / b if key.endswith("runs_per_s") else b / a for a, b in zip(ours, theirs, strict=True)]
+    ratios = [a / b if key == "runs_per_s" else b / a for a, b in zip(ours, theirs, strict=True)]
     low, middle, high = quantiles(ratios)
     return f"{middle:.2f}× ({low:.2f} to {high:.2f})"
 
 
 def print_table(peers, samples):
-    rivals = [pair for pair in RIVALS if set(pair) <= set(peers)]
-    print("| |", " | ".join([*peers, *(f"Lead of {ours} over {theirs}" for ours, theirs in rivals)]), "|")
+    """The figures of each server, and the first one's lead over each of the others."""
+    ours, *rivals = peers
+    print("| |", " | ".join([*peers, *(f"Lead over {theirs}" for theirs in rivals)]), "|")
     print("|---" * (1 + len(peers) + len(rivals)) + "|")
     for key, title in FIGURES.items():
         if any(values := [samples[peer, key] and median(samples[peer, key]) for peer in peers]):
             cells = [f"{value:.{int(value < 100)}f}" if value else "" for value in values]
-            cells += [lead(key, samples[ours, key], samples[theirs, key]) for ours, theirs in rivals]
+            cells += [lead(key, samples[ours, key], samples[theirs, key]) for theirs in rivals]
             print(f"| {title} |", " | ".join(cells), "|")
 
 
 def main():
-    phases = {phase.__name__: phase for phase in (cold, warm, working, fresh)}
+    phases = {phase.__name__: phase for phase in (cold, warm, working)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=lambda path: Path(path).resolve())
     parser.add_argument("peers", nargs="+", choices=PEERS)
     parser.add_argument("--phases", nargs="+", choices=phases, default=list(phases))
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--seconds", type=float, default=0.7, help="of one client's turn; 32 get twice that")
     args, samples = parser.parse_args(), defaultdict(list)
+    if args.rounds < 2:
+        parser.error("a lead needs at least 2 rounds")
     with harness.model() as port:
         for phase in args.phases:
             for name, row in phases[phase](args, port):

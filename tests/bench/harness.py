@@ -42,6 +42,16 @@ def free_port():
         return s.getsockname()[1]
 
 
+def milliseconds(action):
+    start = now()
+    action()
+    return 1000 * (now() - start)
+
+
+def status_field(pid, name):
+    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{name}:")[2].split()[0])
+
+
 def usage(root):
     """(CPU ms, RSS MiB) of a process and its descendants, reaped ones included."""
     table = {}
