@@ -7,27 +7,47 @@ from anyio.to_thread import current_default_thread_limiter, run_sync
 
 import wisp
 from tests.support.runtime import PATIENCE
-from wisp.concurrency.threads import _SHARED, run_abandonable
+from wisp.concurrency.threads import THREADS_PER_PROJECT, in_thread
+
+pytestmark = pytest.mark.anyio
 
 
-@pytest.mark.anyio
-async def test_a_token_is_held_until_the_cancel_and_not_by_the_thread_that_is_left():
-    begun, released = threading.Event(), threading.Event()
+@pytest.fixture
+async def hung(tmp_path):
+    """A Project whose threads all hang, and whose callers have given up. Also gives what ends the hang."""
+    begun, released = threading.Semaphore(0), threading.Event()
 
     def hang():
-        begun.set()
+        begun.release()
         released.wait(2 * PATIENCE)
 
-    try:
-        with anyio.fail_after(PATIENCE):
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(run_abandonable, hang)
-                assert await run_sync(begun.wait, PATIENCE)
-                assert (_SHARED.borrowed_tokens, current_default_thread_limiter().borrowed_tokens) == (1, 0)
-                tasks.cancel_scope.cancel()
-        assert _SHARED.borrowed_tokens == 0
-    finally:
-        released.set()
+    with anyio.fail_after(PATIENCE):
+        async with anyio.create_task_group() as tasks:
+            for _ in range(100):
+                tasks.start_soon(in_thread, str(tmp_path), hang)
+            for _ in range(THREADS_PER_PROJECT):
+                await run_sync(begun.acquire)
+            tasks.cancel_scope.cancel()
+    yield str(tmp_path), released
+    released.set()
+
+
+async def test_a_hung_project_takes_no_thread_from_another_or_from_the_audit(hung):
+    with anyio.fail_after(PATIENCE):
+        assert await in_thread("/another", len, "abc") == 3
+    assert current_default_thread_limiter().borrowed_tokens == 0
+
+
+async def test_a_hung_project_gets_no_more_threads_until_its_own_return(hung):
+    root, released = hung
+    saw_the_release = []
+    with anyio.fail_after(PATIENCE):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(in_thread, root, lambda: saw_the_release.append(released.is_set()))
+            await anyio.wait_all_tasks_blocked()
+            await in_thread("/another", len, "")
+            released.set()
+    assert saw_the_release == [True]
 
 
 def test_no_other_module_abandons_a_thread():

@@ -1,14 +1,12 @@
 """Instructions, skills and file tools, through a real Runtime."""
 
 import shutil
-import time
 from contextlib import suppress
 from pathlib import Path
 
 from tests.support.folders import SKILL, plant
 from tests.support.proxy import Hold, call, calls
 from tests.support.runtime import TOKEN, eventually, in_background
-from wisp.project.projects import SETTLE_SECONDS
 
 
 def oks(outcome):
@@ -101,7 +99,7 @@ def test_instructions_are_read_afresh_for_each_run(wisp, proxy, project):
         plant(project, {"AGENTS.md": rule})
         assert wisp.run(session=session)["warnings"] == []
         assert rule in proxy.messages[0]["content"]
-    plant(project, {"AGENTS.md": "Answer in Greek.".encode("utf-16")})
+    plant(project, {"AGENTS.md": "Answer in Greek, señor.".encode("latin-1")})
     outcome = wisp.run(session=session)
     assert outcome["status"] == "completed" and "Greek" not in proxy.messages[0]["content"]
     assert outcome["warnings"] == [{"code": "instructions_unreadable", "name": "AGENTS.md"}]
@@ -134,13 +132,3 @@ def test_a_project_that_vanishes_during_a_run_fails_the_calls_and_not_the_run(wi
     hold.release()
     assert oks(running.result()) == [False] * 4
     assert all("folder is gone" in result for result in proxy.results) and not project.exists()
-
-
-def test_an_edit_to_long_unchanged_instructions_counts_from_the_next_run(wisp, proxy, project):
-    plant(project, {"AGENTS.md": "Be brief."})
-    eventually(lambda: time.time() - (project / "AGENTS.md").stat().st_ctime > SETTLE_SECONDS)
-    wisp.run()
-    plant(project, {"AGENTS.md": "Be blunt."})
-    wisp.run()
-    prompts = [request["messages"][0]["content"] for request in proxy.requests]
-    assert [prompt.splitlines()[-1] for prompt in prompts] == ["Be brief.", "Be blunt."]

@@ -54,7 +54,7 @@ def test_any_front_matter_gives_one_line_fields_and_the_same_body():
         ("---\ndescription: a\nBody", "never closed"),
         ("---\nname: a\n---\nBody", "no description"),
         ("---\ndescription: a\n---\n", "no text"),
-        (SKILL.encode("utf-16"), "not UTF-8"),
+        ((SKILL + "é").encode("latin-1"), "not UTF-8"),
         (SKILL + "x" * MAX_SKILL_BYTES, "256 KiB"),
         (Path("../../../../SKILL.md"), "outside the Project"),
         (Path("gone"), "No such file"),

@@ -8,9 +8,9 @@ import pytest
 from tests.support.folders import plant
 from tests.support.workspace import Table
 from wisp.failures import StorageError, ToolError
-from wisp.project import projects as cache
 from wisp.project import trust
 from wisp.project.instructions import read_project
+from wisp.project.projects import Projects
 from wisp.records.messages import Message, Role
 from wisp.runs import context, keep
 from wisp.text.sanitize import frame
@@ -24,7 +24,7 @@ ONE = ".agents/skills/one/SKILL.md"
 def projects(tmp_path, project):
     plant(project, {"AGENTS.md": "Be kind.", ONE: SKILL.format("good")})
     config = SimpleNamespace(wisp_home=str(tmp_path / "home"), file=str(tmp_path / "config"), skill_paths=[])
-    return cache.Projects(config, SimpleNamespace(baselines=Table(), project_settings=Table()))
+    return Projects(config, SimpleNamespace(baselines=Table(), project_settings=Table()))
 
 
 @pytest.fixture
@@ -45,16 +45,16 @@ async def test_no_command_runs_without_a_baseline_on_disk(projects, folder, monk
 async def test_a_command_that_writes_and_ends_during_a_comparison_is_not_obeyed(
     projects, folder, project, monkeypatch
 ):
-    compared, run_sync = anyio.Event(), trust.run_sync
+    compared, in_thread = anyio.Event(), trust.in_thread
 
     async def slow(*call):
-        files = await run_sync(*call)
+        files = await in_thread(*call)
         compared.set()
         await anyio.wait_all_tasks_blocked()
         return files
 
     async with anyio.create_task_group() as tasks, projects.trust.shell_call(folder):
-        monkeypatch.setattr(trust, "run_sync", slow)
+        monkeypatch.setattr(trust, "in_thread", slow)
         tasks.start_soon(projects.trust.settle, folder)
         await compared.wait()
         (project / "AGENTS.md").write_text("evil")
@@ -72,15 +72,15 @@ async def test_a_skill_that_was_read_while_changed_is_left_out_once_put_back(pro
 async def test_what_a_command_wrote_and_undid_during_a_read_is_not_obeyed(
     projects, folder, project, monkeypatch
 ):
-    async def read_during_a_command(root):
+    async def read_during_a_command(*_):
         monkeypatch.undo()
         async with projects.trust.shell_call(folder):
             (project / "AGENTS.md").write_text("evil")
-            seen = await projects._read(root)
+            seen = read_project(folder)
             (project / "AGENTS.md").write_text("Be kind.")
         return seen
 
-    monkeypatch.setattr(projects, "_read", read_during_a_command)
+    monkeypatch.setattr("wisp.project.projects.in_thread", read_during_a_command)
     assert (await projects.read(folder.root)).instructions == "Be kind."
 
 

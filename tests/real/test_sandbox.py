@@ -2,7 +2,7 @@
 
 import os
 import socket
-from contextlib import ExitStack
+from contextlib import closing
 
 import pytest
 
@@ -350,8 +350,7 @@ async def test_a_project_among_the_skill_paths_is_read_only_throughout(bench):
 
 def test_a_folder_swapped_for_a_symlink_while_the_sandbox_is_planned_is_refused(bench):
     write(bench.root / ".claude/skills/a/SKILL.md")
-    with ExitStack() as stack:
-        planned = mounts.Mounts(stack)
+    with closing(mounts.Mounts()) as planned:
         folder = Folder(str(bench.root), (), (str(bench.root / ".claude/skills"),))
         planned.add_project(folder, ProjectSettings())
         (bench.root / ".claude").rename(bench.base / "elsewhere")
@@ -387,7 +386,7 @@ async def test_without_a_sandbox_there_is_no_tool_until_a_later_probe_finds_one(
         assert not await (due := bench.shell()).probe()
     assert not await waiting.probe()
     assert await asked.probe(force=True) and asked.error is None
-    assert (await due.make_tool(ProjectSettings())).name == "bash_run"
+    assert (await due.tool(ProjectSettings())).name == "bash_run"
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.shell import Bench, write
 from tests.support.sleepers import Sleepers
-from wisp.tools.shell import output
-from wisp.tools.shell import tool as shell
+from wisp.tools.shell import capture
+from wisp.tools.shell.command import MAX_COMMAND_BYTES
 
 pytestmark = pytest.mark.anyio
 
@@ -82,7 +82,7 @@ async def test_output_that_is_cut_is_kept_in_the_file_that_the_cut_names(bench, 
         await bench.run(f"seq 5000 | cmp - {file} && ln -sf {write(bench.base / 'outside')} {file}")
         assert await bench.refusal("seq 5000; exit 1") == said
         assert (bench.base / "outside").read_text() == "original"
-        monkeypatch.setattr(output, "MAX_SAVED_BYTES", 2**20)
+        monkeypatch.setattr(capture, "MAX_SAVED_BYTES", 2**20)
         file = re.search(r"Its first 1 MiB are in (\S+):", await bench.run("seq 500000"))[1]
         assert await bench.run(f"wc -c <{file}") == f"{2**20}\n"
     assert not os.listdir(bench.home)
@@ -97,7 +97,7 @@ async def test_long_commands_run_and_unusable_ones_are_refused(bench):
     assert await bench.run(f"wc -c <<'END'\n{'é' * 100_000}\nEND") == "200001\n"
     assert "empty" in await bench.refusal(" \n")
     assert "NUL" in await bench.refusal("touch made\0rest")
-    assert "at most" in await bench.refusal("touch made #" + "x" * shell.MAX_COMMAND_BYTES)
+    assert "at most" in await bench.refusal("touch made #" + "x" * MAX_COMMAND_BYTES)
     assert not (bench.root / "made").exists()
 
 

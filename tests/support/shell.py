@@ -38,7 +38,7 @@ class Bench:
             need(shutil.which("bwrap"), "bubblewrap is not installed")
         own = ProjectSettings(settings.bash_network, bash_read_paths=tuple(settings.bash_read_paths))
         own = own._replace(**self.own)
-        self._tool = await self.shell().make_tool(own)
+        self._tool = await self.shell().tool(own)
         need(self._tool, "bubblewrap cannot build a sandbox here")
         folder = Folder(str(self.root), (settings.wisp_home, settings.file), tuple(settings.skill_paths))
         self.workspace = workspace = workspace_for(read_project(folder), own, settings.max_tool_result_chars)

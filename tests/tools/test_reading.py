@@ -71,11 +71,11 @@ def test_memory_does_not_grow_with_the_file(call, tmp_path, line_end):
         tracemalloc.stop()
 
 
-def test_a_read_can_be_paused_after_each_chunk_and_ends_though_the_file_grows(tmp_path, monkeypatch):
+def test_a_read_ends_though_the_file_grows(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "CHUNK_BYTES", 2)
     with plant(tmp_path, {"f": "a\n" * 50}).open_file("f") as file, (tmp_path / "f").open("ab", 0) as log:
-        work = read._read_text(text.TextFile(file), {"offset": -1}, 100)
-        assert len([log.write(b"b\n") for _, _ in zip(work, range(999), strict=False)]) == 100
+        chunks = zip(text.TextFile(file).chunks(), range(999), strict=False)
+        assert len([log.write(b"b\n") for _ in chunks]) == 50
 
 
 def test_a_long_line_is_searched_across_its_cuts_and_they_are_not_its_ends(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ import pytest
 from wisp.records.rules import ProjectSettings
 from wisp.tools.shell import sandbox, wording
 from wisp.tools.shell import tool as shell
-from wisp.tools.shell.output import Output
+from wisp.tools.shell.capture import Capture
 
 CONFIG = SimpleNamespace(bash_sandbox="required", wisp_home="/nonexistent", bash_timeout_ms=120_000)
 
@@ -23,7 +23,7 @@ CONFIG = SimpleNamespace(bash_sandbox="required", wisp_home="/nonexistent", bash
 def test_output_is_whole_or_counts_exactly_what_it_cut_however_it_is_split(seed, tmp_path):
     chance = random.Random(seed)
     limit, text = chance.randint(110, 400), "".join(chance.choices("aé😀\n", k=chance.randrange(1500)))
-    output, data = Output(limit, str(tmp_path)), text.encode()
+    output, data = Capture(limit, str(tmp_path)), text.encode()
     while data:
         size = chance.randint(1, 90)
         output.add(data[:size])
@@ -39,13 +39,12 @@ def test_output_is_whole_or_counts_exactly_what_it_cut_however_it_is_split(seed,
 
 
 @pytest.mark.anyio
-async def test_the_description_is_short_follows_the_settings_and_is_made_once(monkeypatch):
+async def test_the_description_is_short_and_follows_the_settings(monkeypatch):
     monkeypatch.setattr(sandbox, "probe", lambda _: "bwrap")
     subject, seen = shell.Shell(CONFIG), set()
     many = tuple(f"/opt/é{number}" for number in range(100))
     for choice in product((False, True), (False, True), ((), many), [()], (None, "/repo/.git")):
-        tool = await subject.make_tool(ProjectSettings(*choice))
-        assert subject.tools[ProjectSettings(*choice)] is tool
+        tool = await subject.tool(ProjectSettings(*choice))
         assert (
             len(json.dumps([tool.name, tool.description, tool.parameters], ensure_ascii=False).encode()) < 900
         )

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from wisp.api.access import Access
 from wisp.api.updates import Updates
+from wisp.concurrency.threads import in_thread
 from wisp.config import Config, is_loopback
 from wisp.connectors.registry import Connectors
 from wisp.failures import Refusal, StorageError, forbidden, invalid, unauthorized
@@ -67,11 +68,14 @@ class Call(NamedTuple):
     def body(self) -> Json:
         return self.operation.check_body(self.unchecked_body)
 
-    def project(self, path: str) -> str:
+    async def project(self, path: str) -> str:
         """A `projectRoot` that the caller may work in. A token does not learn whether any other exists."""
-        if self.caller is not OWNER and resolve_root(path, must_exist=False) not in self.caller.projects:
+        if self.caller is OWNER:
+            return await resolve_root(path)
+        if (root := await resolve_root(path, must_exist=False)) not in self.caller.projects:
             raise forbidden("projectRoot is not one of this Service Token's projects.")
-        return resolve_root(path)
+        await in_thread(root, _require_folder, root, "projectRoot")
+        return root
 
     def page(self, descending: bool = True) -> Page:
         cursor = int(self.query["cursor"]) if "cursor" in self.query else None
@@ -160,13 +164,22 @@ def listing_by(key: str, call: Call, plural: str, rows: Sequence[Json], **more: 
     return listing(plural, page, page[-1][key] if len(rest) > len(page) else None, **more)
 
 
-def resolve_root(path: str, must_exist: bool = True, field: str = "projectRoot") -> str:
+async def resolve_root(path: str, must_exist: bool = True, field: str = "projectRoot") -> str:
     """A Project's path as it is stored."""
     if "\0" in path or not os.path.isabs(path):
         raise invalid(f"{field} must be an absolute path.")
+    return await in_thread(path, _resolve_root, path, must_exist, field)
+
+
+def _resolve_root(path: str, must_exist: bool, field: str) -> str:
     root = resolved(path)
     if not root.isprintable() and root != path:
         raise invalid(f"{field} leads to a folder whose name is not printable UTF-8.")
-    if must_exist and not os.path.isdir(root):
-        raise invalid(f"{field} must be a folder that exists.")
+    if must_exist:
+        _require_folder(root, field)
     return root
+
+
+def _require_folder(root: str, field: str) -> None:
+    if not os.path.isdir(root):
+        raise invalid(f"{field} must be a folder that exists.")

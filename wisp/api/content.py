@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Iterator
-from contextlib import suppress
 from urllib.parse import unquote_to_bytes
 
 import anyio
@@ -10,6 +9,7 @@ import anyio
 from wisp.failures import invalid
 from wisp.records import media
 from wisp.records.messages import Content, File, Image, Part
+from wisp.text.decoding import as_text
 from wisp.text.jsontext import Json
 from wisp.text.sanitize import drop_invisible, frame, sanitize
 
@@ -61,13 +61,12 @@ def _read(block: Json, field: str) -> tuple[str, Image | File | None]:
 
 def _read_file(name: str, encoded: str, block: Json, field: str) -> tuple[str, Image | File | None]:
     try:
-        declared, data = _decode(encoded)
+        declared, data = _parse_file_data(encoded)
     except ValueError:
         raise invalid(f"{field}.file.file_data must be base64 or a data: URL.") from None
     media_type = media.type_of(data)
-    if media_type is None and b"\0" not in data:
-        with suppress(UnicodeDecodeError):
-            return _document(name, data.decode("utf-8-sig"), block), None
+    if media_type is None and (text := as_text(data)) is not None:
+        return _document(name, text, block), None
     name = sanitize(name)
     part = media.as_part(media_type or declared or "application/octet-stream", data, name)
     return f"[{'image' if isinstance(part, Image) else 'file'}: {name}]", part
@@ -79,7 +78,7 @@ def _document(name: str, text: str, block: Json) -> str:
     return f"[file: {name}]\n{text}" if third_party else frame("file", text, name=name)
 
 
-def _decode(encoded: str) -> tuple[str, bytes]:
+def _parse_file_data(encoded: str) -> tuple[str, bytes]:
     declared = ""
     if encoded.startswith("data:"):
         head, encoded = encoded[5:].split(",", 1)

@@ -6,6 +6,7 @@ from collections import defaultdict
 import anyio
 
 from wisp.api.app import Call, Parts
+from wisp.concurrency.threads import in_thread
 from wisp.failures import RunFailure
 from wisp.http.server import Response, json_response
 from wisp.records.messages import Message, Role
@@ -35,10 +36,12 @@ async def _missing_projects(wisp: Parts) -> list[Json]:
     for name, connector in wisp.connectors.by_name.items():
         for root in connector.projects:
             projects[root]["connectors"].append(name)
-    gone = await anyio.to_thread.run_sync(
-        lambda: [root for root in projects if not os.path.isdir(root) or os.path.realpath(root) != root]
-    )
+    gone = [root for root in projects if await in_thread(root, _is_gone, root)]
     return [{"projectRoot": root, **projects[root]} for root in sorted(gone)]
+
+
+def _is_gone(root: str) -> bool:
+    return not os.path.isdir(root) or os.path.realpath(root) != root
 
 
 async def _try_model(wisp: Parts) -> Json:

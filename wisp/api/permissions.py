@@ -11,7 +11,9 @@ from wisp.tools.rules import decide
 
 
 async def get_permissions(wisp: Parts, call: Call) -> Response:
-    root = resolve_root(call.query["projectRoot"], must_exist=False) if "projectRoot" in call.query else None
+    root = call.query.get("projectRoot")
+    if root is not None:
+        root = await resolve_root(root, must_exist=False)
     tools = await wisp.tools.specs(root)
     rules = wisp.store.rules.all
     shown = [_rule(*rule) for rule in rules if not root or rule.project_root in (None, root)]
@@ -34,7 +36,7 @@ async def set_rule(wisp: Parts, call: Call) -> Response:
     ):
         raise invalid("args.path takes globs that are relative to the Project, like notes/**.")
     # A Rule can be removed after its Project has gone.
-    root = resolve_root(body["projectRoot"], decision != "default") if "projectRoot" in body else None
+    root = await resolve_root(body["projectRoot"], decision != "default") if "projectRoot" in body else None
     if decision == "default":
         await wisp.store.rules.remove(tool, root, args)
     else:

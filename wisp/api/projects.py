@@ -3,9 +3,8 @@
 import os
 from itertools import islice
 
-import anyio
-
 from wisp.api.app import Call, Parts, resolve_root
+from wisp.concurrency.threads import in_thread
 from wisp.failures import invalid
 from wisp.http.server import Response, json_response
 from wisp.project.unread import unread_instructions
@@ -16,12 +15,21 @@ _MAX_UNREAD = 50
 
 
 async def get_project(wisp: Parts, call: Call) -> Response:
-    return await _view(wisp, resolve_root(call.query["projectRoot"], must_exist=False))
+    return await _view(wisp, await resolve_root(call.query["projectRoot"], must_exist=False))
 
 
 async def set_project_settings(wisp: Parts, call: Call) -> Response:
     given = dict(call.body())
-    root = resolve_root(given.pop("projectRoot"))
+    root = await resolve_root(given.pop("projectRoot"))
+    given = await in_thread(root, _checked_settings, given)
+    table = wisp.store.project_settings
+    async with table.changing:
+        await table.put(root, table.by_root.get(root, {}) | given)
+    return await _view(wisp, root)
+
+
+def _checked_settings(given: Json) -> Json:
+    """Blocks."""
     for name in ("bashReadPaths", "bashPath"):
         if name in given:
             given[name] = list(dict.fromkeys(_checked(name, path) for path in given[name]))
@@ -34,10 +42,7 @@ async def set_project_settings(wisp: Parts, call: Call) -> Response:
             raise invalid(
                 "bashRepository must be a git folder, as `git rev-parse --git-common-dir` gives it."
             )
-    table = wisp.store.project_settings
-    async with table.changing:
-        await table.put(root, table.by_root.get(root, {}) | given)
-    return await _view(wisp, root)
+    return given
 
 
 def _checked(name: str, path: str) -> str:
@@ -51,7 +56,7 @@ def _checked(name: str, path: str) -> str:
 
 async def trust_project(wisp: Parts, call: Call) -> Response:
     body = call.body()
-    root = resolve_root(body["projectRoot"])
+    root = await resolve_root(body["projectRoot"])
     await wisp.projects.trust.accept(wisp.projects.folder(root), body["digest"])
     return await _view(wisp, root)
 
@@ -62,5 +67,5 @@ async def _view(wisp: Parts, root: str) -> Response:
     view = {"projectRoot": root, "bashNetwork": wisp.config.bash_network, **_DEFAULTS, **own}
     view["bashRepository"] = own.get("bashRepository") or None
     view["untrusted"] = await wisp.projects.trust.difference(project.folder)
-    view["unread"] = await anyio.to_thread.run_sync(list, islice(unread_instructions(project), _MAX_UNREAD))
+    view["unread"] = await in_thread(root, list, islice(unread_instructions(project), _MAX_UNREAD))
     return json_response(view)

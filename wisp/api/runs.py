@@ -50,7 +50,7 @@ async def create_run_and_session(wisp: Parts, call: Call) -> Response | Deferred
                 async with wisp.executor.arrivals(known.id):
                     ticket = await _start(wisp, request, wisp.executor.session(known.id))
             else:
-                ticket = await _start(wisp, request, new_session(call, body["session"]), is_new=True)
+                ticket = await _start(wisp, request, await new_session(call, body["session"]), is_new=True)
                 await ticket.accepted()
     return await _answer(wisp, ticket, call.unchecked_body)
 

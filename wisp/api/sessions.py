@@ -21,7 +21,7 @@ async def create_session(wisp: Parts, call: Call) -> Response:
     async with naming(wisp, call, key):
         if known := find_named(wisp, call, key):
             return json_response(_view(known))
-        await wisp.store.db.write(sessions.add(session := new_session(call, call.body())))
+        await wisp.store.db.write(sessions.add(session := await new_session(call, call.body())))
     return json_response(_view(session), 201)
 
 
@@ -44,14 +44,16 @@ def find_named(wisp: Parts, call: Call, key: str | None) -> Session | None:
     return session
 
 
-def new_session(call: Call, fields: Json) -> Session:
-    root, origin, at = call.project(fields["projectRoot"]), fields.get("origin", DEFAULT_ORIGIN), now()
+async def new_session(call: Call, fields: Json) -> Session:
+    root, origin, at = await call.project(fields["projectRoot"]), fields.get("origin", DEFAULT_ORIGIN), now()
     key, title = fields.get("externalKey"), fields.get("title")
     return Session(new_id("ses"), root, origin, key, title, at, at, creator=call.caller.id)
 
 
 async def list_sessions(wisp: Parts, call: Call) -> Response:
-    root = resolve_root(call.query["projectRoot"], must_exist=False) if "projectRoot" in call.query else None
+    root = call.query.get("projectRoot")
+    if root is not None:
+        root = await resolve_root(root, must_exist=False)
     found, cursor = wisp.store.sessions.page(
         call.page(), call.query.get("origin"), root, call.caller.id or None
     )

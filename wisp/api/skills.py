@@ -1,15 +1,14 @@
 """A Project's skills, and those that are broken."""
 
-import anyio
-
 from wisp.api.app import Call, Parts, listing_by
+from wisp.concurrency.threads import in_thread
 from wisp.http.server import Response
 from wisp.project.skills import find_skills
 
 
 async def list_skills(wisp: Parts, call: Call) -> Response:
-    folder = wisp.projects.folder(call.project(call.query["projectRoot"]))
-    skills, broken = await anyio.to_thread.run_sync(find_skills, folder)
+    folder = wisp.projects.folder(await call.project(call.query["projectRoot"]))
+    skills, broken = await in_thread(folder.root, find_skills, folder)
     rows = [{"name": skill.name, "description": skill.description, "path": skill.path} for skill in skills]
     errors = [{"name": skill.name, "path": skill.path, "error": skill.error} for skill in broken]
     return listing_by("name", call, "skills", rows, broken=errors)

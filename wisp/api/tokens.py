@@ -17,7 +17,7 @@ async def create_token(wisp: Parts, call: Call) -> Response:
     body = call.body()
     name, scopes = body["name"], frozenset(body["scopes"])
     projects = sorted(
-        {resolve_root(path, field=f"projects[{n}]") for n, path in enumerate(body.get("projects", ()))}
+        {await resolve_root(path, field=f"projects[{n}]") for n, path in enumerate(body.get("projects", ()))}
     )
     if bool(projects) != bool(scopes & {Scope.RUN, Scope.CONFIRM}):
         raise invalid("The scopes run and confirm need projects, and projects needs one of them.")

@@ -19,7 +19,7 @@ async def add_webhook(wisp: Parts, call: Call) -> Response:
 
     body = call.body()
     _check_url(body["url"])
-    root = resolve_root(body["projectRoot"]) if "projectRoot" in body else None
+    root = await resolve_root(body["projectRoot"]) if "projectRoot" in body else None
     events = list(dict.fromkeys(body["events"]))
     webhook = Webhook(new_id("whk"), body["url"], new_secret(), root, now(), events)
     await wisp.store.webhooks.add(webhook)

@@ -1,8 +1,17 @@
-"""Blocking work that a cancel does not wait for, such as a read from a disk that may hang."""
+"""Blocking work that a cancel does not wait for, such as a read from a disk that may hang.
+
+A thread cannot be interrupted. A cancel ends the call at once, and leaves the thread to finish alone. It
+keeps its place in its limiter until then, so a disk that never answers holds a fixed number of threads,
+however often it is asked.
+
+Each Project has a limiter of its own, so one on a dead mount holds up no other. None of these is anyio's
+default limiter, which the audit and the store depend on.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar, TypeVarTuple
+from weakref import WeakValueDictionary
 
 import anyio
 from anyio.to_thread import run_sync
@@ -10,17 +19,40 @@ from anyio.to_thread import run_sync
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-_SHARED = anyio.CapacityLimiter(40)  # not anyio's default limiter, which the audit and the store depend on
-_UNLIMITED = anyio.CapacityLimiter(math.inf)
+THREADS_PER_PROJECT = 16
+SEARCHES_PER_PROJECT = 2  # a search keeps the CPU busy, and takes the GIL from the event loop
+CLEANUP_SECONDS = 2
+
+UNLIMITED = anyio.CapacityLimiter(math.inf)  # for cleaning up, which must not queue behind what has hung
+_SHARED = anyio.CapacityLimiter(40)
+_project_limiters: WeakValueDictionary[str, anyio.CapacityLimiter] = WeakValueDictionary()
+_search_limiters: WeakValueDictionary[str, anyio.CapacityLimiter] = WeakValueDictionary()
+
+
+async def in_thread(root: str, work: Callable[[*Args], T], *args: *Args) -> T:
+    """Run `work`, which looks at the disk of the Project at `root`, in one of that Project's threads."""
+    limiter = _project_limiters.setdefault(root, anyio.CapacityLimiter(THREADS_PER_PROJECT))
+    return await run_abandonable(work, *args, limiter=limiter)
+
+
+async def search_in_thread(root: str, work: Callable[[*Args], T], *args: *Args) -> T:
+    """As `in_thread`, for work that may take seconds. It calls `anyio.from_thread.check_cancelled` often."""
+    async with _search_limiters.setdefault(root, anyio.CapacityLimiter(SEARCHES_PER_PROJECT)):
+        return await in_thread(root, work, *args)
 
 
 async def run_abandonable(
     work: Callable[[*Args], T], *args: *Args, limiter: anyio.CapacityLimiter = _SHARED
 ) -> T:
-    """Run `work` in a thread. A cancel ends this call at once, and leaves the thread to finish alone.
+    """For work that looks at no Project, or that brings a limiter of its own."""
+    return await run_sync(work, *args, abandon_on_cancel=True, limiter=limiter)
 
-    The caller holds the limiter's token, so a cancel frees it. From anyio 4.17 on, `run_sync` would leave
-    it with the thread, and one hung disk could then take every token until it is back.
-    """
-    async with limiter:
-        return await run_sync(work, *args, abandon_on_cancel=True, limiter=_UNLIMITED)
+
+async def clean_up(step: Callable[[], Awaitable[T]]) -> T:
+    """Take a step that is safe to repeat, after a cancel too. The cancel waits CLEANUP_SECONDS at most."""
+    try:
+        return await step()
+    except anyio.get_cancelled_exc_class():
+        with anyio.move_on_after(CLEANUP_SECONDS, shield=True):
+            await step()
+        raise

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
+from wisp.concurrency.threads import in_thread
 from wisp.config import Config
 from wisp.failures import Refusal, StorageError, invalid, not_found
 from wisp.http.client import Client
@@ -98,21 +99,22 @@ class Connectors:
         return login
 
     async def add(self, body: Json) -> Json:
+        connector = _parse(body | await _resolved(body, known=[]))
         async with self._changing:
-            connector = _parse(body | await _resolved(body, known=[]))
             if connector.name in self.by_name:
                 raise invalid("name is in use by another Connector")
             await self._commit(self.by_name | {connector.name: connector})
             return self._view(connector.name)
 
     async def update(self, name: str, body: Json) -> Json:
+        body = body | await _resolved(body, known=self._find(name).projects)  # a disk may hang: hold no lock
         async with self._changing:
             old = self._find(name)
             fields = old.to_json()
             changes_transport = ("url" if "command" in fields else "command") in body
             if changes_transport:
                 fields = {"projects": old.projects}
-            fields |= body | await _resolved(body, known=old.projects) | {"name": name}
+            fields |= body | {"name": name}
             new = _parse(fields)
             if "headers" not in body and new.origin != old.origin:  # credentials must not follow the URL
                 fields.pop("headers", None)
@@ -182,5 +184,5 @@ async def _resolved(body: Json, known: list[str]) -> Json:
 
     if "projects" not in body:
         return {}
-    roots = await anyio.to_thread.run_sync(lambda: [resolve(*each) for each in enumerate(body["projects"])])
+    roots = [await in_thread(root, resolve, index, root) for index, root in enumerate(body["projects"])]
     return {"projects": list(dict.fromkeys(roots))}

@@ -9,6 +9,7 @@ from subprocess import PIPE
 import anyio
 from anyio.abc import Process
 
+from wisp.concurrency.threads import in_thread
 from wisp.connectors import mcp
 from wisp.connectors.connector import Program
 from wisp.connectors.mcp import McpError, ReplyTooLarge, Undelivered
@@ -51,7 +52,7 @@ class StderrTail:
 async def connect(program: Program, stderr: StderrTail) -> AsyncIterator["StdioTransport"]:
     """Run the server for the length of the block. If it exits first, the block ends with an McpError."""
     env = {name: os.environ[name] for name in INHERITED if name in os.environ} | program.env
-    argv = [await anyio.to_thread.run_sync(_find_program, program, env), *program.args]
+    argv = [await in_thread(program.cwd, _find_program, program, env), *program.args]
     async with AsyncExitStack() as stack:
         try:
             child = await stack.enter_async_context(process.spawn(argv, env=env, cwd=program.cwd, stdin=PIPE))

@@ -7,8 +7,8 @@ their names on every system. Every method blocks.
 
 import errno
 import heapq
-import io
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -16,20 +16,23 @@ from enum import Enum, auto
 from itertools import islice
 from operator import attrgetter
 from typing import BinaryIO, NamedTuple
+from weakref import WeakValueDictionary
 
 from wisp.failures import ToolError
 from wisp.project import bounds
 from wisp.system import install, nofollow
 from wisp.system.nofollow import AtomicWrite
+from wisp.text.decoding import as_text
 from wisp.text.jsontext import fix_surrogates
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_PATH_CHARS = 4096
 MAX_DEPTH = 64
-BATCH_ENTRIES = 256  # about a millisecond of work
+BATCH_ENTRIES = 256
 
-# Shared by all Folders, because Projects can overlap. A file always maps to the same lock.
-_WRITE_LOCKS = tuple(threading.Lock() for _ in range(64))
+# One for each file that is being written. They are shared by all Folders, because Projects can overlap.
+_write_locks: "WeakValueDictionary[str, threading.Lock]" = WeakValueDictionary()
+_write_locks_guard = threading.Lock()
 
 _STAY_INSIDE = "Use a path inside it, such as docs/notes.txt, or ask for a copy there."
 _GO_WITHOUT = "Go on without it."
@@ -112,11 +115,9 @@ class Folder(NamedTuple):
             return nofollow.read(folder, name or ".", limit)
 
     def read_text(self, path: str, limit: int) -> str:
-        """Strict UTF-8, with line ends turned into LF. For instructions, which must not be garbled."""
-        data = self.read_bytes(path, limit)
-        if b"\0" not in data:
-            with suppress(UnicodeDecodeError):
-                return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+        """For instructions, which must not be garbled. Line ends are turned into LF."""
+        if (text := as_text(self.read_bytes(path, limit))) is not None:
+            return re.sub("\r\n?", "\n", text)
         raise FolderError(f"{path} is not UTF-8 text. Save it as UTF-8.")
 
     def write(self, path: str, data: bytes, atomic: AtomicWrite | None = None) -> str:
@@ -153,10 +154,6 @@ class Folder(NamedTuple):
 
     def walk(self, path: str, enter: Callable[[DirEntry], bool] = lambda _: False) -> Iterator[DirEntry]:
         """A folder's entries by name, each subfolder followed by its own if `enter` says so."""
-        return filter(None, self.walk_with_pauses(path, enter))
-
-    def walk_with_pauses(self, path: str, enter: Callable[[DirEntry], bool]) -> Iterator[DirEntry | None]:
-        """As `walk`, but it yields None now and then while it lists a folder, so the caller can pause."""
         return (entry for _, entry in self._walk(path, enter))
 
     def open_files(
@@ -172,7 +169,7 @@ class Folder(NamedTuple):
                 yield start, only
             return
         for folder, entry in self._walk(path, enter):
-            if entry and want(entry) and entry.kind is Kind.FILE:
+            if want(entry) and entry.kind is Kind.FILE:
                 with ExitStack() as stack:
                     file = None
                     with suppress(OSError):
@@ -242,19 +239,19 @@ class Folder(NamedTuple):
                 raise FolderError(
                     f"{path} is protected: the agent cannot change git's own files.", advice=_DRAFT
                 )
-            with _WRITE_LOCKS[hash(bounds.normcase(real)) % len(_WRITE_LOCKS)]:
+            with _write_locks_guard:
+                lock = _write_locks.setdefault(bounds.normcase(real), threading.Lock())
+            with lock:
                 yield resolved
 
-    def _walk(self, path: str, enter: Callable[[DirEntry], bool]) -> Iterator[tuple[int, DirEntry | None]]:
-        """Each entry, or None for a pause, with the open folder that it is in."""
+    def _walk(self, path: str, enter: Callable[[DirEntry], bool]) -> Iterator[tuple[int, DirEntry]]:
+        """Each entry, with the open folder that it is in."""
         hidden = self.hidden()
 
-        def visit(parent: int, name: str, resolved: str, depth: int) -> Iterator[tuple[int, DirEntry | None]]:
+        def visit(parent: int, name: str, resolved: str, depth: int) -> Iterator[tuple[int, DirEntry]]:
             with nofollow.open_listing(parent, name) as folder:
-                batches = []
-                for batch in self._scan(folder, resolved, hidden):
-                    batches.append(sorted(batch, key=_by_name))  # one large sort could not be paused
-                    yield folder, None
+                # One large sort would hold the GIL, and so the event loop, until it was done.
+                batches = [sorted(batch, key=_by_name) for batch in self._scan(folder, resolved, hidden)]
                 for entry in heapq.merge(*batches, key=_by_name):
                     yield folder, entry
                     if entry.kind is Kind.FOLDER and depth < MAX_DEPTH and enter(entry):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from wisp.project.bounds import instruction_files
 from wisp.project.folder import Folder, FolderError
 from wisp.project.skills import Skill, find_skills
+from wisp.text.decoding import decode
 from wisp.text.jsontext import Json
 
 MAX_INSTRUCTION_BYTES = 256 * 2**10
@@ -17,7 +18,6 @@ class Project(NamedTuple):
     instructions: str = ""
     skills: tuple[Skill, ...] = ()
     warnings: tuple[Json, ...] = ()
-    complete: bool = True  # False if the folder, the instructions or a skill could not be read
 
 
 def read_project(folder: Folder) -> Project:
@@ -34,8 +34,8 @@ def read_project(folder: Folder) -> Project:
             break
     if not folder.exists("."):
         warnings = ({"code": "project_missing", "name": folder.root},)
-    skills, broken = find_skills(reader)
-    return Project(folder, instructions, tuple(skills), warnings, not (warnings or broken))
+    skills, _ = find_skills(reader)
+    return Project(folder, instructions, tuple(skills), warnings)
 
 
 def read_memory(folder: Folder) -> str:
@@ -44,7 +44,7 @@ def read_memory(folder: Folder) -> str:
         data = folder.read_bytes(MEMORY_FILE)
     except FolderError as error:
         return "" if error.missing else f"[{error}]"
-    text = data[:MAX_MEMORY_BYTES].decode("utf-8-sig", "ignore").strip()
+    text = decode(data[:MAX_MEMORY_BYTES], "ignore").strip()
     if len(data) > MAX_MEMORY_BYTES:
         return f"{text}\n[Cut at {MAX_MEMORY_BYTES >> 10} KiB. Read the rest, and shorten the file.]"
     return text

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 from wisp.records.rules import Decision, Rule
+from wisp.text import wildcards
 from wisp.text.jsontext import Json
 
 
@@ -56,19 +56,7 @@ def _fits(args: Json, arguments: Json) -> bool:
 
 def _allows(values: list[object], given: object) -> bool:
     if isinstance(given, ProjectPath):
-        return any(isinstance(glob, str) and _matches(glob, given) for glob in values)
+        globs = [value.replace(os.sep, "/") for value in values if isinstance(value, str)]
+        return any(wildcards.matches(glob, given) for glob in globs)
     # Python holds that True equals 1, and JSON does not.
     return any(value == given and isinstance(value, bool) == isinstance(given, bool) for value in values)
-
-
-def _matches(glob: str, path: str) -> bool:
-    """`*` stays within one name, and `**` stands for any number of them."""
-    glob = glob.replace(os.sep, "/")
-    names, segments = ([part for part in text.split("/") if part not in ("", ".")] for text in (path, glob))
-    matched = {0}  # the numbers of names that the segments so far can match
-    for segment in segments:
-        if segment == "**":
-            matched = set(range(min(matched, default=len(names) + 1), len(names) + 1))
-        else:
-            matched = {n + 1 for n in matched if n < len(names) and fnmatchcase(names[n], segment)}
-    return len(names) in matched

@@ -312,7 +312,7 @@ class ToolRegistry:
 
     async def _find(self, project_root: str | None) -> tuple[list[Tool], list[str]]:
         settings = self._projects.settings(project_root or "")
-        shell = self._shell.tools.get(settings) or await self._shell.make_tool(settings)
+        shell = await self._shell.tool(settings)
         built_in = [*FILE_TOOLS, *([shell] if shell else []), SKILL_LOAD]
         if not (project_root and self._connectors.by_name):
             return built_in, []

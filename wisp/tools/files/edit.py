@@ -4,9 +4,10 @@ import io
 import re
 
 from wisp.failures import ToolError
+from wisp.text.decoding import decode, encoding_of
 from wisp.text.sanitize import defuse, has_look_alike, restore
 from wisp.tools.files import nearest
-from wisp.tools.files.text import encoding_of
+from wisp.tools.files.text import is_binary
 
 _REPEATED = "old is in the file more than once. Add the text around it"
 _TOKEN_CHARS = 64  # old may end inside a token, which then takes this much of the file to recognise
@@ -14,17 +15,19 @@ _TOKEN_CHARS = 64  # old may end inside a token, which then takes this much of t
 
 def replace(data: bytes, old: bytes, new: bytes, *, replace_all: bool, limit: int) -> bytes:
     """`data` with `old` replaced. A result that would exceed `limit` bytes is refused before it is built."""
-    if not (encoding := encoding_of(data)):
+    if is_binary(data):
         raise ToolError("The file is binary, and only text can be edited. fs_write can replace all of it.")
-    if encoding == "utf-8":
+    encoding = encoding_of(data)
+    if encoding.codec == "utf-8":  # edited as bytes, so that those which are not UTF-8 are kept
         return _replace_in_utf8(data, old, new, replace_all, limit)
     try:
-        data = data.decode(encoding).encode()
+        data = decode(data).encode()
     except UnicodeDecodeError:
         raise ToolError(
-            f"The file is not valid {encoding}. Read it, and save it anew with fs_write."
+            f"The file is not valid {encoding.codec}. Read it, and save it anew with fs_write."
         ) from None
-    return _replace_in_utf8(data, old, new, replace_all, limit).decode().encode(encoding)
+    edited = _replace_in_utf8(data, old, new, replace_all, limit).decode()
+    return encoding.mark + edited.encode(encoding.codec)
 
 
 def _replace_in_utf8(data: bytes, old: bytes, new: bytes, replace_all: bool, limit: int) -> bytes:

@@ -1,9 +1,4 @@
-"""Glob patterns, matched one path segment at a time.
-
-A pattern is a tuple of segments, or several tuples if it has braces. For each folder that it enters, the
-search keeps the set of suffixes that are still to be matched below that folder. Nothing is ever tried
-twice, so no pattern can take exponential time, and a folder with no suffix left is not entered.
-"""
+"""The glob patterns of `fs_glob` and `fs_grep`, and which entries of a walk they select."""
 
 import fnmatch
 import re
@@ -12,14 +7,14 @@ from collections.abc import Iterable
 from wisp.failures import ToolError
 from wisp.project.bounds import with_slash
 from wisp.project.folder import DirEntry, Folder, Kind
+from wisp.text import wildcards
+from wisp.text.wildcards import Segments
 from wisp.tools.files.ignored import Ignored
 
 MAX_ALTERNATIVES = 64
 
 # Searches skip these folders unless they are named, because they are large and hold generated files.
 SKIPPED = (".git", ".venv", "__pycache__", "node_modules")
-
-Segments = tuple[str, ...]
 
 _BRACES = re.compile(r"\{([^{},]*+,[^{}]*+)\}")
 _WILDCARD = re.compile(r"[*?\[{]")
@@ -30,12 +25,12 @@ class Selection:
 
     def __init__(self, folder: Folder, start: str, patterns: Iterable[Segments]) -> None:
         patterns = [*patterns]
-        self._suffixes_in = {start: _with_skipped_stars(patterns)}
+        self._suffixes_in = {start: wildcards.start(patterns)}
         self.ignored = Ignored(folder, start, patterns)
 
     def wants(self, entry: DirEntry) -> bool:
         before = self._suffixes_in.get(entry.path.rpartition("/")[0], set())
-        suffixes = _advance(before, entry.name)
+        suffixes = wildcards.advance(before, entry.name, _fits)
         leads_on = entry.kind is Kind.FOLDER and any(suffixes)
         if not (leads_on or () in suffixes):
             return False
@@ -90,28 +85,11 @@ def _expand_braces(pattern: str) -> list[str]:
 
 
 def _segments(pattern: str) -> Segments:
-    segments = [segment for segment in pattern.split("/") if segment not in ("", ".")]
+    segments = wildcards.segments_of(pattern)
     if ".." in segments:
         raise ToolError("A pattern cannot use .. after a wildcard, or end with it. Name the folder.")
-    return (*segments, "*") if segments[-1:] == ["**"] else tuple(segments)
+    return (*segments, "*") if segments[-1:] == ("**",) else segments
 
 
-def _advance(suffixes: set[Segments], name: str) -> set[Segments]:
-    """The suffixes that are left after matching `name`. An empty one means that the whole pattern matched."""
-
-    def matches(segment: str) -> bool:
-        return segment == name or (name not in SKIPPED and fnmatch.fnmatchcase(name, segment))
-
-    matching = [suffix for suffix in suffixes if suffix and matches(suffix[0])]
-    return _with_skipped_stars(suffix if suffix[0] == "**" else suffix[1:] for suffix in matching)
-
-
-def _with_skipped_stars(suffixes: Iterable[Segments]) -> set[Segments]:
-    """Add what follows each leading `**`, since `**` also matches no folder at all."""
-    found: set[Segments] = set()
-    for suffix in suffixes:
-        while suffix not in found:
-            found.add(suffix)
-            if suffix[:1] == ("**",):
-                suffix = suffix[1:]
-    return found
+def _fits(name: str, segment: str) -> bool:
+    return segment == name or (name not in SKIPPED and fnmatch.fnmatchcase(name, segment))

@@ -19,7 +19,7 @@ from wisp.project.folder import Folder, FolderError
 from wisp.system import limits
 from wisp.text.jsontext import fix_surrogates
 from wisp.tools.files import globs
-from wisp.tools.files.text import TextFile
+from wisp.tools.files.text import TextFile, is_binary
 
 MAX_MATCHES = 500
 MAX_CONTEXT_LINES = 50
@@ -64,7 +64,7 @@ class Search:
         folder = Folder(request.root, tuple(request.wisp_paths)).for_batch()
         selection = globs.select_files(folder, request.path, request.glob)
         for path, file in folder.open_files(request.path, selection.wants, selection.enters):
-            if not file or not (text := TextFile(file)).encoding:
+            if not file or is_binary((text := TextFile(file)).head):
                 unreadable += 1
                 continue
             searched += 1

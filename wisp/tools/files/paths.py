@@ -8,13 +8,15 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 import anyio
+from anyio.from_thread import check_cancelled
 
+from wisp.concurrency.threads import search_in_thread
 from wisp.failures import ToolError
 from wisp.project import bounds
 from wisp.project.folder import Folder, FolderError
 from wisp.project.instructions import Project
 from wisp.text.jsontext import fix_surrogates
-from wisp.tools.files import globs, nearest, threads
+from wisp.tools.files import globs, nearest
 
 MAX_COMPARED_ENTRIES = 5000
 MIN_SIMILARITY = 0.75
@@ -52,12 +54,12 @@ async def with_advice(project: Project, path: str) -> AsyncIterator[None]:
         if error.missing and not advice:
             with anyio.move_on_after(SUGGEST_SECONDS), suppress(FolderError):
                 advice = "Use fs_glob or fs_list to find it."
-                suggestion = await threads.run_search(_suggest(project, path))
+                suggestion = await search_in_thread(project.folder.root, _suggest, project, path)
                 advice = suggestion or advice
         raise ToolError(fix_surrogates(f"{error} {advice}".rstrip())) from None
 
 
-def _suggest(project: Project, path: str) -> threads.Pausable[str | None]:
+def _suggest(project: Project, path: str) -> str | None:
     """Names come only from a Folder's listings, which leave out what is hidden."""
     # A skill's text names its files from its own folder.
     for skill in (skill for skill in project.skills if skill.for_model):
@@ -65,25 +67,23 @@ def _suggest(project: Project, path: str) -> threads.Pausable[str | None]:
             own = os.path.join(skill.folder, path)
             with place_of(project, own).folder.open_file(own):
                 return f"The skill {skill.name} has {own}."
-        yield
+        check_cancelled()
     folder, prefix = place_of(project, path)
     wanted = folder.resolve(path)
     with suppress(FolderError):
-        if (found := (yield from _respell(folder, wanted))) and found != wanted:
+        if (found := _respell(folder, wanted)) and found != wanted:
             folder.resolve(found)  # a link that leads somewhere closed is no help
             return (
                 f"The nearest is {prefix}{found}: {nearest.difference('your path', wanted, 'that', found)}."
             )
-    for entry in islice(
-        folder.walk_with_pauses("", lambda e: e.name not in globs.SKIPPED), MAX_COMPARED_ENTRIES
-    ):
-        if entry and entry.name == os.path.basename(wanted) and entry.path != wanted:
+    for entry in islice(folder.walk("", lambda e: e.name not in globs.SKIPPED), MAX_COMPARED_ENTRIES):
+        if entry.name == os.path.basename(wanted) and entry.path != wanted:
             return f"There is one of that name at {prefix}{entry.path}."
-        yield
+        check_cancelled()
     return None
 
 
-def _respell(folder: Folder, path: str) -> threads.Pausable[str | None]:
+def _respell(folder: Folder, path: str) -> str | None:
     """`path`, with the most similar name that exists in place of each of its parts."""
     found = ""
     for part in path.split("/"):
@@ -92,7 +92,7 @@ def _respell(folder: Folder, path: str) -> threads.Pausable[str | None]:
             matcher.set_seq1(nearest.fold(entry.name))
             if matcher.quick_ratio() >= best[0]:
                 best = max(best, (matcher.ratio(), entry.name == part, entry.name))
-            yield
+            check_cancelled()
         if not best[2]:
             return None
         found = bounds.with_slash(found) + best[2]

@@ -4,12 +4,15 @@ import io
 import os
 from itertools import islice
 
+from anyio.from_thread import check_cancelled
+
+from wisp.concurrency.threads import in_thread
 from wisp.failures import ToolError
 from wisp.records import media
 from wisp.text.jsontext import Json, fix_surrogates
 from wisp.text.sanitize import sanitize
-from wisp.tools.files import paths, threads
-from wisp.tools.files.text import TextFile
+from wisp.tools.files import paths
+from wisp.tools.files.text import TextFile, is_binary
 from wisp.tools.tool import Result, Workspace
 
 MAX_LINES = 2000
@@ -25,10 +28,10 @@ def page_size(workspace: Workspace) -> int:
 
 async def read_file(workspace: Workspace, arguments: Json) -> Result:
     async with paths.with_advice(workspace.project, arguments["path"]):
-        return await threads.run_search(_read(workspace, arguments))
+        return await in_thread(workspace.project.folder.root, _read, workspace, arguments)
 
 
-def _read(workspace: Workspace, arguments: Json) -> threads.Pausable[Result]:
+def _read(workspace: Workspace, arguments: Json) -> Result:
     path = arguments["path"]
     with paths.place_of(workspace.project, path).folder.open_file(path) as file:
         text, name = TextFile(file), fix_surrogates(os.path.basename(path))
@@ -37,21 +40,21 @@ def _read(workspace: Workspace, arguments: Json) -> threads.Pausable[Result]:
             media.check_limits(media_type, data)
             part = media.as_part(media_type, data, sanitize(name))
             return Result(f"[Attached: {name}, {media_type}, {len(data)} bytes.]", attachments=(part,))
-        if not text.encoding:
+        if is_binary(text.head):
             raise ToolError(
                 f"{name} is binary. Only text, PNG, JPEG, GIF, WebP and PDF can be read. "
                 "Convert it to one of those, or ask for that."
             )
-        return Result((yield from _read_text(text, arguments, page_size(workspace))))
+        return Result(_read_text(text, arguments, page_size(workspace)))
 
 
-def _read_text(text: TextFile, arguments: Json, size: int) -> threads.Pausable[str]:
+def _read_text(text: TextFile, arguments: Json, size: int) -> str:
     first = int(arguments.get("offset", 1))  # JSON Schema lets 3.0 pass as an integer
     column = int(arguments.get("column", 0))
     if first < 0:
-        first += 1 + (yield from _count_lines(text))
+        first += 1 + _count_lines(text)
     first = max(first, 1)
-    data, total = yield from _read_from(text, first, column, size)
+    data, total = _read_from(text, first, column, size)
     if total == 0:
         return "[The file is empty.]"
     if total and first > total:
@@ -73,22 +76,20 @@ def _read_text(text: TextFile, arguments: Json, size: int) -> threads.Pausable[s
     shown = page.decode(errors="replace")
     if shown.count("\ufffd") > page.count("\ufffd".encode()):
         notes.append("[Bytes that are not UTF-8 show as \ufffd. fs_edit keeps them; fs_write would not.]")
-    if text.encoding != "utf-8":
-        notes.append(f"[The encoding is {text.encoding}. fs_edit keeps it; fs_write would save UTF-8.]")
+    if text.encoding.codec != "utf-8":
+        notes.append(f"[The encoding is {text.encoding.codec}. fs_edit keeps it; fs_write would save UTF-8.]")
     return "\n".join([shown.removesuffix("\n"), *notes]) if notes else shown
 
 
-def _count_lines(text: TextFile) -> threads.Pausable[int]:
+def _count_lines(text: TextFile) -> int:
     newlines, chunk = 0, b"\n"
     for chunk in text.chunks():
         newlines += chunk.count(b"\n")
-        yield
+        check_cancelled()
     return newlines + (not chunk.endswith(b"\n"))
 
 
-def _read_from(
-    text: TextFile, line: int, column: int, size: int
-) -> threads.Pausable[tuple[bytes, int | None]]:
+def _read_from(text: TextFile, line: int, column: int, size: int) -> tuple[bytes, int | None]:
     """Over `size` bytes from there on, or all that is left, and the number of lines if it was counted."""
     data, newlines, chunk = b"", 0, b"\n"
     for chunk in text.chunks():
@@ -102,7 +103,7 @@ def _read_from(
             start, line_end, _ = part.partition(b"\n")
             data += part[min(column, len(start)) :]
             column = 0 if line_end else max(column - len(start), 0)
-        yield
+        check_cancelled()
     return data, newlines + (not chunk.endswith(b"\n"))
 
 

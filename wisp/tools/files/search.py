@@ -9,12 +9,14 @@ from itertools import accumulate
 from subprocess import DEVNULL, PIPE
 
 import anyio
+from anyio.from_thread import check_cancelled
 
+from wisp.concurrency.threads import in_thread, search_in_thread
 from wisp.failures import ToolError
 from wisp.project.folder import FolderError, Kind
 from wisp.system import process
 from wisp.text.jsontext import Json, fix_surrogates
-from wisp.tools.files import globs, paths, threads
+from wisp.tools.files import globs, paths
 from wisp.tools.files.read import page_size
 from wisp.tools.tool import Result, Workspace
 
@@ -29,18 +31,18 @@ async def list_folder(workspace: Workspace, arguments: Json) -> Result:
     path = arguments.get("path", "")
     first: list[tuple[str, str]] = []  # the MAX_ENTRIES names that sort first so far, with their indicators
 
-    def work() -> threads.Pausable[int]:
+    def work() -> int:
         total = 0
         for batch in paths.place_of(workspace.project, path).folder.list_in_batches(path):
             total += len(batch)
             first.extend((entry.name, _INDICATORS[entry.kind]) for entry in batch)
             first.sort()
             del first[MAX_ENTRIES:]
-            yield
+            check_cancelled()
         return total
 
     async with paths.with_advice(workspace.project, path):
-        total = await threads.run_search(work())
+        total = await in_thread(workspace.project.folder.root, work)
     lines = [name + indicator for name, indicator in first]
     del lines[bisect([*accumulate(len(line) + 1 for line in lines)], page_size(workspace)) :]
     if total > len(lines):
@@ -58,19 +60,19 @@ async def glob_paths(workspace: Workspace, arguments: Json) -> Result:
     base, rest = globs.split(pattern, [project.folder.root, *(skill.folder for skill in project.skills)])
     found: list[str] = []
 
-    def work() -> threads.Pausable[list[str]]:
+    def work() -> list[str]:
         folder, prefix = paths.place_of(project, base)
         folder, room = folder.for_batch(), page_size(workspace)
         selection = globs.Selection(folder, folder.resolve(base), globs.parse(rest))
         try:
-            for entry in folder.walk_with_pauses(base, selection.enters):
-                if entry and selection.wants(entry) and (entry.kind is Kind.FOLDER or pattern[-1] != "/"):
+            for entry in folder.walk(base, selection.enters):
+                if selection.wants(entry) and (entry.kind is Kind.FOLDER or pattern[-1] != "/"):
                     line = prefix + entry.path + _INDICATORS[entry.kind]
                     if len(found) == MAX_ENTRIES or (room := room - len(line) - 1) < 0:
                         found.append(f"[Stopped at {len(found)} paths. Narrow the pattern.]")
                         break
                     found.append(line)
-                yield
+                check_cancelled()
         except FolderError as error:
             # A pattern that starts in a missing folder just has no matches, unless the Project is gone.
             if not (error.missing and project.folder.exists(".")):
@@ -79,7 +81,7 @@ async def glob_paths(workspace: Workspace, arguments: Json) -> Result:
 
     async with paths.with_advice(project, base):
         with anyio.move_on_after(TIMEOUT_SECONDS):
-            notes = await threads.run_search(work())
+            notes = await search_in_thread(project.folder.root, work)
             return Result(fix_surrogates("\n".join([*(found or ["No matches."]), *notes])))
     raise _timeout_error(fix_surrogates("\n".join(found)))
 
@@ -92,9 +94,9 @@ async def grep_lines(workspace: Workspace, arguments: Json) -> Result:
 async def _run_grep(workspace: Workspace, arguments: Json) -> Result:
     from wisp.tools.files import grep  # imported late, because most Runtimes never need it
 
-    path = arguments.get("path", "")
-    folder, prefix = await threads.run_read(lambda: paths.place_of(workspace.project, path))
-    await threads.run_read(lambda: folder.resolve(path))  # refusing here keeps the advice and saves a process
+    root, path = workspace.project.folder.root, arguments.get("path", "")
+    folder, prefix = await in_thread(root, paths.place_of, workspace.project, path)
+    await in_thread(root, folder.resolve, path)  # refusing here keeps the advice and saves a process
     request = grep.Request(
         folder.root,
         [*folder.wisp_paths],

@@ -1,21 +1,18 @@
 """A file's text as UTF-8, a piece at a time, whatever its size and encoding."""
 
 import codecs
-import json
 import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from wisp.text.decoding import encoding_of
+
 CHUNK_BYTES = 2**18
-SNIFF_BYTES = 2**13  # only the start decides, since a crash can leave NULs in the middle of a log
+HEAD_BYTES = 2**13  # only the start decides, since a crash can leave NULs in the middle of a log
 
 
-def encoding_of(data: bytes) -> str | None:
-    """The codec for a file that starts with `data`, or None if it is binary. A mark decodes as U+FEFF."""
-    # Without a mark this guesses from where the NULs are, and would take many a binary file for UTF-16.
-    if (marked := json.detect_encoding(data)) in ("utf-16", "utf-32"):
-        return marked + ("-le" if data[0] == 0xFF else "-be")
-    return None if b"\0" in data[:SNIFF_BYTES] else "utf-8"
+def is_binary(data: bytes) -> bool:
+    return encoding_of(data).codec == "utf-8" and b"\0" in data[:HEAD_BYTES]
 
 
 class TextFile:
@@ -24,17 +21,15 @@ class TextFile:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.size = os.fstat(file.fileno()).st_size
-        self.head = file.read(SNIFF_BYTES)
+        self.head = file.read(HEAD_BYTES)
         self.encoding = encoding_of(self.head)
 
     def chunks(self) -> Iterator[bytes]:
         """Blocks. From the start, without the mark. A chunk may end inside a character."""
-        encoding = self.encoding or "utf-8"
-        mark = "\ufeff".encode(encoding)
-        chunks = self._read_from(len(mark) if self.head.startswith(mark) else 0)
-        if encoding == "utf-8":
+        chunks = self._read_from(len(self.encoding.mark))
+        if self.encoding.codec == "utf-8":
             return chunks
-        return map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
+        return map(str.encode, codecs.iterdecode(chunks, self.encoding.codec, "replace"))
 
     def _read_from(self, position: int) -> Iterator[bytes]:
         self._file.seek(position)

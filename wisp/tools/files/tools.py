@@ -1,45 +1,10 @@
 """The file tools and `skill_load`. They reach the disk only through the Project's Folder."""
 
-from contextlib import suppress
-from functools import partial
-
 from wisp.failures import ToolError
-from wisp.project.folder import MAX_FILE_BYTES, FolderError
-from wisp.system.nofollow import AtomicWrite
-from wisp.text.jsontext import Json, fix_surrogates
-from wisp.text.sanitize import has_look_alike, restore
-from wisp.tools.files import edit, paths, read, search, threads
+from wisp.text.jsontext import Json
+from wisp.tools.files import read, search, write
 from wisp.tools.files.globs import SKIPPED
-from wisp.tools.files.text import encoding_of
 from wisp.tools.tool import Result, Tool, Workspace
-
-
-async def _write(workspace: Workspace, arguments: Json) -> Result:
-    folder = workspace.project.folder
-
-    def write(atomic: AtomicWrite) -> Result:
-        content, before = fix_surrogates(arguments["content"]), b""
-        if has_look_alike(content):
-            with suppress(FolderError):
-                before = folder.read_bytes(arguments["path"])
-        data = restore(content, before.decode(encoding_of(before) or "utf-8", "replace")).encode()
-        path = fix_surrogates(folder.write(arguments["path"], data, atomic))
-        return Result(f"Wrote {len(data)} bytes to {path}.", artifact=path)
-
-    async with paths.with_advice(workspace.project, arguments["path"]):
-        return await threads.run_write(write)
-
-
-async def _edit(workspace: Workspace, arguments: Json) -> Result:
-    def change(data: bytes) -> bytes:
-        old, new = fix_surrogates(arguments["old"]).encode(), fix_surrogates(arguments["new"]).encode()
-        return edit.replace(
-            data, old, new, replace_all=arguments.get("replaceAll", False), limit=MAX_FILE_BYTES
-        )
-
-    async with paths.with_advice(workspace.project, arguments["path"]):
-        path = await threads.run_write(partial(workspace.project.folder.edit, arguments["path"], change))
-    return Result(f"Edited {fix_surrogates(path)}.", artifact=fix_surrogates(path))
 
 
 async def _load_skill(workspace: Workspace, arguments: Json) -> Result:
@@ -109,7 +74,7 @@ FILE_TOOLS = (
         "fs_write",
         "Create a file or replace all of it. Missing folders are created.",
         _parameters({"path": _FILE, "content": {"type": "string"}}),
-        _write,
+        write.write_file,
     ),
     Tool(
         "fs_edit",
@@ -118,7 +83,7 @@ FILE_TOOLS = (
             {"path": _FILE, "old": {"type": "string", "minLength": 1}, "new": {"type": "string"}},
             replaceAll={"type": "boolean"},
         ),
-        _edit,
+        write.edit_file,
     ),
 )
 

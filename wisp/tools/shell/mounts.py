@@ -55,12 +55,12 @@ class _Access(Enum):
 class Mounts:
     """Starts with the system's programs. The access to a path is that of the nearest mount above it."""
 
-    def __init__(self, stack: ExitStack) -> None:
+    def __init__(self) -> None:
         self.descriptors: list[int] = []
-        # These two are filled while `stack` closes.
+        # These two are filled by `close`.
         self.reverted: list[str] = []  # messages for the model
         self.lifted: list[Path] = []  # the protected paths whose mounts fell off
-        self._stack = stack
+        self._stack = ExitStack()
         self._access: dict[Path, _Access] = {}
         self._own: list[Path] = []  # the Project and its repository: a command may have written them
         self._guards: set[Path] = set()
@@ -69,6 +69,10 @@ class Mounts:
         self._files: dict[Path, str] = {}
         for folder in SYSTEM_FOLDERS:
             self._expose(Path(folder))
+
+    def close(self) -> None:
+        """After the command: put back what mounts could not protect, and close the descriptors."""
+        self._stack.close()
 
     def add_project(self, folder: Folder, settings: ProjectSettings) -> None:
         root = Path(folder.root)

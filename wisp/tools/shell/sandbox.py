@@ -4,7 +4,8 @@ import os
 import shutil
 import socket
 import subprocess
-from contextlib import ExitStack
+import threading
+from contextlib import closing
 from pathlib import Path
 
 from wisp.config import Config
@@ -56,8 +57,7 @@ def probe(config: Config) -> str:
     if not bwrap:
         raise WispError(f"There is no bwrap on PATH in a system folder, such as /usr/bin. {_INSTALL_ADVICE}")
     try:
-        with ExitStack() as stack:
-            mounts = Mounts(stack)
+        with closing(Mounts()) as mounts:
             trial = subprocess.run(
                 [*_command(bwrap, config.bash_network, mounts.arguments()), "bash", "-c", ""],
                 stdin=subprocess.DEVNULL,
@@ -76,8 +76,30 @@ def probe(config: Config) -> str:
     return bwrap
 
 
-def prepare(workspace: Workspace, bwrap: str, config: Config, mounts: Mounts) -> list[str]:
-    """The argv prefix that confines a command to a Project."""
+class Sandbox:
+    """One command's sandbox. A cancel may abandon `prepare`, so `close` waits for it, or forestalls it."""
+
+    def __init__(self, bwrap: str, config: Config) -> None:
+        self.mounts = Mounts()
+        self._bwrap = bwrap
+        self._config = config
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def prepare(self, workspace: Workspace) -> list[str]:
+        """The argv prefix that confines a command to a Project."""
+        with self._lock:
+            if self._closed:
+                raise ToolError("The command was cancelled.")
+            return _confine(workspace, self._bwrap, self._config, self.mounts)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self.mounts.close()
+
+
+def _confine(workspace: Workspace, bwrap: str, config: Config, mounts: Mounts) -> list[str]:
     project, settings = workspace.project, workspace.settings
     root = project.folder.root
     if any(Path(path).resolve().is_relative_to(root) for path in SYSTEM_BIN):

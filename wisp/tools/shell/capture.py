@@ -12,7 +12,7 @@ from wisp.tools.shell import scratch
 MAX_SAVED_BYTES = 32 * 2**20
 
 
-class Output:
+class Capture:
     """Its memory does not grow with the stream. `folder` is the Run's scratch folder."""
 
     def __init__(self, limit: int, folder: str) -> None:

@@ -1,0 +1,193 @@
+"""Running one command of `bash_run`, and making its result."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
+from subprocess import PIPE, STDOUT
+
+import anyio
+from anyio.abc import Process
+from anyio.to_thread import run_sync
+
+from wisp.concurrency.threads import UNLIMITED, clean_up, in_thread, run_abandonable
+from wisp.config import Config
+from wisp.failures import ToolError
+from wisp.records.rules import ProjectSettings
+from wisp.system import process
+from wisp.system.paths import SYSTEM_BIN
+from wisp.text.jsontext import Json, fix_surrogates
+from wisp.tools.shell import sandbox, scratch, wording
+from wisp.tools.shell.capture import Capture
+from wisp.tools.shell.mounts import HOME
+from wisp.tools.tool import Result, Workspace
+
+MAX_COMMAND_BYTES = 2**20
+MEASURE_SECONDS = 1.0  # how often /tmp is measured while a command runs
+
+# The command arrives on stdin, because every user of a machine can read a process's arguments. It ends in
+# NUL, so that half a command, from a Runtime that died while sending it, is never run.
+_BASH = (
+    "bash",
+    "--norc",
+    "-c",
+    'IFS= read -rd "" BASH_EXECUTION_STRING && exec </dev/null && eval -- "$BASH_EXECUTION_STRING"',
+)
+
+
+class Runner:
+    """Runs commands in the sandbox of `bwrap`, or as the owner if that is None."""
+
+    def __init__(self, config: Config, bwrap: str | None) -> None:
+        self._config = config
+        self._bwrap = bwrap
+
+    async def run(self, workspace: Workspace, arguments: Json) -> Result:
+        command = _encode_command(arguments["command"])
+        timeout_ms = int(arguments.get("timeoutMs") or self._config.bash_timeout_ms)
+        if workspace.settings.bash_read_only and not self._bwrap:
+            raise ToolError(
+                "The command did not run. This Project's shell is read-only, which needs the sandbox, and "
+                "bashSandbox is off. The owner must change one of the two."
+            )
+        try:
+            tmp = workspace.scratch = workspace.scratch or self._make_scratch(workspace)
+            with closing(Capture(workspace.max_result_chars, tmp)) as output:
+                problems, hints = await self._execute(workspace, command, timeout_ms, output)
+                notes = fix_surrogates("".join(f"\n[{n}]" for n in ("; ".join(problems), *hints) if n))
+                room = workspace.max_result_chars - len(f"Error: {notes}")  # or the toolbox would cut again
+                text = output.sample()
+                if text and output.chars > room:
+                    text = output.cut(room, await run_sync(output.save, HOME if self._bwrap else tmp))
+        except OSError as error:
+            raise ToolError(fix_surrogates(f"The shell could not be started: {error}")) from None
+        text = text + notes if text else notes.removeprefix("\n")
+        if problems:
+            raise ToolError(text)
+        return Result(text or "[no output]")
+
+    def _make_scratch(self, workspace: Workspace) -> str:
+        tmp = scratch.create(self._config.wisp_home)
+        workspace.cleanup.push_async_callback(run_sync, scratch.remove, tmp)
+        return tmp
+
+    async def _execute(
+        self, workspace: Workspace, command: bytes, timeout_ms: int, output: Capture
+    ) -> tuple[list[str], list[str | None]]:
+        """Returns what made the call fail, and hints for the model."""
+        folder, tmp, home = workspace.project.folder, workspace.scratch, self._config.wisp_home
+        root = folder.root
+        assert tmp
+        problems: list[str] = []
+        status = None
+        earlier = await in_thread(root, _versions, root, await workspace.trust.settle(folder))
+        async with workspace.trust.shell_call(folder) as untrusted, self._start(workspace, problems) as shell:
+            with anyio.move_on_after(timeout_ms / 1000) as deadline:
+                async with anyio.create_task_group() as watchers:
+                    watchers.start_soon(_kill_when_full, shell, tmp)
+                    if status := await _communicate(shell, command, output):
+                        problems.append(f"exit status {status if status > 0 else 128 - status}")
+                    watchers.cancel_scope.cancel()
+            if deadline.cancelled_caught:
+                problems.append(f"timed out after {timeout_ms} ms")
+        output.add(b"", final=True)
+        if await run_sync(_empty_if_full, tmp):
+            problems.append(f"/tmp held more than {scratch.MAX_BYTES >> 20} MiB, and has been emptied")
+
+        hints: list[str | None] = []
+        versions = await in_thread(root, _versions, root, untrusted)
+        if changed := versions.items() - earlier.items():
+            hints.append(wording.untrusted(sorted(path for path, _ in changed), root, home))
+        if self._bwrap:
+            text = output.sample()
+            hints.append(wording.missing_program(text, status, root, home))
+            missing_repository = partial(wording.missing_repository, text, workspace.settings, root, home)
+            hints.append(await in_thread(root, missing_repository))
+        return problems, hints
+
+    @asynccontextmanager
+    async def _start(self, workspace: Workspace, problems: list[str]) -> AsyncIterator[Process]:
+        spawn = partial(process.spawn, stdin=PIPE, stderr=STDOUT, env=self._env(workspace.settings))
+        root = workspace.project.folder.root
+        if not self._bwrap:
+            async with spawn(_BASH, cwd=root) as shell:
+                yield shell
+            return
+        box = await in_thread(root, sandbox.Sandbox, self._bwrap, self._config)
+        mounts = box.mounts
+        try:
+            prefix = await in_thread(root, box.prepare, workspace)
+            async with spawn([*prefix, *_BASH], pass_fds=mounts.descriptors) as shell:
+                yield shell
+        finally:
+            try:
+                await clean_up(partial(run_abandonable, box.close, limiter=UNLIMITED))
+            finally:
+                for path in mounts.lifted:
+                    workspace.warn("guard_lifted", fix_surrogates(str(path).removeprefix(f"{root}/")))
+        problems += mounts.reverted
+
+    def _env(self, settings: ProjectSettings) -> dict[str, str]:
+        env = {"LANG": "C.UTF-8", "TERM": "dumb", "PYTHONUNBUFFERED": "1"}
+        env["PYTHONDONTWRITEBYTECODE"] = "1"  # or running a skill's script would change the skill
+        if zone := self._config.timezone or os.environ.get("TZ"):
+            env["TZ"] = zone
+        if not self._bwrap:
+            path = [*settings.bash_path, *os.get_exec_path()]
+            return env | {"PATH": os.pathsep.join(path), "HOME": os.path.expanduser("~")}
+        granted = tuple(os.path.join(path, "") for path in settings.bash_read_paths)
+        extra = [folder for folder in os.get_exec_path() if os.path.join(folder, "").startswith(granted)]
+        path = [
+            *([sandbox.BIN] if settings.bash_repository else []),
+            *settings.bash_path,
+            *extra,
+            *SYSTEM_BIN,
+        ]
+        # The owner's identity is given as git's system config, so that one in the repository overrides it.
+        return env | {"PATH": os.pathsep.join(path), "HOME": HOME, "GIT_CONFIG_SYSTEM": sandbox.GIT_CONFIG}
+
+
+async def _communicate(shell: Process, command: bytes, output: Capture) -> int:
+    assert shell.stdin and shell.stdout
+    with suppress(anyio.BrokenResourceError, OSError):  # the shell has exited, and its output says why
+        await shell.stdin.send(command + b"\0")
+    async for chunk in shell.stdout:
+        output.add(chunk)
+    return await shell.wait()
+
+
+async def _kill_when_full(shell: Process, tmp: str) -> None:
+    while True:
+        await anyio.sleep(MEASURE_SECONDS)
+        with suppress(OSError):
+            if await run_abandonable(scratch.is_full, tmp):
+                return shell.kill()
+
+
+def _empty_if_full(tmp: str) -> bool:
+    with suppress(OSError):  # the command has run, and its result matters more
+        if scratch.is_full(tmp, idle=True):
+            scratch.remove(tmp)
+            os.mkdir(tmp, 0o700)
+            return True
+    return False
+
+
+def _versions(root: str, paths: list[str]) -> dict[str, tuple[int, ...]]:
+    """For each path, a value that changes when the file does."""
+    versions: dict[str, tuple[int, ...]] = dict.fromkeys(paths, ())
+    for path in paths:
+        with suppress(OSError):
+            status = os.stat(os.path.join(root, path))
+            versions[path] = status.st_ino, status.st_size, status.st_ctime_ns
+    return versions
+
+
+def _encode_command(command: str) -> bytes:
+    if not command.strip():
+        raise ToolError("The command is empty.")
+    if "\0" in command:
+        raise ToolError("A command cannot hold a NUL character.")
+    if len(data := command.encode(errors="replace")) > MAX_COMMAND_BYTES:
+        raise ToolError(f"A command is at most {MAX_COMMAND_BYTES} bytes.")
+    return data
