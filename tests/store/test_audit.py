@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.proxy import calls
 from wisp.store.audit import files as audit_files
-from wisp.store.audit.files import AuditFiles
+from wisp.store.audit.files import AuditFiles, Line
 
 
 def make_calls(wisp, proxy, number):
@@ -62,7 +62,8 @@ def test_verification_names_the_first_row_that_was_changed_or_removed(wisp, file
     assert first_bad(wisp) == (6, "added")
     file.unlink()
     result = wisp.cli("audit", "--verify")
-    assert result.returncode == 1 and "row 1 " in result.stdout
+    assert result.returncode == 1
+    assert "row 1 " in result.stdout
 
 
 def test_a_cut_tail_still_shows_after_a_restart_and_more_rows(wisp, proxy, file):
@@ -80,7 +81,8 @@ def test_a_torn_last_line_is_not_tampering(wisp, proxy, file, damage):
     file.write_bytes(damage(file.read_bytes()))
     assert first_bad(wisp.restart()) is None
     make_calls(wisp, proxy, 1)
-    assert first_bad(wisp) is None and len(file.read_bytes().splitlines()) == 6
+    assert first_bad(wisp) is None
+    assert len(file.read_bytes().splitlines()) == 6
 
 
 @pytest.mark.parametrize("kept", [2, 3.5, 5])
@@ -124,12 +126,14 @@ def test_the_chain_runs_on_from_file_to_file(tmp_path, monkeypatch):
             json.dumps(dict.fromkeys(audit_files._FIELDS) | {"seq": seq, "prevHash": previous}).encode()
         )
         previous = hashlib.sha256(lines[-1]).hexdigest()
-    rows = list(enumerate(lines, 1))
+    rows = [Line(seq, data) for seq, data in enumerate(lines, 1)]
     files.append(rows[:3])
     files.append(rows[1:])
-    assert len(list(tmp_path.iterdir())) == 3 and list(files.lines()) == lines
+    assert len(list(tmp_path.iterdir())) == 3
+    assert list(files.lines()) == lines
     (tmp_path / "._000001.jsonl").write_text("left by macOS's tar\n")
     (tmp_path / "copy.jsonl").write_bytes(lines[0] + b"\n")
-    assert files.newest_seq() == 5 and files.first_bad_row(lines) is None
+    assert files.newest_seq() == 5
+    assert files.first_bad_row(lines) is None
     (tmp_path / "000002.jsonl").unlink()
     assert files.first_bad_row(lines) == (3, "removed")

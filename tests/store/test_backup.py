@@ -66,7 +66,9 @@ def test_a_backup_under_load_restores_elsewhere_verifies_and_replays_its_keys(wi
     for key, outcome in before.items():
         assert other.run(session=outcome["sessionId"], idempotencyKey=key) == outcome
     verified = other.get("/v1/audit/verify")
-    assert verified["ok"] and verified["rows"] >= len(before) and len(proxy.requests) == asked
+    assert verified["ok"]
+    assert verified["rows"] >= len(before)
+    assert len(proxy.requests) == asked
     assert other.get("/v1/permissions") == wisp.get("/v1/permissions")
     assert other.get("/v1/auth/status")["loggedIn"]
     refused(other.cli("restore", file), 1, "not empty", "the whole folder")
@@ -98,7 +100,8 @@ def test_nothing_that_was_open_at_the_backup_acts_after_the_restore(start, prepa
             assert again == run if key == "failed" else again["status"] == "cancelled"
         confirmation = f"{runs['parked']['runId']}/confirmations/{runs['parked']['confirmations'][0]['id']}"
         assert other.request("POST", f"/v1/runs/{confirmation}", {"decision": "approve"}).status == 410
-        assert len(proxy.requests) == 3 and not (project / "a").exists()
+        assert len(proxy.requests) == 3
+        assert not (project / "a").exists()
         assert other.get("/v1/webhooks")["webhooks"][0]["pending"] == 0
         assert [(row["tool"], row["ok"]) for row in other.get("/v1/audit")["entries"]] == [
             ("bash_run", False)
@@ -135,7 +138,8 @@ def test_a_backup_that_is_stopped_leaves_no_part_behind(reused, tmp_path, stop):
             connection.sendall(b"HTTP/1.1 200 OK\r\n\r\n" + bytes(archive.PIECE_BYTES))
             eventually(lambda: any(path.stat().st_size for path in tmp_path.iterdir()))
             process.send_signal(stop)
-            assert finish(process).returncode == 1 and not any(tmp_path.iterdir())
+            assert finish(process).returncode == 1
+            assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -150,7 +154,8 @@ def test_a_caller_that_hangs_up_leaves_no_copy(start):
     connection = wisp.connect()
     connection.request("GET", "/v1/backup", headers={"Authorization": f"Bearer {TOKEN}"})
     response = connection.getresponse()
-    assert eventually(copies) and not list(wisp.home.glob("*backup*"))
+    assert eventually(copies)
+    assert not list(wisp.home.glob("*backup*"))
     response.close()
     connection.close()
     eventually(lambda: copies() == [])

@@ -29,7 +29,8 @@ def test_a_later_format_is_reached_in_steps_that_keep_the_data(connection):
 def test_a_step_that_fails_changes_nothing(connection):
     with pytest.raises(sqlite3.OperationalError):
         migrate(connection, [*STEPS, "DELETE FROM rules; DROP TABLE no_such_table"])
-    assert version(connection) == len(STEPS) and connection.execute("SELECT * FROM rules").fetchall()
+    assert version(connection) == len(STEPS)
+    assert connection.execute("SELECT * FROM rules").fetchall()
 
 
 def test_a_newer_format_is_refused_untouched(connection, tmp_path):
@@ -109,7 +110,8 @@ async def test_a_cancel_waits_for_a_write_and_then_takes_effect(tmp_path, connec
                 await database.write(("DELETE FROM rules", ()))
                 left = database.rows("SELECT * FROM rules")
                 await anyio.sleep_forever()
-        assert left == [] and scope.cancelled_caught
+        assert left == []
+        assert scope.cancelled_caught
 
 
 def test_an_old_sqlite_or_one_that_refuses_a_write_ahead_log_is_named(tmp_path, monkeypatch):

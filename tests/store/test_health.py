@@ -118,7 +118,8 @@ async def test_the_database_may_be_a_link_to_another_folder(home, tmp_path_facto
     (home / "wisp.db").symlink_to((home / "wisp.db").rename(tmp_path_factory.mktemp("disk") / "far.db"))
     store = Store(str(home))
     with closing(store.db):
-        assert await store.db.write(("DELETE FROM runs", ())) == 1 and not await health.storage_error(store)
+        assert await store.db.write(("DELETE FROM runs", ())) == 1
+        assert not await health.storage_error(store)
 
 
 @pytest.mark.anyio
@@ -228,31 +229,40 @@ def test_damage_that_is_met_while_serving_stops_the_runtime_and_its_next_start(w
     with closing(wisp.start().connect()) as connection:
         connection.request("GET", "/v1/sessions", headers={"Authorization": f"Bearer {TOKEN}"})
         assert connection.getresponse().status == 500
-    assert wisp.process.wait(PATIENCE) == 78 and "is damaged" in wisp.log.splitlines()[-1]
+    assert wisp.process.wait(PATIENCE) == 78
+    assert "is damaged" in wisp.log.splitlines()[-1]
     wisp.clear_log()
     done = wisp.cli("serve", "--check")
-    assert done.returncode == 78 and "is damaged" in done.stderr and "frames" not in done.stderr
+    assert done.returncode == 78
+    assert "is damaged" in done.stderr
+    assert "frames" not in done.stderr
     sound.replace(wisp.home / "wisp.db")
-    assert wisp.cli("serve", "--check").returncode == 0 and not (wisp.home / "damaged").exists()
+    assert wisp.cli("serve", "--check").returncode == 0
+    assert not (wisp.home / "damaged").exists()
 
 
 def test_a_home_that_has_moved_runs_nothing_until_it_is_back(wisp, proxy):
     session = wisp.session()
     proxy.default = call("fs_list")
     moved = wisp.home.rename(wisp.home.with_name("moved"))
-    assert wisp.run(session=session)["failure"]["reason"] == "internal" and not proxy.requests
-    assert "moved or deleted" in storage_error(wisp) and not wisp.home.exists()
+    assert wisp.run(session=session)["failure"]["reason"] == "internal"
+    assert not proxy.requests
+    assert "moved or deleted" in storage_error(wisp)
+    assert not wisp.home.exists()
     for command in ("status", "doctor"):
         done = wisp.cli(command, "--home", moved)
-        assert done.returncode == 1 and "moved or deleted" in done.stdout + done.stderr
+        assert done.returncode == 1
+        assert "moved or deleted" in done.stdout + done.stderr
     moved.rename(wisp.home)
     proxy.default = "ok"
-    assert not storage_error(wisp) and wisp.run(session=session)["status"] == "completed"
+    assert not storage_error(wisp)
+    assert wisp.run(session=session)["status"] == "completed"
 
     shutil.copytree(wisp.home.rename(moved), wisp.home)  # as `mv` to another disk and back would leave it
     assert "moved or deleted" in storage_error(wisp)
     shutil.rmtree(wisp.home)
-    assert wisp.run(session=session)["status"] == "failed" and storage_error(wisp)
+    assert wisp.run(session=session)["status"] == "failed"
+    assert storage_error(wisp)
 
 
 def test_the_runtime_of_a_moved_home_leaves_alone_the_one_that_has_taken_its_place(wisp):
@@ -264,7 +274,8 @@ def test_the_runtime_of_a_moved_home_leaves_alone_the_one_that_has_taken_its_pla
         wisp.start()
     finally:
         old.terminate()
-    assert old.wait(PATIENCE) == 0 and wisp.cli("status").returncode == 0
+    assert old.wait(PATIENCE) == 0
+    assert wisp.cli("status").returncode == 0
 
 
 def test_the_runtime_of_a_moved_home_writes_no_secret_into_the_home_that_has_taken_its_place(wisp):
@@ -285,7 +296,8 @@ def test_the_runtime_of_a_moved_home_writes_no_secret_into_the_home_that_has_tak
 def test_what_has_failed_keeps_the_runtime_unready_until_it_works_again(wisp, proxy):
     (wisp.home / "audit").write_text("in the way")
     proxy.script(call("fs_list"))
-    assert wisp.run()["status"] == "failed" and "audit" in storage_error(wisp)
+    assert wisp.run()["status"] == "failed"
+    assert "audit" in storage_error(wisp)
     (wisp.home / "audit").unlink()
     assert not storage_error(wisp)
 
@@ -356,7 +368,8 @@ def test_a_disk_that_others_fill_is_told_and_sessions_can_still_be_deleted(on_sm
     assert "No space left" in storage_error(wisp)
     assert wisp.run(session=sessions[0])["status"] == "failed"
     done = by_url(wisp, "status")
-    assert (done.returncode, done.stdout.split()[0]) == (1, "storage_failed") and "No space" in done.stderr
+    assert (done.returncode, done.stdout.split()[0]) == (1, "storage_failed")
+    assert "No space" in done.stderr
     assert "MiB free" in wisp.request("GET", "/v1/backup").json["error"]
     for session in sessions:
         disk.fill()
@@ -371,7 +384,8 @@ def test_a_disk_that_others_fill_is_told_and_sessions_can_still_be_deleted(on_sm
     disk.fill()
     assert storage_error(wisp)
     (wisp.home / "filler").unlink()
-    assert not storage_error(wisp) and wisp.run()["status"] == "completed"
+    assert not storage_error(wisp)
+    assert wisp.run()["status"] == "completed"
 
 
 def test_a_disk_that_the_home_has_filled_is_usable_again_after_deletes(on_small_disk):
@@ -380,7 +394,8 @@ def test_a_disk_that_the_home_has_filled_is_usable_again_after_deletes(on_small_
     used = next(
         n for n, each in enumerate(sessions) if wisp.run("word " * 40_000, each)["status"] == "failed"
     )
-    assert used > 20 and storage_error(wisp)
+    assert used > 20
+    assert storage_error(wisp)
     for session in sessions[: used // 2]:
         assert wisp.request("DELETE", f"/v1/sessions/{session}").status == 204
     assert not storage_error(wisp)

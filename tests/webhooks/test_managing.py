@@ -28,7 +28,9 @@ from tests.support.receiver import RUN_EVENTS
 )
 def test_a_bad_webhook_is_refused_without_quoting_its_url(reused, receiver, fields, fault):
     answer = reused.request("POST", "/v1/webhooks", {"url": receiver.url, "events": RUN_EVENTS} | fields)
-    assert answer.status == 400 and fault in answer.json["error"] and "private" not in answer.json["error"]
+    assert answer.status == 400
+    assert fault in answer.json["error"]
+    assert "private" not in answer.json["error"]
     assert reused.get("/v1/webhooks")["webhooks"] == []
 
 
@@ -42,10 +44,12 @@ def test_the_commands_add_test_list_and_remove(wisp, receiver):
     assert (tested.returncode, tested.stdout) == (1, "not delivered: the receiver answered HTTP 404\n")
 
     [listed] = json.loads(wisp.cli("webhooks", "list", "--json").stdout)["webhooks"]
-    assert (listed["events"], listed["lastError"]) == (RUN_EVENTS, None) and "secret" not in listed
+    assert (listed["events"], listed["lastError"]) == (RUN_EVENTS, None)
+    assert "secret" not in listed
     assert "every Project  0 pending  0 failed" in wisp.cli("webhooks", "list").stdout
 
     assert wisp.cli("webhooks", "remove", webhook).returncode == 0
     for action in ("remove", "test"):
         gone = wisp.cli("webhooks", action, webhook)
-        assert gone.returncode == 1 and "webhook" in gone.stderr
+        assert gone.returncode == 1
+        assert "webhook" in gone.stderr

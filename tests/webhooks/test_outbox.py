@@ -42,7 +42,8 @@ async def send_until(store, condition):
 
 async def test_a_commit_alone_wakes_the_idle_sender(store, receiver):
     assert store.webhooks.hears(EVENT, "/project")
-    assert not store.webhooks.hears(EVENT, "/other") and not store.webhooks.hears("run.failed", "/project")
+    assert not store.webhooks.hears(EVENT, "/other")
+    assert not store.webhooks.hears("run.failed", "/project")
     await send_until(store, lambda: receiver.deliveries)
     assert receiver.deliveries[0].data == {"runId": "run_1", "externalKey": "key"}
 
@@ -50,7 +51,8 @@ async def test_a_commit_alone_wakes_the_idle_sender(store, receiver):
 async def test_nothing_is_stored_for_a_webhook_that_was_removed_before_the_commit(store):
     changes = store.webhooks.announce(EVENT, SESSION, {})
     await store.webhooks.remove("whk_1")
-    assert changes and await store.db.write(*changes) == 0
+    assert changes
+    assert await store.db.write(*changes) == 0
 
 
 async def test_a_delivery_is_not_repeated_while_the_disk_cannot_record_it(store, receiver, monkeypatch):

@@ -53,7 +53,8 @@ def settle(wisp, other):
 
 
 def test_each_ending_is_delivered_as_the_run_with_its_sessions_key(wisp, proxy, receiver):
-    assert counted(wisp) == [0, 0, 0] and metric(wisp, "pending") == 0
+    assert counted(wisp) == [0, 0, 0]
+    assert metric(wisp, "pending") == 0
     receiver.subscribe(wisp, path="/hook?a=b%20c")
     session = wisp.session(externalKey="chat:7")
     proxy.script("Grüße", error(402), hold := Hold())
@@ -68,7 +69,8 @@ def test_each_ending_is_delivered_as_the_run_with_its_sessions_key(wisp, proxy, 
     assert {(each.path, each.headers["content-type"]) for each in got} == {
         ("/hook?a=b%20c", "application/json")
     }
-    assert len({each.id for each in got}) == 3 and counted(wisp) == [3, 0, 0]
+    assert len({each.id for each in got}) == 3
+    assert counted(wisp) == [3, 0, 0]
     assert sql(wisp, "SELECT * FROM deliveries") == []
 
 
@@ -86,7 +88,8 @@ def test_a_delivery_is_tried_again_with_the_same_id_and_body(start, receiver):
     receiver.subscribe(wisp).answer = lambda _: next(answers)
     wisp.run()
     receiver.wait_until_sent(wisp)
-    assert len(receiver.tries) == 4 and len({(each.id, each.body) for each in receiver.tries}) == 1
+    assert len(receiver.tries) == 4
+    assert len({(each.id, each.body) for each in receiver.tries}) == 1
     assert receiver.listed(wisp)["lastError"] is None
 
 
@@ -99,7 +102,8 @@ def test_the_wait_doubles_with_each_try(start, receiver):
     sql(wisp, "UPDATE deliveries SET tries = 3, due_at = 1")
     wisp.start()
     [(wait,)] = eventually(lambda: sql(wisp, "SELECT due_at - created_at FROM deliveries WHERE tries = 4"))
-    assert wait >= 0.9 * 800_000 and len(receiver.tries) == 2
+    assert wait >= 0.9 * 800_000
+    assert len(receiver.tries) == 2
 
 
 def test_a_crash_repeats_the_delivery_under_way_and_announces_the_run_that_it_ended(wisp, proxy, receiver):
@@ -113,7 +117,8 @@ def test_a_crash_repeats_the_delivery_under_way_and_announces_the_run_that_it_en
     release.set()
     receiver.answer = 204
     again, recovered = receiver.wait_until_sent(wisp.start())
-    assert (again.id, again.body) == (first.id, first.body) and recovered.type == "run.failed"
+    assert (again.id, again.body) == (first.id, first.body)
+    assert recovered.type == "run.failed"
     assert recovered.data == wisp.outcome(live["runId"]) | {"externalKey": None}
 
 
@@ -137,13 +142,15 @@ def test_a_redirect_is_not_followed(start, receiver, other):
     receiver.answer_headers, other.secret = {"Location": other.url}, receiver.secret
     wisp.run()
     assert "redirects are not followed" in eventually(lambda: receiver.listed(wisp)["lastError"])
-    assert not other.tries and receiver.listed(wisp)["pending"] == 1
+    assert not other.tries
+    assert receiver.listed(wisp)["pending"] == 1
 
 
 def test_a_receiver_that_hangs_delays_no_run_and_no_other_receiver(wisp, receiver, other):
     receiver.subscribe(wisp).answer = held(release := threading.Event())
     settle(wisp, other)
-    assert len(receiver.tries) == 1 and receiver.listed(wisp)["lastError"] is None
+    assert len(receiver.tries) == 1
+    assert receiver.listed(wisp)["lastError"] is None
     release.set()
     assert [each.data for each in receiver.wait(5)] == [each.data for each in other.deliveries]
 
@@ -154,7 +161,8 @@ def test_a_receiver_that_is_down_is_not_sent_its_whole_backlog(start, receiver, 
     settle(wisp, other)
     other.wait_until_sent(wisp)
     eventually(lambda: counted(wisp)[1] >= 2)
-    assert len(receiver.tries) == 2 and receiver.listed(wisp)["pending"] == metric(wisp, "pending") == 5
+    assert len(receiver.tries) == 2
+    assert receiver.listed(wisp)["pending"] == metric(wisp, "pending") == 5
 
 
 def test_a_receiver_that_asks_for_a_pause_gets_it(start, receiver, other):
@@ -173,7 +181,8 @@ def test_a_delivery_that_is_always_refused_holds_up_no_later_one(start, proxy, r
     eventually(lambda: receiver.listed(wisp)["lastError"])
     sql(wisp, "UPDATE deliveries SET due_at = 0")  # so that it is refused twice in a row
     runs = [wisp.run()["runId"] for _ in range(2)]
-    assert [each.data["runId"] for each in receiver.wait(2)] == runs and len(receiver.tries) == 4
+    assert [each.data["runId"] for each in receiver.wait(2)] == runs
+    assert len(receiver.tries) == 4
 
 
 def test_a_delivery_is_given_up_a_day_after_its_first_try_and_not_before_it(start, receiver):
@@ -191,7 +200,8 @@ def test_a_delivery_is_given_up_a_day_after_its_first_try_and_not_before_it(star
     wisp.stop()
     sql(wisp, f"UPDATE deliveries SET due_at = 0, first_tried_at = first_tried_at - {GIVE_UP_MS}")
     receiver.wait_until_sent(wisp.start())
-    assert receiver.listed(wisp)["failed"] == 1 and counted(wisp) == [0, 0, 1]
+    assert receiver.listed(wisp)["failed"] == 1
+    assert counted(wisp) == [0, 0, 1]
     assert sql(wisp, "SELECT * FROM deliveries") == []
 
 
@@ -227,7 +237,8 @@ def test_deleting_a_session_drops_what_was_not_sent_of_it(start, proxy, receiver
     private, _ = wisp.run(), wisp.run()
     assert wisp.request("DELETE", f"/v1/sessions/{private['sessionId']}").status == 204
     assert receiver.listed(wisp)["pending"] == 1
-    assert on_disk(wisp, "another answer") and not on_disk(wisp, "a private answer")
+    assert on_disk(wisp, "another answer")
+    assert not on_disk(wisp, "a private answer")
 
 
 def test_removing_a_webhook_drops_its_backlog_and_its_secret(start, receiver, other):
@@ -236,7 +247,8 @@ def test_removing_a_webhook_drops_its_backlog_and_its_secret(start, receiver, ot
     wisp.run()
     add_old_backlog(wisp, 450)
     assert wisp.request("DELETE", f"/v1/webhooks/{receiver.id}").status == 204
-    assert sql(wisp, "SELECT * FROM deliveries") == [] and not on_disk(wisp, receiver.secret)
+    assert sql(wisp, "SELECT * FROM deliveries") == []
+    assert not on_disk(wisp, receiver.secret)
     assert wisp.get("/v1/webhooks")["webhooks"] == []
     settle(wisp, other)
 
@@ -275,6 +287,7 @@ def test_nothing_private_reaches_the_log_the_metrics_or_the_last_error(start, pr
 def test_the_sender_is_imported_only_once_a_webhook_exists(prepare, receiver):
     wisp = prepare(env={"PYTHONPROFILEIMPORTTIME": 1}).start()
     wisp.run()
-    assert "wisp.store.webhooks" in wisp.log and "wisp.webhooks" not in wisp.log
+    assert "wisp.store.webhooks" in wisp.log
+    assert "wisp.webhooks" not in wisp.log
     receiver.subscribe(wisp)
     eventually(lambda: "wisp.webhooks.sender" in wisp.log)

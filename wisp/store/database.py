@@ -127,10 +127,9 @@ class Database:
         if is_damage(error) and not self.damaged.is_set():
             self.damaged.set()
             log.error("store.damaged")
+            mark = os.path.join(self.folder, DAMAGE_MARK)
             with suppress(OSError):
-                os.close(
-                    disk.private_opener(os.path.join(self.folder, DAMAGE_MARK), os.O_WRONLY | os.O_CREAT)
-                )
+                os.close(disk.private_opener(mark, os.O_WRONLY | os.O_CREAT))
 
     # Reading.
 
@@ -158,18 +157,20 @@ class Database:
         where = {condition: value for condition, value in where.items() if value is not None}
         sql = f"{select} WHERE {' AND '.join(where) or 1} ORDER BY {key} {order}"
         rows: list[Row] = []
+        cursor = None
         size = 0
         try:
             with closing(self._reader.execute(sql, (*values, *where.values()))) as found:
                 for row in found:
                     if len(rows) == page.limit or size > MAX_PAGE_CHARS:
-                        return [row[1:] for row in rows], rows[-1][0]
-                    rows.append(row)
+                        return rows, cursor
+                    cursor = row[0]
+                    rows.append(row[1:])
                     size += sum(len(value) for value in row if isinstance(value, str))
         except sqlite3.DatabaseError as error:
             self._note_damage(error)
             raise
-        return [row[1:] for row in rows], None
+        return rows, None
 
     async def scan(self, read: Callable[[sqlite3.Connection], T]) -> T:
         """Run a long read in a thread, on a new connection. A cancel interrupts it. Raises StorageError."""

@@ -29,10 +29,12 @@ class Rules:
     async def write(self, *changes: Change) -> None:
         """Commit changes of which some are to the Rules."""
         await self._db.write(*changes)
-        self.all, self.version = self._read(), self.version + 1
+        self.all = self._read()
+        self.version += 1
 
     def _read(self) -> tuple[Rule, ...]:
-        sql = "SELECT tool, decision, project_root, args, trusted_only FROM rules ORDER BY 3, 1, 4"
+        sql = """SELECT tool, decision, project_root, args, trusted_only FROM rules
+            ORDER BY project_root, tool, args"""
         return tuple(
             Rule(tool, Decision(decision), root or None, json.loads(args or "null"), bool(trusted_only))
             for tool, decision, root, args, trusted_only in self._db.rows(sql)

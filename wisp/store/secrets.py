@@ -17,7 +17,7 @@ class SecretFile:
 
     def __init__(self, home_dir: str, name: str) -> None:
         self._path = os.path.join(home_dir, name)
-        self._lock = anyio.Lock()
+        self._thread = anyio.CapacityLimiter(1)  # one write at a time, whatever holds the shared threads
         self._home = os.stat(home_dir) if os.path.isdir(home_dir) else None
 
     def read(self) -> Json:
@@ -41,11 +41,10 @@ class SecretFile:
         """Writes land in the order of the calls, and a cancel does not stop one."""
         text = json.dumps({"format": FORMAT, **document}, indent=2) + "\n"
         with anyio.CancelScope(shield=True):
-            async with self._lock:
-                try:
-                    await anyio.to_thread.run_sync(self._write, text)
-                except OSError as error:
-                    raise StorageError(f"the home cannot be written: {error.strerror}") from None
+            try:
+                await anyio.to_thread.run_sync(self._write, text, limiter=self._thread)
+            except OSError as error:
+                raise StorageError(f"the home cannot be written: {error.strerror}") from None
 
     def _write(self, text: str) -> None:
         # If the home has been moved away, the folder that is now at its path may be another Runtime's.

@@ -20,6 +20,7 @@ from wisp.text.jsontext import Json, dumps
 
 _BATCH = 200  # deliveries deleted in one commit, for which a Run's own commit may have to wait
 
+_COLUMNS = "id, url, secret, project_root, created_at, events"
 # Adds nothing if the webhook was removed while this change waited for its commit.
 _ENQUEUE = """INSERT INTO deliveries (webhook_id, id, session_id, created_at, body)
     SELECT id, ?2, ?3, ?4, ?5 FROM webhooks WHERE id = ?1"""
@@ -38,7 +39,7 @@ class Webhook(NamedTuple):
         return event in self.events and self.project_root in (None, project_root)
 
 
-class Health(NamedTuple):
+class ReceiverHealth(NamedTuple):
     pending: int = 0
     failed: int = 0
     last_error: str | None = None
@@ -62,13 +63,14 @@ class Webhooks:
     def get(self, webhook_id: str) -> Webhook | None:
         return next((webhook for webhook in self.all if webhook.id == webhook_id), None)
 
-    def health(self, webhook_id: str) -> Health:
-        row = self._db.row(f"SELECT {', '.join(Health._fields)} FROM webhooks WHERE id = ?", webhook_id)
-        return Health(*row or ())
+    def health(self, webhook_id: str) -> ReceiverHealth:
+        sql = "SELECT pending, failed, last_error, failing_since FROM webhooks WHERE id = ?"
+        row = self._db.row(sql, webhook_id)
+        return ReceiverHealth(*row) if row else ReceiverHealth()
 
     async def add(self, webhook: Webhook) -> None:
-        sql = f"INSERT INTO webhooks ({', '.join(Webhook._fields)}) VALUES (?, ?, ?, ?, ?, ?)"
-        await self._change((sql, (*webhook[:-1], dumps(webhook.events))))
+        sql = f"INSERT INTO webhooks ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)"
+        await self._change((sql, webhook._replace(events=dumps(webhook.events))))
 
     async def remove(self, webhook_id: str) -> None:
         """The webhook goes last, so that a crash on the way leaves no delivery without one."""
@@ -88,8 +90,11 @@ class Webhooks:
         self.changed = anyio.Event()
 
     def _read(self) -> tuple[Webhook, ...]:
-        rows = self._db.rows(f"SELECT {', '.join(Webhook._fields)} FROM webhooks ORDER BY id")
-        return tuple(Webhook._make((*row[:-1], json.loads(row[-1]))) for row in rows)
+        rows = self._db.rows(f"SELECT {_COLUMNS} FROM webhooks ORDER BY id")
+        return tuple(
+            Webhook(webhook_id, url, secret, project_root, created_at, json.loads(events))
+            for webhook_id, url, secret, project_root, created_at, events in rows
+        )
 
     # Filling the outbox.
 
@@ -99,7 +104,9 @@ class Webhooks:
     def announce(self, event: str, session: Session, data: Json) -> list[Change]:
         """A delivery for each webhook that hears `event`. Commit them together with what they announce."""
         hearing = [webhook for webhook in self.all if webhook.hears(event, session.project_root)]
-        body = payload(event, data | {"externalKey": session.external_key}) if hearing else b""
+        if not hearing:
+            return []
+        body = payload(event, data | {"externalKey": session.external_key})
         return [(_ENQUEUE, (webhook.id, new_id("msg"), session.id, now(), body)) for webhook in hearing]
 
     def drop_unsent(self, session_id: str) -> Change:

@@ -46,7 +46,8 @@ async def post(client: Client, webhook: Webhook, delivery_id: str, body: bytes) 
 
 def _headers(secret: str, delivery_id: str, body: bytes) -> dict[str, str]:
     """The timestamp is this try's, since receivers refuse an old one as a replay."""
-    key, timestamp = base64.b64decode(secret.removeprefix(_SECRET_PREFIX)), now() // 1000
+    key = base64.b64decode(secret.removeprefix(_SECRET_PREFIX))
+    timestamp = now() // 1000
     signature = hmac.digest(key, f"{delivery_id}.{timestamp}.".encode() + body, "sha256")
     return {
         "content-type": "application/json",
@@ -63,5 +64,6 @@ def _failure(response: Response) -> Failure | None:
     if response.status < 400:
         return Failure(f"{message}, and redirects are not followed")
     wait = response.headers.get("retry-after", "")
-    is_busy = response.status in (429, 503) and re.fullmatch("[0-9]{1,9}", wait)
-    return Failure(message, int(wait) if is_busy else 0)
+    if response.status in (429, 503) and re.fullmatch("[0-9]{1,9}", wait):
+        return Failure(message, retry_after=int(wait))
+    return Failure(message)

@@ -69,18 +69,22 @@ class _Worker:
             await supervise("webhook", self._send_forever)
 
     async def _send_forever(self) -> None:
-        failures, last_failed = 0, None  # in a row, not counting one delivery that fails again and again
+        failures = 0  # in a row, not counting one delivery that fails again and again
+        last_failed = None
         while True:
             delivery = await self._next_due()
             if (body := self._outbox.body(delivery)) is None:
                 continue
             failure = await post(self._client, self._webhook, delivery.id, body)
             if not failure:
-                failures, last_failed = 0, None
+                failures = 0
+                last_failed = None
                 await self._commit(*webhooks.delivered(delivery))
                 metrics.WEBHOOK_DELIVERIES.add("delivered")
                 continue
-            failures, last_failed = failures + (delivery.id != last_failed), delivery.id
+            if delivery.id != last_failed:
+                failures += 1
+                last_failed = delivery.id
             await self._record_failure(delivery, failure)
             pause = 0.0
             if failures > 1:
@@ -98,13 +102,13 @@ class _Worker:
                 await self.enqueued.wait()
 
     async def _record_failure(self, delivery: Delivery, failure: Failure) -> None:
-        webhook_id, tries = self._webhook.id, delivery.tries + 1
+        webhook_id = self._webhook.id
         log.info("webhook.try_failed", webhookId=webhook_id, deliveryId=delivery.id, cause=failure.message)
         error = webhooks.note_error(webhook_id, failure.message)
         if _is_a_day_ago(delivery.first_tried_at):
             await self._give_up([delivery.id], error)
         else:
-            wait = self._backoff(tries, longest=_MAX_WAIT_SECONDS)
+            wait = self._backoff(delivery.tries + 1, longest=_MAX_WAIT_SECONDS)
             await self._commit(error, webhooks.postpone(delivery, now() + math.ceil(1000 * wait)))
             metrics.WEBHOOK_DELIVERIES.add("postponed")
 

@@ -14,9 +14,14 @@ from wisp.text.jsontext import Json
 
 ROWS_PER_FILE = 100_000
 GENESIS = "0" * 64
-_TAIL_BYTES = 2**18
+_TAIL_BYTES = 2**18  # more than any line
 _NAME = re.compile(r"[0-9]{6}\.jsonl")
 _FIELDS = {"seq", "at", "sessionId", "runId", "tool", "ok", "durationMs", "decision", "args", "prevHash"}
+
+
+class Line(NamedTuple):
+    seq: int
+    data: bytes  # without its newline
 
 
 class BadRow(NamedTuple):
@@ -41,7 +46,6 @@ class AuditFiles:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._synced: str | None = None  # the file whose name is known to survive a power cut
-        self._left_at: tuple[int, int] | None = None  # the last row that was appended, and its file's size
 
     def path(self, seq: int) -> str:
         return os.path.join(self._folder, f"{(seq - 1) // ROWS_PER_FILE + 1:06}.jsonl")
@@ -60,29 +64,26 @@ class AuditFiles:
             self._synced = path
         return open(path, "a+b")
 
-    def append(self, rows: Sequence[tuple[int, bytes]]) -> None:
-        """Add those of `rows` that an interrupted attempt has not added already."""
-        for _, group in groupby(rows, lambda row: self.path(row[0])):
-            seqs, lines = zip(*group, strict=True)
-            with self.open(seqs[0]) as file:
-                is_as_left = (seqs[0] - 1, file.tell()) == self._left_at
-                last, partial = (b"", b"") if is_as_left else _tail(file)
-                if parse(partial):
-                    last = partial
-                    file.write(b"\n")
-                elif partial:  # torn by a crash or a full disk
-                    file.truncate(file.tell() - len(partial))
-                done = lines.index(last) + 1 if last in lines else 0
-                file.writelines(line + b"\n" for line in lines[done:])
-                file.flush()
-                disk.sync(file.fileno())
-                self._left_at = seqs[-1], file.tell()
+    def append(self, lines: Sequence[Line]) -> None:
+        """Add those of `lines` that an interrupted attempt has not added already."""
+        for _, group in groupby(lines, lambda line: self.path(line.seq)):
+            self._append_to_one_file(list(group))
+
+    def _append_to_one_file(self, lines: Sequence[Line]) -> None:
+        wanted = [line.data for line in lines]
+        with self.open(lines[0].seq) as file:
+            last = _mend_end(file)
+            already_there = wanted.index(last) + 1 if last in wanted else 0
+            file.writelines(data + b"\n" for data in wanted[already_there:])
+            file.flush()
+            disk.sync(file.fileno())
 
     def newest_seq(self) -> int:
         for path in reversed(self._paths()):
             with open(path, "rb") as file:
-                if row := parse(_tail(file)[0]):
-                    return int(row["seq"])
+                last, _ = _tail(file)
+            if row := parse(last):
+                return int(row["seq"])
         return 0
 
     def sizes(self) -> dict[str, int]:
@@ -96,16 +97,19 @@ class AuditFiles:
                     if line.endswith(b"\n") or parse(line):
                         yield line.removesuffix(b"\n")
 
-    def lines_after(self, after: int) -> Iterator[tuple[int, bytes]]:
+    def lines_after(self, after: int) -> Iterator[Line]:
         """Each line beyond row `after`, with its number. Where rows were removed, the numbers skip."""
         seq = 0
         for line in self.lines():
-            if (seq := max(seq + 1, parse(line).get("seq", 0))) > after:
-                yield seq, line
+            seq = max(seq + 1, parse(line).get("seq", 0))
+            if seq > after:
+                yield Line(seq, line)
 
     def first_bad_row(self, copies: Iterable[bytes]) -> BadRow | None:
         """The first row that breaks the chain or is unlike the database's copy, and what became of it."""
-        lines, previous, seq = self.lines(), GENESIS, 0
+        lines = self.lines()
+        previous = GENESIS
+        seq = 0
         for seq, copy in enumerate(copies, 1):
             line = next(lines, None)
             row = parse(line or b"")
@@ -123,8 +127,20 @@ class AuditFiles:
         return [os.path.join(self._folder, name) for name in names if _NAME.fullmatch(name)]
 
 
+def _mend_end(file: BinaryIO) -> bytes:
+    """Make the file end with a whole line, and return that line."""
+    last, unended = _tail(file)
+    if parse(unended):
+        file.write(b"\n")
+        return unended
+    if unended:  # torn by a crash or a full disk
+        file.truncate(file.tell() - len(unended))
+    return last
+
+
 def _tail(file: BinaryIO) -> tuple[bytes, bytes]:
     """The last whole line, and whatever follows it."""
     file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-    whole, _, partial = file.read().rpartition(b"\n")
-    return whole.rpartition(b"\n")[2], partial
+    whole, _, unended = file.read().rpartition(b"\n")
+    _, _, last = whole.rpartition(b"\n")
+    return last, unended

@@ -22,7 +22,7 @@ from wisp import log
 from wisp.failures import StorageError
 from wisp.records.clock import rfc3339
 from wisp.records.runs import CallRecord
-from wisp.store.audit.files import GENESIS, AuditFiles, BadRow, digest, parse
+from wisp.store.audit.files import GENESIS, AuditFiles, BadRow, Line, digest, parse
 from wisp.store.database import Change, Database, Page, Row, lost_commits
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
@@ -75,11 +75,11 @@ class Audit:
         lines = self._files.lines_after(after)
         while batch := await self._in_thread(lambda: list(islice(lines, 5000))):
             changes: list[Change] = []
-            for seq, line in batch:
-                session_id = str(parse(line).get("sessionId"))
-                changes.append((_INSERT, (seq, session_id, line.decode(errors="replace"))))
-            await self._db.write(*changes, (_SET_WRITTEN, (seq,)))
-            self._written = seq
+            for line in batch:
+                session_id = str(parse(line.data).get("sessionId"))
+                changes.append((_INSERT, (line.seq, session_id, line.data.decode(errors="replace"))))
+            await self._db.write(*changes, (_SET_WRITTEN, (batch[-1].seq,)))
+            self._written = batch[-1].seq
 
     async def check_writable(self) -> None:
         """Raise StorageError unless a call that ran now could be audited."""
@@ -147,9 +147,9 @@ class Audit:
             return
         async with self._lock:
             rows = self._db.rows("SELECT seq, line FROM audit WHERE seq > ? ORDER BY seq", self._written)
-            if lines := {seq: line.encode() for seq, line in rows}:
-                await self._in_thread(lambda: self._files.append(list(lines.items())))
-                self._written = max(lines)
+            if lines := [Line(seq, text.encode()) for seq, text in rows]:
+                await self._in_thread(lambda: self._files.append(lines))
+                self._written = lines[-1].seq
                 self._db.write_later((_SET_WRITTEN, (self._written,)))
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
@@ -175,7 +175,7 @@ def _extend_chain(records: Sequence[CallRecord], connection: sqlite3.Connection)
 
 
 def _describe(record: CallRecord) -> Json:
-    return {
+    described: Json = {
         "sessionId": record.session_id,
         "runId": record.run_id,
         "tool": record.tool,
@@ -183,8 +183,10 @@ def _describe(record: CallRecord) -> Json:
         "durationMs": record.duration_ms,
         "decision": record.decision,
         "args": record.args,
-        **({"confirmation": record.confirmation} if record.confirmation else {}),
     }
+    if record.confirmation:
+        described["confirmation"] = record.confirmation
+    return described
 
 
 def _storage_error(error: OSError) -> StorageError:

@@ -40,12 +40,14 @@ def pack(members: Iterable[Member]) -> Iterator[bytes]:
 
 def _tar(members: Iterable[Member]) -> Iterator[bytes]:
     """`tarfile` writes a member in one call, and here the reader sets the pace."""
-    for name, file, size in members:
-        header = tarfile.TarInfo(name)
-        header.size, header.mode, header.mtime = size, 0o600, int(time.time())
+    for member in members:
+        header = tarfile.TarInfo(member.name)
+        header.size = member.size
+        header.mode = 0o600
+        header.mtime = int(time.time())
         yield header.tobuf()
-        yield from _pieces(file, size)
-        yield bytes(-size % tarfile.BLOCKSIZE)
+        yield from _pieces(member.file, member.size)
+        yield bytes(-member.size % tarfile.BLOCKSIZE)
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
@@ -58,7 +60,8 @@ def _pieces(file: BinaryIO, size: int) -> Iterator[bytes]:
 
 
 def verify(file: BinaryIO) -> None:
-    size, checksum = file.seek(0, os.SEEK_END) - _CHECKSUM_BYTES, hashlib.sha256()
+    size = file.seek(0, os.SEEK_END) - _CHECKSUM_BYTES
+    checksum = hashlib.sha256()
     file.seek(0)
     for piece in _pieces(file, size):
         checksum.update(piece)

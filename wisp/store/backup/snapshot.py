@@ -39,7 +39,7 @@ async def take(store: Store, config_file: str) -> AsyncIterator[bytes]:
         audit = anyio.from_thread.run(store.audit.sizes_at, partial(_start_reading, source))
         documents = _documents(home, Path(config_file))
         check_integrity(source)  # or a damaged home would replace the owner's last good backup
-        return _stream(_copy_database(source, home), documents, audit)
+        return _stream(_copy_database(source, home), documents, audit, store.db.threads)
 
     try:
         async with _copying:
@@ -62,13 +62,11 @@ def _documents(home: Path, config_file: Path) -> dict[str, bytes]:
 
 
 def _copy_database(source: sqlite3.Connection, home: Path) -> BinaryIO:
-    (size,) = source.execute(
-        "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-    ).fetchone()
-    if shutil.disk_usage(home).free < size + _ROOM_FOR_RUNS:
-        raise StorageError(
-            f"a backup needs {(size + _ROOM_FOR_RUNS) // 2**20 + 1} MiB free on the home's disk"
-        )
+    sql = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+    (size,) = source.execute(sql).fetchone()
+    needed = size + _ROOM_FOR_RUNS
+    if shutil.disk_usage(home).free < needed:
+        raise StorageError(f"a backup needs {needed // 2**20 + 1} MiB free on the home's disk")
     with ExitStack() as on_failure:
         path = home / f"wisp.db-backup-{os.urandom(8).hex()}"
         file = on_failure.enter_context(open(path, "x+b", opener=disk.private_opener))
@@ -90,7 +88,7 @@ def _after_step(copy: BinaryIO) -> None:
 
 
 async def _stream(
-    database: BinaryIO, documents: dict[str, bytes], audit: dict[str, int]
+    database: BinaryIO, documents: dict[str, bytes], audit: dict[str, int], threads: anyio.CapacityLimiter
 ) -> AsyncIterator[bytes]:
     def members() -> Iterator[Member]:
         yield Member(FILE, database, os.fstat(database.fileno()).st_size)
@@ -102,5 +100,5 @@ async def _stream(
 
     with database:
         pieces = archive.pack(members())
-        while (piece := await anyio.to_thread.run_sync(next, pieces, None)) is not None:
+        while (piece := await anyio.to_thread.run_sync(next, pieces, None, limiter=threads)) is not None:
             yield piece
