@@ -20,9 +20,9 @@ from wisp.config import Config
 from wisp.connectors.registry import Connectors
 from wisp.failures import ConfigError, StorageError
 from wisp.http import tcp
+from wisp.http.acceptor import Acceptor
 from wisp.http.client import Client
 from wisp.http.connection import Origin
-from wisp.http.server import Server
 from wisp.project.projects import Projects
 from wisp.proxy.channel import Channel
 from wisp.proxy.login.account import Login
@@ -39,7 +39,7 @@ from wisp.text import schema
 from wisp.tools.toolbox import ToolRegistry
 
 if TYPE_CHECKING:
-    from wisp.http.remote import Listener
+    from wisp.api.remote import RemoteListener
 
 CLOSE_GRACE_SECONDS = 2  # for the last outcomes to reach their callers
 
@@ -135,13 +135,13 @@ async def _answer_until(
     grace: anyio.CancelScope,
     wisp: Parts,
     listener: socket.socket,
-    remote: "Listener | None",
+    remote: "RemoteListener | None",
 ) -> None:
     """Answer requests, and after `stop` drain. Live Runs may go on until `grace` is cancelled."""
     app, executor = App(wisp), wisp.executor
-    servers = {listener: Server(app, listeners=2 if remote else 1)}
+    servers = {listener: Acceptor(app, listeners=2 if remote else 1)}
     if remote:
-        servers[remote.socket] = Server(partial(app, remote=True), remote.handshake, listeners=2)
+        servers[remote.socket] = Acceptor(partial(app, remote=True), remote.handshake, listeners=2)
     async with anyio.create_task_group() as connections:
         for bound, server in servers.items():
             connections.start_soon(server.serve, bound)
@@ -165,10 +165,10 @@ def _listen(config: Config) -> socket.socket:
         ) from None
 
 
-def _listen_remotely(config: Config) -> "Listener | None":
+def _listen_remotely(config: Config) -> "RemoteListener | None":
     if not config.remote_listen:
         return None
-    from wisp.http import remote
+    from wisp.api import remote
 
     return remote.listen(config)
 

@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
+import anyio
 import pytest
 
 from tests.support.counterparts import need
@@ -14,7 +15,7 @@ from tests.support.network import REMOTE, dial, through, write_pair
 from tests.support.proxy import Hold
 from tests.support.runtime import eventually, in_background
 from tests.support.wire import Wire, head, post
-from wisp.http import server, tcp
+from wisp.http import acceptor, server, tcp
 from wisp.system import limits
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -65,7 +66,7 @@ def test_with_5000_idle_connections_a_callers_run_completes(start, proxy, tmp_pa
         hold.release()
         assert held.result()["output"]["text"] == "held"
         assert has_ended(crowd[0]) and not has_ended(crowd[-1])
-        assert descriptors(wisp) < server.MAX_STRANGERS + 50
+        assert descriptors(wisp) < acceptor.MAX_STRANGERS + 50
 
 
 def test_no_kind_of_stranger_uses_up_the_descriptors_or_displaces_a_caller(prepare):
@@ -108,9 +109,9 @@ async def test_a_request_that_arrives_as_its_connection_is_closed_is_not_begun()
         begun.append(request)
 
     with listener, dial(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
-        connection = server._Connection(stream := await tcp.accept(listener, 5), handler, None, id)
+        connection = server.ServerConnection(accepted := await tcp.accept(listener), handler, None, id)
         client.sendall(head("DELETE", "/"))
-        eventually(lambda: stream.is_readable)
+        await anyio.wait_readable(accepted)
         connection.abort()
         await connection.serve()
     assert not begun

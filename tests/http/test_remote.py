@@ -23,8 +23,9 @@ from tests.support.proxy import Hold, Proxy
 from tests.support.runtime import TOKEN, Runtime, eventually, in_background
 from tests.support.wire import Wire, head, post, watch
 from wisp import config, home
+from wisp.api import remote, tls
 from wisp.failures import ConfigError
-from wisp.http import remote, server, tcp, tls
+from wisp.http import acceptor, server, tcp
 
 NOW, DAY = datetime.now(UTC), timedelta(days=1)
 CLIENT_HELLO_BEGUN = b"\x16\x03\x01\x02\x00\x01"
@@ -99,7 +100,7 @@ def test_the_loopback_listener_takes_no_remote_host(reused):
 def test_a_runtime_without_it_loads_none_of_its_code_and_announces_none(start):
     wisp = start(env={"PYTHONPROFILEIMPORTTIME": 1})
     assert "wisp.http.server" in wisp.log
-    assert "wisp.http.remote" not in wisp.log and "wisp.http.tls" not in wisp.log
+    assert "wisp.api.remote" not in wisp.log and "wisp.api.tls" not in wisp.log
     assert "remoteUrl" not in (wisp.home / "runtime.lock").read_text()
 
 
@@ -206,7 +207,7 @@ async def test_a_handshake_has_a_time_limit_and_a_refused_renewal_is_tried_again
     monkeypatch.setattr(tls, "RETRY_SECONDS", 0)
     write_pair(tmp_path)
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(server.Server(None, certificate.handshake).serve, listener)
+        tasks.start_soon(acceptor.Acceptor(None, certificate.handshake).serve, listener)
         with monkeypatch.context() as slow_clock:
             slow_clock.setattr(tls.der, "certificate_period", lambda _: (NOW + DAY, NOW + 2 * DAY))
             assert await anyio.to_thread.run_sync(served_certificate, url) == old
@@ -226,7 +227,7 @@ async def test_handshakes_that_come_together_take_turns_with_other_work(tmp_path
     hello, url = sent.read(), f"http://127.0.0.1:{listener.getsockname()[1]}"
     with ExitStack() as stack, anyio.fail_after(30):
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(server.Server(None, certificate.handshake).serve, listener)
+            tasks.start_soon(acceptor.Acceptor(None, certificate.handshake).serve, listener)
             crowd = [stack.enter_context(dial(url)) for _ in range(20)]
             for piece in (hello[:1], hello[1:]):
                 for _ in range(200):  # enough for the server to take in all that has come

@@ -1,8 +1,9 @@
 """The server's time limits, shortened, and what it does when a handler or a client fails."""
 
+import socket
 import ssl
 import struct
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from socket import SO_LINGER, SOL_SOCKET
 
 import anyio
@@ -13,7 +14,8 @@ from anyio.streams.tls import TLSStream
 
 from tests.support.wire import head, post
 from wisp.http import server
-from wisp.http.server import Deferred, Response, Server, Stream
+from wisp.http.acceptor import Acceptor
+from wisp.http.server import Deferred, Response, Stream
 from wisp.http.tcp import listen
 
 pytestmark = pytest.mark.anyio
@@ -34,7 +36,7 @@ async def connected(handler=echo):
     listener = listen("127.0.0.1", 0)
     with anyio.fail_after(30):
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(Server(handler).serve, listener)
+            tasks.start_soon(Acceptor(handler).serve, listener)
             async with await anyio.connect_tcp(*listener.getsockname()) as stream:
                 yield stream
             tasks.cancel_scope.cancel()
@@ -230,7 +232,7 @@ async def test_tls_can_wrap_a_connection():
 
     with listener, anyio.fail_after(30):
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(Server(waiting, handshake).serve, listener)
+            tasks.start_soon(Acceptor(waiting, handshake).serve, listener)
             address = listener.getsockname()
             async with await anyio.connect_tcp(
                 *address, ssl_context=theirs, tls_standard_compatible=False
@@ -242,3 +244,21 @@ async def test_tls_can_wrap_a_connection():
                 await stream.send(b"GET / HT")
                 assert (await stream.receive()).startswith(b"HTTP/1.1 408 ")
             tasks.cancel_scope.cancel()
+
+
+async def test_what_a_client_sends_while_its_handler_is_busy_is_not_taken_into_memory():
+    async def busy(_):
+        await anyio.sleep_forever()
+
+    listener, sent = listen("127.0.0.1", 0), 0
+    with socket.create_connection(listener.getsockname()) as client:
+        client.sendall(head("GET", "/"))  # before the connection is accepted
+        client.setblocking(False)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(Acceptor(busy).serve, listener)
+            for _ in range(2000):
+                with suppress(BlockingIOError):
+                    sent += client.send(b"x" * 2**16)
+                await anyio.lowlevel.checkpoint()
+            tasks.cancel_scope.cancel()
+    assert sent < 32 * 2**20  # the kernel's buffers hold a few MiB

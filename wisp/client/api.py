@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from wisp.client.errors import ApiError, ClientError, OverGatewayLimit, Unreachable, Unsendable
+from wisp.http.roots import tls_context
 from wisp.system import shutdown
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -102,11 +103,7 @@ class Client:
         return Unreachable(f"what answered at {self.url} is not a Wisp Runtime (HTTP {response.status})")
 
 
-@cache
-def _tls() -> ssl.SSLContext:
-    context = ssl.create_default_context()  # slow, since it reads every trusted root
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # many companies' own roots lack RFC 5280's formalities
-    return context
+_tls = cache(tls_context)
 
 
 def _why_refused(error: ssl.SSLCertVerificationError) -> str:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from wisp.failures import invalid
-from wisp.http import HEADER_NAME, HEADER_VALUE
 from wisp.http.connection import Origin
+from wisp.http.headers import HEADER_NAME, HEADER_VALUE
 from wisp.text.jsontext import Json
 
 _NAME = re.compile(r"[a-z0-9-]{1,24}")

@@ -17,9 +17,10 @@ from wisp.connectors import mcp
 from wisp.connectors.connector import Endpoint
 from wisp.connectors.mcp import Busy, ErrorReply, McpError, ReplyTooLarge, SessionLost, Undelivered
 from wisp.connectors.parameters import subschemas
-from wisp.http import HEADER_NAME, sse
+from wisp.http import sse
 from wisp.http.client import Client
-from wisp.http.connection import Origin, Response, TooLarge, TransportError
+from wisp.http.connection import ClientResponse, Origin, TooLarge, TransportError
+from wisp.http.headers import HEADER_NAME
 from wisp.oauth.discovery import Challenge
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
@@ -131,7 +132,7 @@ class HttpTransport:
     @asynccontextmanager
     async def _exchange(
         self, method: str, message: Json | None = None, extra: dict[str, str] | None = None
-    ) -> AsyncIterator[Response]:
+    ) -> AsyncIterator[ClientResponse]:
         """Send with the login's token. After a 401, renew it, and repeat any request but a tool call."""
         kind = (message or {}).get("method", method)
         for is_retry in (False, True):
@@ -160,7 +161,7 @@ class HttpTransport:
     @asynccontextmanager
     async def _send(
         self, method: str, token: str | None, message: Json | None, extra: dict[str, str] | None = None
-    ) -> AsyncIterator[Response]:
+    ) -> AsyncIterator[ClientResponse]:
         headers = self._headers | {"accept": "application/json, text/event-stream"} | (extra or {})
         if token:
             headers = {name.lower(): value for name, value in headers.items()}
@@ -187,7 +188,7 @@ class HttpTransport:
             raise (McpError if error.sent else Undelivered)(str(error)) from None
         raise McpError("it redirects in a loop")
 
-    async def _read_error(self, response: Response) -> McpError:
+    async def _read_error(self, response: ClientResponse) -> McpError:
         text = ""
         with suppress(TransportError):
             text = (await response.read(2**16)).decode(errors="replace")
@@ -205,7 +206,7 @@ class HttpTransport:
             return Busy(error, response.status)
         return reply
 
-    async def _read(self, response: Response, progress: _Progress) -> Json | None:
+    async def _read(self, response: ClientResponse, progress: _Progress) -> Json | None:
         """The reply; None if the stream ended before it."""
         if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
             body = await response.read(mcp.MAX_MESSAGE_BYTES)
@@ -260,7 +261,7 @@ class HttpTransport:
         raise McpError("its stream ended before the answer")
 
 
-def _challenge(response: Response) -> Challenge | None:
+def _challenge(response: ClientResponse) -> Challenge | None:
     """What the server asks for, if this answer is one that another token could change."""
     if response.status not in (401, 403):
         return None
@@ -268,7 +269,7 @@ def _challenge(response: Response) -> Challenge | None:
     return challenge if response.status == 401 or challenge.insufficient_scope else None
 
 
-def _redirected(url: str, response: Response) -> str:
+def _redirected(url: str, response: ClientResponse) -> str:
     """The URL to follow a redirect to. The headers hold credentials, so they never leave the origin."""
     with suppress(ValueError):
         target = urljoin(url, response.headers.get("location", ""))

@@ -3,13 +3,13 @@
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from functools import lru_cache
 from urllib.parse import urlsplit
 
 import anyio
+import h11
 
 from wisp import __version__
-from wisp.http.connection import Connection, Origin, Response, TransportError, format_head
+from wisp.http.connection import ClientConnection, ClientResponse, Origin, TransportError
 from wisp.http.dial import Dialer
 
 IDLE_SECONDS = 30  # past this, a NAT may have dropped the connection without telling either end
@@ -25,7 +25,7 @@ class Client:
     """Uses the system's trust store, and obeys SSL_CERT_FILE, HTTPS_PROXY and NO_PROXY."""
 
     def __init__(self) -> None:
-        self._idle: dict[Origin, list[Connection]] = {}
+        self._idle: dict[Origin, list[ClientConnection]] = {}
         self._dialer = Dialer()
 
     @asynccontextmanager
@@ -38,7 +38,7 @@ class Client:
         *,
         check_peer: PeerCheck | None = None,
         at_most_once: bool = False,
-    ) -> AsyncIterator[Response]:
+    ) -> AsyncIterator[ClientResponse]:
         """Send a request. Only connecting has a time limit; the caller sets any other.
 
         A server may close an idle connection at any moment, so a request that gets no answer on a reused
@@ -73,15 +73,15 @@ class Client:
             for connection in connections:
                 await connection.close()
 
-    async def _reuse(self, origin: Origin) -> Connection | None:
+    async def _reuse(self, origin: Origin) -> ClientConnection | None:
         idle = self._idle.get(origin)
         while idle and idle[0].idle_since < time.monotonic() - IDLE_SECONDS:
             await idle.pop(0).close()
-        while idle and idle[-1].socket.is_readable:  # an idle server only ever sends its close, or a 408
+        while idle and idle[-1].is_readable:  # an idle server only ever sends its close, or a 408
             await idle.pop().close()
         return idle.pop() if idle else None
 
-    async def _release(self, origin: Origin, connection: Connection) -> None:
+    async def _release(self, origin: Origin, connection: ClientConnection) -> None:
         idle = self._idle.setdefault(origin, [])
         if connection.reusable and len(idle) < MAX_IDLE:
             connection.mark_idle()
@@ -90,21 +90,17 @@ class Client:
             await connection.close()
 
 
-def _prepare(method: str, url: str, headers: Mapping[str, str], length: int) -> tuple[Origin, bytes]:
+def _prepare(method: str, url: str, headers: Mapping[str, str], length: int) -> tuple[Origin, h11.Request]:
     try:
-        origin, host, target = _split(url)
+        origin, parts = Origin.of(url), urlsplit(url)
+        host = origin.authority.removesuffix(":443" if origin.scheme == "https" else ":80")
         fields = {"host": host, "user-agent": f"wisp/{__version__}"}
-        fields |= {name.lower(): value for name, value in headers.items() if name.lower() not in _FRAMING}
+        for name, value in headers.items():
+            if name.lower() not in _FRAMING:
+                fields[name.lower()] = value.strip(" \t")
         if length or method == "POST":
             fields["content-length"] = str(length)
-        return origin, format_head(method, target, fields)
-    except ValueError:
+        target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+        return origin, h11.Request(method=method, target=target, headers=list(fields.items()))
+    except (ValueError, h11.LocalProtocolError):
         raise TransportError("the URL or a header is malformed", sent=False) from None
-
-
-@lru_cache(maxsize=16)
-def _split(url: str) -> tuple[Origin, str, str]:
-    """The origin, the Host header and the request's target."""
-    origin, parts = Origin.of(url), urlsplit(url)
-    host = origin.authority.removesuffix(":443" if origin.scheme == "https" else ":80")
-    return origin, host, (parts.path or "/") + (f"?{parts.query}" if parts.query else "")

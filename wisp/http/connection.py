@@ -1,22 +1,22 @@
 """One client connection, which carries one exchange at a time."""
 
 import re
+import selectors
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import anyio
 import h11
+from anyio.abc import SocketAttribute, SocketStream
 from anyio.streams.tls import TLSAttribute, TLSStream
 
-from wisp.http import HEADER_NAME, HEADER_VALUE, tcp
+from wisp.http import tcp
 
 MAX_HEAD_BYTES = 100 * 2**10
 _BUFFERED = 2**16  # bytes that the kernel accepts even if the peer is not reading
-_TARGET = re.compile(r"[!-~]+")
-_ANY_REQUEST = h11.Request(method="GET", target="/", headers=[("host", "")])
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # neither takes a descriptor
 
 # What stands between two chunks' data: a line break and the next size. Or the last chunk, and any trailers.
 _NEXT_CHUNK = re.compile(
@@ -60,14 +60,6 @@ class TooLarge(TransportError):
         super().__init__("the answer is too large", sent=True)
 
 
-def format_head(method: str, target: str, fields: Mapping[str, str]) -> bytes:
-    """Raises ValueError."""
-    names, values = map(HEADER_NAME.fullmatch, fields), map(HEADER_VALUE.fullmatch, fields.values())
-    if not (_TARGET.fullmatch(target) and all(names) and all(values)):
-        raise ValueError("the target or a header is malformed")
-    return "\r\n".join([f"{method} {target} HTTP/1.1", *map(": ".join, fields.items()), "\r\n"]).encode()
-
-
 class Chunks:
     """Decodes a chunked body. A model sends a chunk for each word, and h11 spends far longer on each."""
 
@@ -94,8 +86,8 @@ class Chunks:
         return b"".join(pieces)
 
 
-class Connection:
-    def __init__(self, socket: tcp.Socket, tls: TLSStream | None = None) -> None:
+class ClientConnection:
+    def __init__(self, socket: SocketStream, tls: TLSStream | None = None) -> None:
         self.socket = socket
         self.stream = tls or socket
         self.certificate = tls.extra(TLSAttribute.peer_certificate_binary) if tls else None
@@ -112,14 +104,20 @@ class Connection:
         ended = self._all_sent and self.http.their_state is h11.DONE
         return ended and self.http.trailing_data == (b"", False)
 
+    @property
+    def is_readable(self) -> bool:
+        """Whether the server has sent something, or closed, since the last read."""
+        with _Selector() as selector:
+            selector.register(self.socket.extra(SocketAttribute.raw_socket), selectors.EVENT_READ)
+            return bool(selector.select(0))
+
     def mark_idle(self) -> None:
         """Note that it has gone back to the pool. It is `reusable` again only after another good exchange."""
         self.idle_since, self._all_sent = time.monotonic(), False
 
-    async def exchange(self, head: bytes, body: bytes) -> "Response":
+    async def exchange(self, head: h11.Request, body: bytes) -> "ClientResponse":
         self.http, self.chunks = h11.Connection(h11.CLIENT, MAX_HEAD_BYTES), None
-        self.http.send(_ANY_REQUEST)  # h11 must know of a request, though it does not write ours
-        data = head + body
+        data = self.http.send(head) + self.http.send(h11.Data(body)) + self.http.send(h11.EndOfMessage())
         if len(data) <= _BUFFERED:
             await self._send(data)
             return await self._read_head()
@@ -142,7 +140,7 @@ class Connection:
             await self.stream.send(data)
             self._all_sent = True
 
-    async def _read_head(self) -> "Response":
+    async def _read_head(self) -> "ClientResponse":
         event: object = h11.NEED_DATA
         while not isinstance(event, h11.Response):
             if event is h11.NEED_DATA:
@@ -150,13 +148,13 @@ class Connection:
             elif not isinstance(event, h11.InformationalResponse):
                 raise TransportError("the connection closed early", sent=True)
             event = self.next_event()
-        fields = {name.lower(): value for name, value in event.headers.raw_items()}
+        fields = dict(event.headers)
         if b"transfer-encoding" in fields and event.status_code not in (204, 304):  # h11 takes only `chunked`
             self.chunks = Chunks(self.http.trailing_data[0])
             self._keep_alive = (
                 event.http_version >= b"1.1" and b"close" not in fields.get(b"connection", b"").lower()
             )
-        return Response(event, self)
+        return ClientResponse(event, self)
 
     def next_event(self) -> object:
         try:
@@ -178,13 +176,14 @@ class Connection:
             raise TransportError("the connection was reset", sent=True) from None
 
     async def close(self) -> None:
-        await self.socket.aclose()
+        with anyio.CancelScope(shield=True):
+            await self.socket.aclose()
 
 
-class Response:
+class ClientResponse:
     """A response whose body is still to be read."""
 
-    def __init__(self, head: h11.Response, connection: Connection) -> None:
+    def __init__(self, head: h11.Response, connection: ClientConnection) -> None:
         self.status = head.status_code
         self.peer_certificate = connection.certificate
         self._head = head

@@ -7,11 +7,13 @@ from ipaddress import ip_address, ip_network
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import anyio
+import h11
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
 from wisp.http import tcp
-from wisp.http.connection import Connection, Origin, TransportError, format_head
+from wisp.http.connection import ClientConnection, Origin, TransportError
+from wisp.http.roots import tls_context
 
 CONNECT_TIMEOUT = 15
 
@@ -20,38 +22,40 @@ class Dialer:
     def __init__(self) -> None:
         self._tls: ssl.SSLContext | None = None
 
-    async def connect(self, origin: Origin) -> Connection:
+    async def connect(self, origin: Origin) -> ClientConnection:
         try:
             with anyio.fail_after(CONNECT_TIMEOUT):
                 if origin.scheme == "https":
                     return await self._connect_tls(origin)
-                return Connection(await tcp.connect(origin.host, origin.port))
+                return ClientConnection(await anyio.connect_tcp(origin.host, origin.port))
         except TimeoutError:
             raise TransportError("connecting timed out", sent=False) from None
         except ssl.SSLCertVerificationError as error:
             raise TransportError(f"its certificate is refused: {error.verify_message}", sent=False) from None
         except ssl.SSLError:
             raise TransportError("the TLS handshake failed", sent=False) from None
-        except (*tcp.ERRORS, ValueError):
+        except (*tcp.ERRORS, ValueError, h11.LocalProtocolError):
             raise TransportError("no connection could be made", sent=False) from None
 
-    async def _connect_tls(self, origin: Origin) -> Connection:
+    async def _connect_tls(self, origin: Origin) -> ClientConnection:
         if self._tls is None:
-            self._tls = await anyio.to_thread.run_sync(_tls_context)
+            self._tls = await anyio.to_thread.run_sync(tls_context)
         relay = _relay_for(origin)
         hop = Origin.of(relay.geturl()) if relay else origin
         try:
-            socket = await tcp.connect(hop.host, hop.port)
+            socket = await anyio.connect_tcp(hop.host, hop.port)
         except OSError:
             if relay:
                 raise TransportError("HTTPS_PROXY did not answer", sent=False) from None
             raise
         try:
-            to_hop = Connection(socket, await self._secure(socket, hop) if hop.scheme == "https" else None)
+            to_hop = ClientConnection(
+                socket, await self._secure(socket, hop) if hop.scheme == "https" else None
+            )
             if not relay:
                 return to_hop
             await _tunnel(to_hop, origin, relay)
-            return Connection(socket, await self._secure(to_hop.stream, origin))
+            return ClientConnection(socket, await self._secure(to_hop.stream, origin))
         except BaseException:
             await socket.aclose()
             raise
@@ -61,14 +65,6 @@ class Dialer:
         return await TLSStream.wrap(
             stream, hostname=origin.host, ssl_context=self._tls, standard_compatible=False
         )
-
-
-def _tls_context() -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    # From 3.13 on, Python also demands RFC 5280's formalities, such as a critical flag on a root's basic
-    # constraints, and many companies' roots lack them. Signatures, dates and names are checked either way.
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    return context
 
 
 def _relay_for(origin: Origin) -> SplitResult | None:
@@ -98,12 +94,12 @@ def _is_in_ranges(host: str, no_proxy: str) -> bool:
     return False
 
 
-async def _tunnel(connection: Connection, origin: Origin, relay: SplitResult) -> None:
+async def _tunnel(connection: ClientConnection, origin: Origin, relay: SplitResult) -> None:
     headers = {"host": origin.authority}
     if relay.username:
         secret = base64.b64encode(unquote(f"{relay.username}:{relay.password or ''}").encode())
         headers["proxy-authorization"] = f"Basic {secret.decode()}"
-    head = format_head("CONNECT", origin.authority, headers)
+    head = h11.Request(method="CONNECT", target=origin.authority, headers=list(headers.items()))
     try:
         status = (await connection.exchange(head, b"")).status
     except TransportError:

@@ -1,36 +1,28 @@
-"""An HTTP/1.1 server: it reads requests within limits, and gives each to one handler.
-
-A connection is any anyio byte stream, so TLS can wrap it.
+"""The server's side of one connection: it reads requests within limits, and gives each to a handler.
 
 A client may hang up while it waits for a `Deferred` or streamed response. All that the server sees is the
 end of its input, and a client that has only closed its sending side, as `nc` does, still wants its answer.
 Writing tells the two apart, because a closed socket answers with a reset and the next write fails. So the
 server probes with bytes that change nothing: the start of the status line, or a stream's `keep_alive`.
-
-A connection is a stranger's until the handler has seen a valid token on it, and then a caller's. Each kind
-has its own cap, so strangers cannot use up the callers' room. A new connection always starts as a stranger's,
-so at that cap it takes the place of the oldest. At the callers' cap it waits in the listener's backlog.
 """
 
 import re
 import socket
 import time
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from http import HTTPStatus
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import anyio
 import h11
-from anyio.abc import ByteStream
+from anyio.abc import ByteStream, SocketStream
 
 from wisp import log
 from wisp.failures import Refusal
-from wisp.http import HEADER_NAME, HEADER_VALUE, tcp
-from wisp.system import limits
+from wisp.http import tcp
 from wisp.text import jsontext
 
 T = TypeVar("T")
@@ -40,13 +32,13 @@ MAX_BODY_BYTES = 32 * 2**20
 PROGRESS_SECONDS = 30
 IDLE_SECONDS = 300
 LINGER_SECONDS = 5
-MAX_STRANGERS = tcp.BACKLOG  # so that a burst of callers who have yet to send is not taken for a flood
 
-_SEND_BYTES = 2**16
-_UNWATCHED_SECONDS = 0.25  # most responses come sooner, and are spared the cost of watching for a hang-up
+# Each write yields to the event loop. A stream's writes are larger than anyio's reads, of 64 KiB, or it would
+# fall behind a source that it relays. A chunk leaves room in its write for the framing.
+_SEND_BYTES = 2**17
+_CHUNK_BYTES = _SEND_BYTES - 16
 _VERSION = b"HTTP/1.1 "
 _PROBE_DELAYS = (0, 0.02, 0.2, 1, 5, 15, 30, 60, 120)  # in seconds; a probe sends one byte of _VERSION
-_PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _BLANK_LINES = b"\r\n"  # some clients end a body with one, and RFC 9112 says to skip it
 _ABSOLUTE_FORM = re.compile(r"https?://([^/?]*)(.*)", re.IGNORECASE)
 
@@ -79,96 +71,37 @@ class Response(NamedTuple):
 class Deferred(NamedTuple):
     """A response that may be a long time coming.
 
-    `wait` must do nothing but wait: it may be cancelled and called again, and is given up if the client hangs
-    up. The handler has returned by then, so the request is no longer in memory.
+    `wait` must do nothing but wait: it is cancelled if the client hangs up. The handler has returned by then,
+    so the request is no longer in memory.
     """
 
     wait: Callable[[], Awaitable[Response]]
 
 
 Handler = Callable[[Request], Awaitable[Response | Deferred]]
-Handshake = Callable[[tcp.Socket], Awaitable[ByteStream]]  # a Refusal that it raises is sent unencrypted
+Handshake = Callable[[ByteStream], Awaitable[ByteStream]]  # a Refusal that it raises is sent unencrypted
 
 
 def json_response(value: object, status: int = 200, headers: tuple[tuple[str, str], ...] = ()) -> Response:
     return Response(status, jsontext.dumps(value).encode(), headers=headers)
 
 
-class Server:
-    """A handler may raise Refusal. Any other exception is logged and answered with a 500.
-
-    The process's `listeners` share three quarters of its descriptors equally. The rest are for its own work.
-    """
-
-    def __init__(self, handler: Handler, handshake: Handshake | None = None, listeners: int = 1) -> None:
-        self._handler = handler
-        self._handshake = handshake
-        self._accepting = anyio.CancelScope()
-        descriptors = limits.descriptor_limit() // listeners
-        # Of this listener's share of the descriptors, callers may have half, and strangers a quarter.
-        self._max_callers, self._max_strangers = descriptors // 2, min(descriptors // 4, MAX_STRANGERS)
-        self._callers: set[_Connection] = set()
-        self._strangers: OrderedDict[_Connection, None] = OrderedDict()  # the oldest is first
-        self._caller_left: anyio.Event | None = None
-
-    async def serve(self, listener: socket.socket) -> None:
-        """Serve until `close`, then return once the requests in hand are answered."""
-        async with anyio.create_task_group() as tasks:
-            with listener, self._accepting:
-                while True:
-                    await self._make_room_for_caller()
-                    stream = await tcp.accept(listener, PROGRESS_SECONDS)
-                    if len(self._strangers) >= self._max_strangers:
-                        self._strangers.popitem(last=False)[0].abort()
-                    connection = _Connection(stream, self._handler, self._handshake, self._promote)
-                    self._strangers[connection] = None
-                    if self._accepting.cancel_called:
-                        connection.close_when_idle()
-                    tasks.start_soon(self._serve_connection, connection)
-
-    def close(self) -> None:
-        self._accepting.cancel()
-        for connection in (*self._callers, *self._strangers):
-            connection.close_when_idle()
-
-    async def _serve_connection(self, connection: "_Connection") -> None:
-        try:
-            await connection.serve()
-        except Exception as error:
-            log.error("http.connection_failed", error)
-        finally:
-            self._strangers.pop(connection, None)
-            self._callers.discard(connection)
-            if self._caller_left and len(self._callers) < self._max_callers:
-                self._caller_left.set()
-
-    def _promote(self, connection: "_Connection") -> None:
-        self._strangers.pop(connection, None)
-        self._callers.add(connection)
-
-    async def _make_room_for_caller(self) -> None:
-        while len(self._callers) >= self._max_callers:
-            for connection in self._callers:  # none may keep its place between requests while others wait
-                connection.close_when_idle()
-            self._caller_left = anyio.Event()
-            await self._caller_left.wait()
-
-
 class _Disconnected(Exception):
     """The client has gone, has stopped reading, or has nothing more to ask."""
 
 
-class _Connection:
+class ServerConnection:
     def __init__(
         self,
-        stream: tcp.Socket,
+        accepted: socket.socket,
         handler: Handler,
         handshake: Handshake | None,
-        promote: Callable[["_Connection"], None],
+        promote: Callable[["ServerConnection"], None],
     ) -> None:
-        self._stream: ByteStream = stream
+        self._socket = accepted
+        self._stream: ByteStream
         self._handler = handler
-        self._handshake = partial(handshake, stream) if handshake else None  # until it is done
+        self._handshake = handshake  # until it is done
         self._promote = promote
         self._http = _new_parser()
         self._scope = anyio.CancelScope()
@@ -177,7 +110,6 @@ class _Connection:
         self._busy = False
         self._head_only = False
         self._declared_length = 0
-        self._body_read = False
         self._probes_sent = 0
 
     def close_when_idle(self) -> None:
@@ -189,6 +121,13 @@ class _Connection:
         self._scope.cancel()
 
     async def serve(self) -> None:
+        try:
+            self._stream = await SocketStream.from_socket(self._socket)
+        except (OSError, ValueError):  # the client has gone already
+            self._socket.close()
+            return
+        # Nothing else may be awaited before the first `receive`. Until one has had to wait, anyio takes in
+        # all that a client sends, without limit.
         async with self._stream:
             with self._scope, suppress(_Disconnected):
                 while not self._closing:
@@ -196,17 +135,18 @@ class _Connection:
                     ahead, self._http = self._http.trailing_data[0].lstrip(_BLANK_LINES), _new_parser()
                     if ahead:
                         self._http.receive_data(ahead)
-                        await anyio.lowlevel.checkpoint()  # a long pipeline must not keep others waiting
 
     async def _exchange(self) -> None:
         """Read one request and answer it."""
-        self._head_only, self._body_read, self._probes_sent = False, False, 0
+        self._head_only, self._probes_sent = False, 0
         response = await _or_error_response(self._handle)
-        input_left = not (self._busy and (self._body_read or self._skip_body()))
+        input_left = not (self._busy and self._skip_body())
         if isinstance(response, Deferred):
-            response = await self._wait_for(response)
+            wait = partial(_or_error_response, response.wait)
+            response = await self._until_disconnect(wait, self._probe_with_status_line)
         self._closing |= input_left  # what follows it could not be told from the next request
         await self._respond(response)
+        self._closing |= self._http.our_state is h11.MUST_CLOSE
         self._busy = False
         if input_left:
             await self._linger()
@@ -222,10 +162,10 @@ class _Connection:
 
     # Reading.
 
-    async def _secure(self, handshake: Callable[[], Awaitable[ByteStream]]) -> None:
+    async def _secure(self, handshake: Handshake) -> None:
         try:
             with anyio.fail_after(PROGRESS_SECONDS):
-                self._stream, self._handshake = await handshake(), None
+                self._stream, self._handshake = await handshake(self._stream), None
         except tcp.ERRORS:
             raise _Disconnected from None
 
@@ -239,7 +179,6 @@ class _Connection:
         headers = {name.decode().lower(): value.decode("latin-1") for name, value in fields}
         if "content-length" in headers and "transfer-encoding" in headers:
             raise _not_http()  # a relay in front of us might take the other one for the request's end
-        self._closing |= head.http_version < b"1.1" or "close" in headers.get("connection", "").lower()
         self._declared_length = int(headers.get("content-length", 0))
         target = head.target.decode("latin-1")
         if absolute := _ABSOLUTE_FORM.fullmatch(target):  # its host replaces the header (RFC 9112, 3.2.2)
@@ -249,18 +188,17 @@ class _Connection:
         return Request(head.method.decode(), path or "/", query, headers, self._read_body, promote)
 
     async def _read_body(self) -> bytes:
-        too_large = self._declared_length > MAX_BODY_BYTES
-        if self._http.they_are_waiting_for_100_continue and not too_large:
-            await self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if self._declared_length > MAX_BODY_BYTES:
+            raise _body_too_large()
+        if self._http.they_are_waiting_for_100_continue:
+            go_on = h11.InformationalResponse(status_code=100, reason="Continue", headers=[])
+            await self._send(self._http.send(go_on))
         body = bytearray()
-        while not too_large:
-            if isinstance(event := await self._next_event(), h11.Data):
-                body += event.data
-            if not isinstance(event, h11.Data) or len(body) == self._declared_length:
-                self._body_read = True
-                return bytes(body)
-            too_large = len(body) > MAX_BODY_BYTES
-        raise Refusal(413, "body_too_large", f"The body is over {MAX_BODY_BYTES // 2**20} MiB.")
+        while isinstance(event := await self._next_event(), h11.Data):
+            body += event.data
+            if len(body) > MAX_BODY_BYTES:
+                raise _body_too_large()
+        return bytes(body)
 
     async def _next_event(self) -> object:
         try:
@@ -296,50 +234,44 @@ class _Connection:
     # Writing.
 
     async def _respond(self, response: Response) -> None:
-        if not _has_valid_headers(response):
+        try:
+            head = _head(response, self._closing)
+        except (h11.LocalProtocolError, UnicodeError):
             log.error("http.bad_header")
             response = _error_response(_internal())
-        body = response.body
-        chunked = isinstance(body, Stream) and (self._http.their_http_version or b"") >= b"1.1"
-        head = _format_head(response, chunked, self._closing)[self._probes_sent :]
-        if self._head_only:
-            await self._send(head)
-        elif isinstance(body, bytes):
-            await self._send(head + body)
+            head = _head(response, self._closing)
+        data = self._http.send(head)[self._probes_sent :]
+        body = b"" if self._head_only else response.body
+        if isinstance(body, Stream):
+            await self._send(data)
+            await self._send_stream(body)
+            await self._send(self._http.send(h11.EndOfMessage()))
         else:
-            await self._send(head)
-            await self._send_stream(body, chunked)
+            await self._send(data + self._http.send(h11.Data(body)) + self._http.send(h11.EndOfMessage()))
 
-    async def _send_stream(self, body: Stream, chunked: bool) -> None:
+    async def _send_stream(self, body: Stream) -> None:
         sending = anyio.Lock(fast_acquire=True)  # so that a probe never lands inside a piece
 
         async def send(piece: bytes) -> None:
             async with sending:
-                for start in range(0, len(piece), _SEND_BYTES):  # never copy a large piece whole
-                    part = piece[start : start + _SEND_BYTES]
-                    await self._send(b"%x\r\n%s\r\n" % (len(part), part) if chunked else part)
+                for start in range(0, len(piece), _CHUNK_BYTES):  # never copy a large piece whole
+                    await self._send(self._http.send(h11.Data(piece[start : start + _CHUNK_BYTES])))
 
         async def send_all() -> None:
             async for piece in body.pieces:
                 await send(piece)
 
         await self._until_disconnect(send_all, partial(send, body.keep_alive))
-        await self._send(b"0\r\n\r\n" if chunked else b"")
 
     async def _send(self, data: bytes) -> None:
         try:
             for start in range(0, len(data), _SEND_BYTES):
-                await self._stream.send(data[start : start + _SEND_BYTES])
+                with anyio.fail_after(PROGRESS_SECONDS):
+                    await self._stream.send(data[start : start + _SEND_BYTES])
         except tcp.ERRORS:
             raise _Disconnected from None
 
     # Noticing that the client has hung up.
-
-    async def _wait_for(self, deferred: Deferred) -> Response:
-        wait = partial(_or_error_response, deferred.wait)
-        with anyio.move_on_after(_UNWATCHED_SECONDS):
-            return await wait()
-        return await self._until_disconnect(wait, self._probe_with_status_line)
 
     async def _until_disconnect(
         self, work: Callable[[], Awaitable[T]], probe: Callable[[], Awaitable[None]]
@@ -388,30 +320,19 @@ def _error_response(refusal: Refusal) -> Response:
     return json_response({"error": str(refusal), "code": refusal.code}, refusal.status, refusal.headers)
 
 
-def _has_valid_headers(response: Response) -> bool:
-    headers = (("Content-Type", response.content_type), *response.headers)
-    return all(HEADER_NAME.fullmatch(name) and HEADER_VALUE.fullmatch(value) for name, value in headers)
-
-
-def _format_head(response: Response, chunked: bool, closing: bool) -> bytes:
-    headers = [("Date", _date(int(time.time()))), *response.headers]
+def _head(response: Response, closing: bool) -> h11.Response:
+    headers = [("Date", time.strftime("%a, %d %b %Y %H:%M:%S GMT", time.gmtime())), *response.headers]
     if response.status != 204:
         headers.append(("Content-Type", response.content_type))
         if isinstance(response.body, bytes):
             headers.append(("Content-Length", str(len(response.body))))
         else:
             headers.append(("X-Accel-Buffering", "no"))  # or nginx holds each piece until its buffer is full
-    if chunked:
-        headers.append(("Transfer-Encoding", "chunked"))
     if closing:
         headers.append(("Connection", "close"))
-    fields = "".join([f"{name}: {value}\r\n" for name, value in headers])
-    return _VERSION + f"{response.status} {_PHRASES[response.status]}\r\n{fields}\r\n".encode()
-
-
-@lru_cache(maxsize=1)
-def _date(second: int) -> str:
-    return time.strftime("%a, %d %b %Y %H:%M:%S GMT", time.gmtime(second))
+    return h11.Response(
+        status_code=response.status, reason=HTTPStatus(response.status).phrase, headers=headers
+    )
 
 
 def _new_parser() -> h11.Connection:
@@ -432,3 +353,7 @@ def _not_http() -> Refusal:
 
 def _head_too_large() -> Refusal:
     return Refusal(431, "head_too_large", f"The request's head is over {MAX_HEAD_BYTES // 2**10} KiB.")
+
+
+def _body_too_large() -> Refusal:
+    return Refusal(413, "body_too_large", f"The body is over {MAX_BODY_BYTES // 2**20} MiB.")

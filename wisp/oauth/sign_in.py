@@ -19,8 +19,9 @@ from wisp import log
 from wisp.concurrency.tasks import contain
 from wisp.failures import Refusal, WispError, invalid
 from wisp.http import tcp
+from wisp.http.acceptor import Acceptor
 from wisp.http.connection import Origin
-from wisp.http.server import Request, Response, Server
+from wisp.http.server import Request, Response
 from wisp.oauth.client import AuthorizationRequest, Issuer, OAuthError
 from wisp.oauth.credential import Credential
 from wisp.oauth.fetch import IssuerUnavailable, is_secure
@@ -143,7 +144,7 @@ class SignIn:
         pending.port_free.set()
 
     async def _wait_for_redirect(self, pending: _PendingLogin, listener: socket.socket | None) -> None:
-        server = Server(partial(self._answer_browser, pending.path))
+        server = Acceptor(partial(self._answer_browser, pending.path))
         async with anyio.create_task_group() as tasks:
             if listener:
                 tasks.start_soon(server.serve, listener)

@@ -8,9 +8,9 @@ import anyio
 
 from wisp.failures import ProxyError, Reason
 from wisp.http.client import Client, PeerCheck
-from wisp.http.connection import Response, TooLarge, TransportError
+from wisp.http.connection import ClientResponse, TooLarge, TransportError
 from wisp.proxy.wire import catalog, errors
-from wisp.proxy.wire.parser import Parser
+from wisp.proxy.wire.parser import AnswerParser
 from wisp.proxy.wire.request import Workaround
 from wisp.records.model import Reply
 
@@ -51,7 +51,7 @@ async def complete(
     url: str,
     route: Route,
     body: bytes,
-    parser: Parser,
+    parser: AnswerParser,
     stall_seconds: float,
     on_text: Callable[[str], None],
 ) -> Reply:
@@ -91,7 +91,7 @@ def _catalog_error(error: ProxyError) -> ProxyError:
     return ProxyError(Reason.SERVER_ERROR, detail, error.diagnostics, status=error.status)
 
 
-async def _read_error(response: Response, request: bytes) -> ProxyError:
+async def _read_error(response: ClientResponse, request: bytes) -> ProxyError:
     body = b""
     try:
         with anyio.move_on_after(_ERROR_SECONDS):

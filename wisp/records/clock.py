@@ -2,20 +2,15 @@
 
 import os
 import time
-from functools import lru_cache
 
 
 def now() -> int:
     return time.time_ns() // 1_000_000
 
 
-@lru_cache(maxsize=1024)
-def _second(seconds: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
-
-
 def rfc3339(moment: int) -> str:
-    return f"{_second(moment // 1000)}.{moment % 1000:03}Z"
+    seconds, milliseconds = divmod(moment, 1000)
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{milliseconds:03}Z"
 
 
 def new_id(prefix: str) -> str:

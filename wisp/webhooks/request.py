@@ -10,7 +10,7 @@ from typing import NamedTuple
 import anyio
 
 from wisp.http.client import Client
-from wisp.http.connection import Response, TransportError
+from wisp.http.connection import ClientResponse, TransportError
 from wisp.records.clock import now
 from wisp.store.webhooks import Webhook
 
@@ -57,7 +57,7 @@ def _headers(secret: str, delivery_id: str, body: bytes) -> dict[str, str]:
     }
 
 
-def _failure(response: Response) -> Failure | None:
+def _failure(response: ClientResponse) -> Failure | None:
     if response.status < 300:
         return None
     message = f"the receiver answered HTTP {response.status}"

@@ -92,7 +92,7 @@ def _format(check: Check) -> str:
 
 def _check_config(settings: config.Config) -> Iterator[Check]:
     if settings.remote_listen:
-        from wisp.http import remote
+        from wisp.api import remote
 
         remote.check(settings)
     exists = os.path.exists(settings.file)

@@ -88,7 +88,7 @@ def prepare(settings: config.Config) -> None:
 
     anyio.run(build)
     if settings.remote_listen:
-        from wisp.http import remote
+        from wisp.api import remote
 
         remote.check(settings)
     if settings.local_model:

@@ -7,7 +7,7 @@ from collections.abc import Set
 from importlib import import_module
 from typing import Protocol, cast
 
-from wisp.proxy.wire.parser import Parser
+from wisp.proxy.wire.parser import AnswerParser
 from wisp.proxy.wire.request import Rendered
 from wisp.records.model import ModelRequest
 from wisp.text.jsontext import Json
@@ -25,7 +25,7 @@ class Api(Protocol):
 
     def render(self, request: ModelRequest, workarounds: Set[str]) -> Rendered: ...
 
-    def parser(self, request: ModelRequest, rendered: Rendered) -> Parser: ...
+    def parser(self, request: ModelRequest, rendered: Rendered) -> AnswerParser: ...
 
 
 def load(name: str) -> Api:

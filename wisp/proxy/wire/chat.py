@@ -10,7 +10,7 @@ from typing import Any
 
 from wisp.proxy.wire import claude
 from wisp.proxy.wire.calls import ChatCalls, finish_calls
-from wisp.proxy.wire.parser import MALFORMED, Parser, count, make_usage
+from wisp.proxy.wire.parser import MALFORMED, AnswerParser, count, make_usage
 from wisp.proxy.wire.request import Rendered, Workaround, encode, portable, positive
 from wisp.records.messages import Image, Message, Native, Part, Role, ToolCall
 from wisp.records.model import ModelRequest, ToolSpec, Usage
@@ -121,7 +121,7 @@ def _tool(tool: ToolSpec) -> Json:
 # Parsing the answer.
 
 
-class ChatParser(Parser):
+class ChatParser(AnswerParser):
     api = NAME
 
     def __init__(self, request: ModelRequest, rendered: Rendered) -> None:

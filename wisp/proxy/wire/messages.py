@@ -12,7 +12,7 @@ from typing import Any
 from wisp.failures import ProxyError, Reason
 from wisp.proxy.wire import claude
 from wisp.proxy.wire.calls import Draft, finish_calls
-from wisp.proxy.wire.parser import Parser, count, make_usage
+from wisp.proxy.wire.parser import AnswerParser, count, make_usage
 from wisp.proxy.wire.request import Rendered, encode, portable, positive
 from wisp.records.messages import Image, Message, Part, Role, ToolCall
 from wisp.records.model import ModelRequest, ToolSpec, Usage
@@ -106,7 +106,7 @@ def _tool(tool: ToolSpec) -> Json:
 # Parsing the answer.
 
 
-class MessagesParser(Parser):
+class MessagesParser(AnswerParser):
     api = NAME
 
     def __init__(self, request: ModelRequest, rendered: Rendered) -> None:

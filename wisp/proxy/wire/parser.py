@@ -43,7 +43,7 @@ _CALL_OPENERS = (
 _CALL_AS_JSON = r'(?:```(?:json)?\s*)?\[?\s*\{\s*"name":\s*"([\w-]+)",\s*"(?:arguments|parameters)":'
 
 
-class Parser(ABC):
+class AnswerParser(ABC):
     """Turns the body of one answer into a Reply. Its methods raise ProxyError.
 
     The body is a stream of events, or one JSON document from a server that does not stream.
@@ -103,17 +103,18 @@ class Parser(ABC):
             elif ended and self._whole:
                 document, self._whole = self._whole.decode(errors="replace"), bytearray()
                 self._take_document(self._decode(document))
-        for text, name, _ in self._events.feed(data) if self._events else ():
-            if self.done or (text := text.strip()) == "[DONE]":
+        for event in self._events.feed(data) if self._events else ():
+            text = event.data.strip()
+            if self.done or text == "[DONE]":
                 self.done = True
-            elif text and name == "error":
+            elif text and event.name == "error":
                 raise errors.from_stream(text, self._rendered.body)
-            elif text and name != "ping":
+            elif text and event.name != "ping":
                 self._take_event(self._decode(text))
         self.done = self.done or ended
 
     def _decode(self, text: str) -> Json:
-        value: Json = jsontext.loads_fragment(text)
+        value: Json = jsontext.loads(text, keep_surrogates=True)
         if value.get("error") or "error" in (value.get("object"), value.get("type")):
             raise errors.from_stream(text, self._rendered.body)
         return value

@@ -9,7 +9,7 @@ from typing import Any
 
 from wisp.proxy.wire.calls import Draft, finish_calls
 from wisp.proxy.wire.chat import headers as headers
-from wisp.proxy.wire.parser import Parser, count, make_usage
+from wisp.proxy.wire.parser import AnswerParser, count, make_usage
 from wisp.proxy.wire.request import Rendered, Workaround, encode, portable, positive
 from wisp.records.messages import Image, Message, Part, Role, ToolCall
 from wisp.records.model import ModelRequest, ToolSpec, Usage
@@ -80,7 +80,7 @@ def _tool(tool: ToolSpec) -> Json:
 # Parsing the answer.
 
 
-class ResponsesParser(Parser):
+class ResponsesParser(AnswerParser):
     """Text is taken from the deltas, to be streamed. All else is taken from the finished items."""
 
     api = NAME

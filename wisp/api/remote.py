@@ -3,15 +3,15 @@
 import socket
 from typing import NamedTuple
 
+from wisp.api.tls import Certificate
 from wisp.config import Config, is_loopback
 from wisp.failures import ConfigError
 from wisp.http import tcp
 from wisp.http.connection import Origin
 from wisp.http.server import Handshake
-from wisp.http.tls import Certificate
 
 
-class Listener(NamedTuple):
+class RemoteListener(NamedTuple):
     socket: socket.socket
     url: str
     handshake: Handshake | None
@@ -35,7 +35,7 @@ def check(config: Config) -> tuple[Origin, Handshake | None]:
     return Origin("http", host, int(port)), None
 
 
-def listen(config: Config) -> Listener:
+def listen(config: Config) -> RemoteListener:
     """Raises ConfigError."""
     origin, handshake = check(config)
     try:
@@ -46,4 +46,4 @@ def listen(config: Config) -> Listener:
         raise ConfigError(
             f"cannot listen on {config.remote_listen}: {cause}; set another `remoteListen`"
         ) from None
-    return Listener(listener, str(origin._replace(port=listener.getsockname()[1])), handshake)
+    return RemoteListener(listener, str(origin._replace(port=listener.getsockname()[1])), handshake)

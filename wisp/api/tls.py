@@ -8,17 +8,41 @@ from datetime import UTC, datetime
 from typing import NoReturn
 
 import anyio
-from anyio.abc import ByteStream
+from anyio.abc import ByteReceiveStream, ByteStream
+from anyio.streams.stapled import StapledByteStream
 from anyio.streams.tls import TLSStream
 
 from wisp import log
 from wisp.failures import ConfigError, Refusal
-from wisp.http import der, tcp
+from wisp.http import der
 
 RETRY_SECONDS = 60  # a refused renewal can become good with no change to its files, as when its period begins
 _MAX_FILE_BYTES = 2**20
 _CERTIFICATE = "-----BEGIN CERTIFICATE-----"
 _PRIVATE_KEY = "PRIVATE KEY-----"
+
+
+class _PacedReads(ByteReceiveStream):
+    """Streams that share a lock get one read in each iteration of the event loop.
+
+    A handshake computes for milliseconds, so thousands in one iteration would stall the loop.
+    """
+
+    def __init__(self, stream: ByteStream, first_bytes: bytes, lock: anyio.Lock) -> None:
+        self.lock: anyio.Lock | None = lock
+        self._stream = stream
+        self._first_bytes = first_bytes
+
+    async def receive(self, max_bytes: int = 2**16) -> bytes:
+        data = self._first_bytes or await self._stream.receive(max_bytes)
+        self._first_bytes = b""
+        if self.lock:
+            async with self.lock:
+                pass
+        return data
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
 
 
 class Certificate:
@@ -31,15 +55,17 @@ class Certificate:
         self._retry_at = float("inf")
         self._read_lock = anyio.Lock()
 
-    async def handshake(self, stream: tcp.Socket) -> ByteStream:
-        await stream.wait_readable()  # a silent connection is spared the memory that TLS takes
+    async def handshake(self, stream: ByteStream) -> ByteStream:
+        first_bytes = await stream.receive()  # a silent connection is spared the memory that TLS takes
         await self._reload_if_changed()
-        # A handshake computes for milliseconds. Thousands in one iteration of the event loop would stall it.
-        stream.read_lock = self._read_lock
+        reads = _PacedReads(stream, first_bytes, self._read_lock)
         try:
             # HTTP frames its own messages, so a missing TLS close_notify is no error.
             return await TLSStream.wrap(
-                stream, server_side=True, ssl_context=self._context, standard_compatible=False
+                StapledByteStream(stream, reads),
+                server_side=True,
+                ssl_context=self._context,
+                standard_compatible=False,
             )
         except ssl.SSLError as error:
             log.debug("tls.handshake_failed", reason=error.reason)
@@ -47,7 +73,7 @@ class Certificate:
                 raise Refusal(400, "bad_http", "This port speaks TLS: use https://.") from None
             raise
         finally:
-            stream.read_lock = None
+            reads.lock = None
 
     async def _reload_if_changed(self) -> None:
         versions = self._stat()
