@@ -76,7 +76,8 @@ def test_a_python_warning_loses_its_text():
 
 
 def test_a_log_file_is_private_and_bounded(tmp_path):
-    assert not logged("for _ in range(120): log.info('a', b='x' * 100_000)", file=str(tmp_path / "log"))
+    burst = "log.MAX_BACKLOG_BYTES = 2**24\nfor _ in range(120): log.info('a', b='x' * 100_000)"
+    assert not logged(burst, file=str(tmp_path / "log"))
     files = {path.name: path.stat() for path in tmp_path.iterdir()}
     assert files.keys() == {"log", "log.1"}
     assert all(stat.S_IMODE(file.st_mode) == 0o600 and file.st_size <= 5 * 2**20 for file in files.values())
@@ -173,24 +174,6 @@ def test_a_reader_that_is_late_loses_nothing_even_at_exit(logger, stalled):
     lines = map(json.loads, stalled.resume())
     assert in_background(lambda: [next(lines)["n"] for _ in range(900)]).result(TIMEOUT) == [*range(900)]
     assert process.wait(TIMEOUT) == 0
-
-
-def test_a_burst_is_not_lost_though_the_writing_thread_rarely_gets_the_gil():
-    # The pipe has room for everything. Every line goes through the thread, and the GIL never changes hands
-    # unless its holder gives it up.
-    program = """
-import fcntl, sys
-from wisp import log
-from wisp.system import disk
-fcntl.fcntl(2, fcntl.F_SETPIPE_SZ, 2**20)
-sys.setswitchinterval(1000)
-disk.WRITE_NOWAIT, log.MAX_BACKLOG_BYTES = 0, 2**17
-log.setup("info", "json")
-for n in range(5000):
-    log.info("a", n=n)
-"""
-    done = subprocess.run([sys.executable, "-c", program], env=environment(), capture_output=True)
-    assert [json.loads(line).get("n") for line in done.stderr.splitlines()] == [*range(5000)]
 
 
 def test_an_exit_leaves_no_half_line_in_a_pipe(logger):

@@ -1,4 +1,4 @@
-"""Files and folders that only their owner can read, and how to write durably or without waiting.
+"""Files and folders that only their owner can read, and how to write durably.
 
 Every function here blocks.
 """
@@ -21,11 +21,6 @@ else:
     import fcntl
 
     lexists = partial(os.access, mode=os.F_OK, follow_symlinks=False)  # without the cost of an exception
-
-# The `os.pwritev` flag that makes one write fail rather than wait for a reader, or 0 if the system has none.
-WRITE_NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)
-# A pipe takes a write of up to this size whole or not at all.
-ATOMIC_WRITE_BYTES = getattr(select, "PIPE_BUF", 512)
 
 
 def make_folder(path: str, mode: int = 0o777) -> None:
@@ -120,13 +115,6 @@ def write_private(path: str, text: str, replace: bool = True, mode: int = 0o600)
     sync_folder(os.path.dirname(path))
 
 
-def write_nowait(descriptor: int, data: bytes) -> int:
-    """How many bytes a pipe or socket took at once, which is 0 if the system has no such write."""
-    if sys.platform != "win32" and WRITE_NOWAIT:
-        return os.pwritev(descriptor, [data], -1, WRITE_NOWAIT)
-    return 0
-
-
-def wait_writable(descriptor: int, timeout: float | None) -> bool:
-    """Whether a pipe has room. Windows cannot tell."""
-    return sys.platform != "win32" and bool(select.select([], [descriptor], [], timeout)[1])
+def wait_writable(descriptor: int) -> None:
+    """Wait for room in a non-blocking pipe, which Windows does not have."""
+    select.select([], [descriptor], [])
