@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from typing import NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -20,11 +21,11 @@ from wisp import log
 from wisp.connectors import streamable_http
 from wisp.connectors.connector import Endpoint
 from wisp.connectors.mcp import Undelivered
-from wisp.failures import Refusal, StorageError, WispError, invalid
+from wisp.failures import Refusal, WispError, invalid
 from wisp.http.client import Client
 from wisp.http.connection import Origin
 from wisp.oauth.client import Issuer, OAuthError, Settings
-from wisp.oauth.credential import REFRESH_DRAIN_SECONDS, Credential, CredentialStore
+from wisp.oauth.credential import REFRESH_DRAIN_SECONDS, Credential, StoredLogin
 from wisp.oauth.discovery import Challenge, ProtectedResource, find_resource, listed, valid_scopes
 from wisp.oauth.fetch import Fetcher, IssuerUnavailable, is_secure
 from wisp.oauth.refresh import Refresher
@@ -44,36 +45,15 @@ _CLIENT_OPTIONS = ("clientId", "clientSecret", "clientCredentials")
 _Save = Callable[[Json | None], Awaitable[None]]
 
 
-class _StoredLogin(CredentialStore):
-    """The tokens, with the issuer that they are from and the options that the owner gave."""
+class _Terms(NamedTuple):
+    """What is stored beside the tokens."""
 
-    def __init__(self, save: _Save) -> None:
-        super().__init__(None)
-        self.issuer: Issuer | None = None
-        self.options: Json = {}
-        self.lacking: tuple[str, ...] = ()  # the scopes that the server has asked for since this login
-        self._save = save
+    options: Json  # as the owner gave them
+    issuer: Issuer | None = None
+    lacking: tuple[str, ...] = ()  # the scopes that the server has asked for since this login
 
-    async def switch(self, options: Json, issuer: Issuer | None, credential: Credential | None) -> None:
-        """Store another login, or none. Raises StorageError."""
-        with anyio.CancelScope(shield=True):
-            async with self._writing:
-                await self._save(_document(options, issuer, credential))
-                self.use(options, issuer, credential)
-
-    def use(self, options: Json, issuer: Issuer | None, credential: Credential | None) -> None:
-        self.options, self.issuer, self.credential, self.unsaved = options, issuer, credential, None
-        self.lacking = ()
-
-    async def add_lacking(self, scopes: Sequence[str]) -> None:
-        async with self._writing:
-            before, self.lacking = self.lacking, valid_scopes([*self.lacking, *scopes])
-            if self.issuer and self.lacking != before:
-                with suppress(StorageError):  # they are still known until a restart
-                    await self._persist(self.credential)
-
-    async def _persist(self, credential: Credential | None) -> None:
-        await self._save(_document(self.options, self.issuer, credential, self.lacking))
+    def also_lacking(self, scopes: Sequence[str]) -> "_Terms":
+        return self._replace(lacking=valid_scopes([*self.lacking, *scopes]))
 
 
 class ConnectorLogin:
@@ -86,7 +66,7 @@ class ConnectorLogin:
         self._name = name
         self._command = f"wisp connectors login {name}"
         self._client = client
-        self._stored = _StoredLogin(save)
+        self._stored = StoredLogin(partial(_persist, save), None, _Terms({}))
         self._sign_in = SignIn(tasks, self._command, "--redirect-uri")
         self._refresher = Refresher(self._stored, tasks, connector=name)
         self._challenge = Challenge()  # the server's latest
@@ -96,8 +76,8 @@ class ConnectorLogin:
             if stored:  # a damaged login is no login, and costs only this Connector
                 issuer = Issuer(Settings(**stored["client"]), self._fetcher(stored["options"]))
                 credential = stored["tokens"] and Credential.from_json(stored["tokens"])
-                self._stored.use(stored["options"], issuer, credential)
-                self._stored.lacking = valid_scopes(listed(stored, "lackingScopes"))
+                lacking = valid_scopes(listed(stored, "lackingScopes"))
+                self._stored.hold(credential, _Terms(stored["options"], issuer, lacking))
 
     async def run(self) -> None:
         """Wait for `close`, or for the Runtime's stop, which a refresh may not hold up for long."""
@@ -108,7 +88,7 @@ class ConnectorLogin:
 
     def close(self) -> None:
         """Drop every secret, since the Connector is gone or has another URL."""
-        self._stored.use({}, None, None)
+        self._stored.hold(None, _Terms({}))
         self._sign_in.cancel()
         self._closed.set()
 
@@ -133,9 +113,9 @@ class ConnectorLogin:
         """Remember what the next login must ask for, and say what is wrong and how to fix it."""
         self._refused, self._challenge = method, challenge
         if challenge.insufficient_scope:
-            await self._stored.add_lacking(challenge.scopes)
+            await self._stored.amend(lambda terms: terms.also_lacking(challenge.scopes))
             return f"it wants a scope that its login lacks: run `{self._command}`"
-        if self._stored.issuer:
+        if self._stored.terms.issuer:
             return f"its login has expired or is refused: run `{self._command}`"
         return f"it answered with HTTP 401: run `{self._command}`, or check the credentials in its headers"
 
@@ -145,9 +125,9 @@ class ConnectorLogin:
 
     async def _refresh(self, how: Callable[[Issuer, Credential], Awaitable[None]]) -> None:
         try:
-            if self._stored.issuer and self._stored.credential:
+            if self._stored.terms.issuer and self._stored.credential:
                 with suppress(OAuthError):  # the tokens are gone, and the server's 401 will tell the rest
-                    await how(self._stored.issuer, self._stored.credential)
+                    await how(self._stored.terms.issuer, self._stored.credential)
         except WispError as error:
             raise Undelivered(f"{error}; if that lasts, run `{self._command}`") from None
 
@@ -158,7 +138,7 @@ class ConnectorLogin:
         return self._refused is not None
 
     def status(self) -> Json:
-        issuer = self._stored.issuer
+        issuer = self._stored.terms.issuer
         return {
             "loggedIn": self._stored.credential is not None,
             "issuer": issuer and issuer.settings.issuer_url,
@@ -192,7 +172,7 @@ class ConnectorLogin:
         await self._sign_in.complete(redirect_url)
 
     async def logout(self) -> None:
-        issuer, credential = self._stored.issuer, self._stored.newest
+        issuer, credential = self._stored.terms.issuer, self._stored.newest
         self._sign_in.cancel()
         await self._switch_to({}, None, None)
         if issuer and credential:
@@ -209,11 +189,11 @@ class ConnectorLogin:
         if "clientSecret" in body and "clientId" not in body:
             raise invalid("clientSecret needs a clientId.")
         dropped = _CLIENT_OPTIONS if "clientId" in body else ()
-        kept = {key: value for key, value in self._stored.options.items() if key not in dropped}
+        kept = {key: value for key, value in self._stored.terms.options.items() if key not in dropped}
         return kept | {key: value for key, value in body.items() if key not in ("manual", "scopes")}
 
     def _is_same_issuer(self, issuer: Issuer) -> bool:
-        last = self._stored.issuer
+        last = self._stored.terms.issuer
         return last is not None and last.settings.issuer_url == issuer.settings.issuer_url
 
     def _fetcher(self, options: Json) -> Fetcher:
@@ -251,26 +231,29 @@ class ConnectorLogin:
 
     def _choose_scopes(self, challenge: Challenge, found: ProtectedResource) -> Sequence[str]:
         """The last login's, or else the server's choice, and any that it has found lacking."""
-        last = self._stored.issuer
+        last = self._stored.terms.issuer
         before = last.settings.scopes if last and last.settings.issuer_url == found.metadata["issuer"] else ()
-        return *(before or challenge.scopes or self._challenge.scopes or found.scopes), *self._stored.lacking
+        return *(
+            before or challenge.scopes or self._challenge.scopes or found.scopes
+        ), *self._stored.terms.lacking
 
     async def _switch_to(self, options: Json, issuer: Issuer | None, credential: Credential | None) -> None:
-        await self._stored.switch(options, issuer, credential)
+        await self._stored.save(credential, _Terms(options, issuer))
         self._sign_in.cancel()
         self._refresher.cancel_all()
         self._refused, self._challenge = None, Challenge()
         log.info("connector.logged_in" if credential else "connector.logged_out", connector=self._name)
 
 
-def _document(
-    options: Json, issuer: Issuer | None, credential: Credential | None, lacking: Sequence[str] = ()
-) -> Json | None:
-    if issuer is None:
-        return None
-    return {
-        "options": options,
-        "client": asdict(issuer.settings),
-        "tokens": credential and credential.to_json(),
-        "lackingScopes": list(lacking),
-    }
+async def _persist(save: _Save, credential: Credential | None, terms: _Terms) -> None:
+    if terms.issuer is None:
+        await save(None)
+        return
+    await save(
+        {
+            "options": terms.options,
+            "client": asdict(terms.issuer.settings),
+            "tokens": credential and credential.to_json(),
+            "lackingScopes": list(terms.lacking),
+        }
+    )

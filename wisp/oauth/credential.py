@@ -5,15 +5,17 @@ This is apart from client.py so that a Runtime with only an API key never import
 
 import math
 import re
-from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeGuard
+from typing import Generic, TypeGuard, TypeVar
 
 import anyio
 
 from wisp.failures import StorageError
 from wisp.text.jsontext import Json
+
+T = TypeVar("T")
 
 MAX_TOKEN_CHARS = 16384
 REFRESH_DRAIN_SECONDS = 3  # how long a stopping Runtime waits for a refresh, so as to store its result
@@ -53,12 +55,22 @@ class Credential:
         return "oauth" if self.issuer else "api_key"
 
 
-class CredentialStore(ABC):
-    """Holds one login. A credential is written to disk before it is used."""
+class StoredLogin(Generic[T]):
+    """Holds one login, and the `terms` on which it was given. A credential is on disk before it is used.
 
-    def __init__(self, credential: Credential | None) -> None:
+    `persist` writes both, and raises StorageError.
+    """
+
+    def __init__(
+        self,
+        persist: Callable[[Credential | None, T], Awaitable[None]],
+        credential: Credential | None,
+        terms: T,
+    ) -> None:
+        self._persist = persist
         self._writing = anyio.Lock()
         self.credential = credential
+        self.terms = terms
         # The result of refreshing `credential`, if it could not be written. The issuer may have retired
         # the old refresh token, so the next refresh must retry the write and not the request.
         self.unsaved: Credential | None = None
@@ -68,18 +80,26 @@ class CredentialStore(ABC):
         """Whichever the issuer gave last, and so the one to revoke."""
         return self.unsaved or self.credential
 
-    async def save(self, credential: Credential | None) -> None:
+    async def save(self, credential: Credential | None, terms: T) -> None:
         """Store a new login, or None for a logout. Raises StorageError."""
         with anyio.CancelScope(shield=True):
             async with self._writing:
-                await self._write(credential)
+                await self._write(credential, terms)
+
+    async def amend(self, change: Callable[[T], T]) -> None:
+        """Change the terms alone. If they cannot be written, they are still known until a restart."""
+        async with self._writing:
+            before, self.terms = self.terms, change(self.terms)
+            if self.terms != before:
+                with suppress(StorageError):
+                    await self._persist(self.credential, self.terms)
 
     async def save_refreshed(self, old: Credential, new: Credential) -> None:
         """Replace `old`, unless a login or a logout has done so meanwhile. Raises StorageError."""
         async with self._writing:
             if self.credential is old:
                 self.unsaved = new
-                await self._write(new)
+                await self._write(new, self.terms)
 
     async def discard(self, refused: Credential) -> bool:
         """Erase a credential that the issuer has refused. False if it had been replaced already."""
@@ -87,17 +107,17 @@ class CredentialStore(ABC):
             if self.credential is not refused:
                 return False
             with suppress(StorageError):  # harmless: after a restart the issuer refuses it again
-                await self._write(None)
+                await self._write(None, self.terms)
             self.credential = None
             return True
 
-    async def _write(self, credential: Credential | None) -> None:
-        await self._persist(credential)
-        self.credential, self.unsaved = credential, None
+    def hold(self, credential: Credential | None, terms: T) -> None:
+        """Change what is in memory, and leave the disk as it is."""
+        self.credential, self.terms, self.unsaved = credential, terms, None
 
-    @abstractmethod
-    async def _persist(self, credential: Credential | None) -> None:
-        """Put it on disk. Raises StorageError."""
+    async def _write(self, credential: Credential | None, terms: T) -> None:
+        await self._persist(credential, terms)
+        self.hold(credential, terms)
 
 
 def is_sendable(text: object) -> TypeGuard[str]:

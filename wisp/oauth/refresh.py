@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -16,7 +17,7 @@ from wisp import log
 from wisp.concurrency.tasks import contain
 from wisp.failures import StorageError, WispError
 from wisp.oauth.client import Issuer, OAuthError
-from wisp.oauth.credential import Credential, CredentialStore
+from wisp.oauth.credential import Credential, StoredLogin
 from wisp.oauth.fetch import IssuerUnavailable
 
 EARLY_REFRESH_TIMEOUT = 3  # seconds that a Run waits for a refresh while its token is still good
@@ -40,7 +41,7 @@ class Refresher:
 
     def __init__(
         self,
-        stored: CredentialStore,
+        stored: StoredLogin[Any],
         tasks: TaskGroup,
         on_refused: Callable[[], None] = lambda: None,
         **log_fields: str,

@@ -27,12 +27,12 @@ def store(settings: Config, *, replace: bool) -> bool:
 
     from wisp.http.connection import Origin
     from wisp.oauth.credential import Credential, is_sendable
-    from wisp.proxy.login.account import StoredLogin
+    from wisp.proxy.login.account import load_login
 
     key, origin = os.environ.get(variable, "").strip(), Origin.of(provider.url)
     disk.make_private_folder(settings.wisp_home)
     with locked(settings.wisp_home):
-        stored = StoredLogin(settings, origin)
+        stored = load_login(settings, origin)
         has_login = stored.credential or settings.login_issuer or os.environ.get("WISP_API_KEY")
         if has_login and not (key and replace):
             return False
@@ -45,6 +45,6 @@ def store(settings: Config, *, replace: bool) -> bool:
         if stored.credential and stored.credential.token == key:
             note(f"The key in {variable} is the login already.")
             return False
-        anyio.run(stored.save, Credential(key))
+        anyio.run(stored.save, Credential(key), origin)
     note(f"Stored the key in {variable} as the login, for {origin.host} alone.")
     return True

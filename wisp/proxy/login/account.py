@@ -24,7 +24,7 @@ from wisp.oauth.credential import (
     MAX_TOKEN_CHARS,
     REFRESH_DRAIN_SECONDS,
     Credential,
-    CredentialStore,
+    StoredLogin,
     is_sendable,
 )
 from wisp.store.secrets import SecretFile
@@ -46,7 +46,7 @@ class Login:
         self.on_change: Callable[[], None] = lambda: None
         self._config = config
         self._origin = origin
-        self._stored = StoredLogin(config, origin)
+        self._stored = load_login(config, origin)
         self._from_environment = _environment_key() if origin else None
         self._rejected = False
         self._next_trial = 0.0
@@ -172,7 +172,7 @@ class Login:
 
     async def _switch_to(self, credential: Credential | None) -> None:
         """Store a new login, or None for a logout, and stop all work on earlier ones."""
-        await self._stored.save(credential)
+        await self._stored.save(credential, self._origin)
         if self._oauth:
             self._oauth.sign_in.cancel()
             self._oauth.refresher.cancel_all()
@@ -188,27 +188,24 @@ class Login:
         self.on_change()
 
 
-class StoredLogin(CredentialStore):
-    """The login in the home's login.json."""
+def load_login(config: Config, origin: Origin | None) -> StoredLogin[Origin | None]:
+    """The login in the home's login.json, if it is for the proxy at `origin`."""
+    file = SecretFile(config.wisp_home, FILE)
 
-    def __init__(self, config: Config, origin: Origin | None) -> None:
-        self._origin = origin
-        self._file = SecretFile(config.wisp_home, FILE)
-        super().__init__(self._load(config))
+    async def persist(credential: Credential | None, origin: Origin | None) -> None:
+        await file.write({"origin": str(origin), **credential.to_json()} if credential else {})
 
-    async def _persist(self, credential: Credential | None) -> None:
-        await self._file.write({"origin": str(self._origin), **credential.to_json()} if credential else {})
-
-    def _load(self, config: Config) -> Credential | None:
-        document = self._file.read()
-        if self._origin is None or document.get("origin") != str(self._origin):
-            return None
-        try:
-            credential = Credential.from_json(document)
-        except (ValueError, TypeError, OverflowError):
-            raise self._file.damaged() from None
-        # A refresh token goes to the issuer that made it, and to no other.
-        return credential if credential.issuer in (None, config.login_issuer) else None
+    document = file.read()
+    if origin is None or document.get("origin") != str(origin):
+        return StoredLogin(persist, None, origin)
+    try:
+        credential = Credential.from_json(document)
+    except (ValueError, TypeError, OverflowError):
+        raise file.damaged() from None
+    # A refresh token goes to the issuer that made it, and to no other.
+    return StoredLogin(
+        persist, credential if credential.issuer in (None, config.login_issuer) else None, origin
+    )
 
 
 def _parse_key(text: str) -> Credential | None:

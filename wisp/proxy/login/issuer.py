@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from anyio.abc import TaskGroup
 
@@ -9,7 +10,7 @@ from wisp.config import Config
 from wisp.failures import ConfigError, Reason, RunFailure, WispError
 from wisp.http.client import Client
 from wisp.oauth.client import Issuer, OAuthError, Settings
-from wisp.oauth.credential import Credential, CredentialStore
+from wisp.oauth.credential import Credential, StoredLogin
 from wisp.oauth.fetch import Fetcher, IssuerUnavailable, is_secure
 from wisp.oauth.refresh import Refresher
 from wisp.oauth.sign_in import SignIn, is_redirect_uri
@@ -20,7 +21,7 @@ class IssuerLogin:
         self,
         config: Config,
         client: Client,
-        stored: CredentialStore,
+        stored: StoredLogin[Any],
         tasks: TaskGroup,
         on_tokens: Callable[[Credential], Awaitable[None]],
         on_refused: Callable[[], None],
