@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from wisp.failures import ConfigError
 from wisp.system import user
+from wisp.text.decoding import decode
 
 DEFAULT = "~/.wisp"
 CONFIG_FILE = "runtime.json"
@@ -63,7 +64,7 @@ def read_config(path: str) -> dict[str, Any]:
         with open(path, "rb") as file:
             if not user.owns(file.fileno()):
                 raise ConfigError(f"{path} is owned by another user")
-            values = json.load(file, object_pairs_hook=_reject_duplicates)
+            values = json.loads(decode(file.read()), object_pairs_hook=_reject_duplicates)
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:

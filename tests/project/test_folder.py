@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.folders import SKILL, plant
+from tests.support.runtime import PATIENCE, in_background
 from wisp.project.folder import MAX_FILE_BYTES, Folder, FolderError
 from wisp.project.protected import read_only, unreadable
 
@@ -286,3 +287,15 @@ class TestProtectedPlaces:
         plant(root, {"a": Path("../outside/secret"), "b": Path("data/db"), "data/db": ""})
         folder = Folder(str(root), (str(root / "data"),), (str(root / "a"), str(root / "b")))
         assert [*filter(os.path.lexists, read_only(folder))] == [str(root / "a"), str(root / "b")]
+
+
+def test_a_write_that_hangs_holds_up_no_write_of_another_file(tmp_path):
+    folder = plant(tmp_path, {"hung": ""})
+
+    def write_others(_):
+        for number in range(300):
+            in_background(folder.write, str(number), b"").result(PATIENCE)
+        return b"done"
+
+    folder.edit("hung", write_others)
+    assert (tmp_path / "hung").read_bytes() == b"done"

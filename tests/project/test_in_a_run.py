@@ -1,5 +1,6 @@
 """Instructions, skills and file tools, through a real Runtime."""
 
+import base64
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -103,6 +104,14 @@ def test_instructions_are_read_afresh_for_each_run(wisp, proxy, project):
     outcome = wisp.run(session=session)
     assert outcome["status"] == "completed" and "Greek" not in proxy.messages[0]["content"]
     assert outcome["warnings"] == [{"code": "instructions_unreadable", "name": "AGENTS.md"}]
+
+
+def test_instructions_and_attached_files_with_a_byte_order_mark_arrive_as_text(wisp, proxy, project):
+    plant(project, {"AGENTS.md": "Answer in Greek.".encode("utf-16")})
+    data = base64.b64encode("Dear Müller".encode("utf-16")).decode()
+    wisp.run([{"type": "file", "file": {"filename": "letter.txt", "file_data": data}}])
+    assert "Answer in Greek." in proxy.messages[0]["content"]
+    assert "Dear Müller" in proxy.messages[1]["content"]
 
 
 def test_a_skill_is_listed_run_and_loaded_beside_a_broken_one(start, proxy, project, tmp_path):

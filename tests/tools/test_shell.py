@@ -11,6 +11,10 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
+from tests.support.folders import plant
+from tests.support.workspace import workspace_for
+from wisp.failures import ToolError
+from wisp.project.instructions import read_project
 from wisp.records.rules import ProjectSettings
 from wisp.tools.shell import sandbox, wording
 from wisp.tools.shell import tool as shell
@@ -90,3 +94,10 @@ async def test_a_cancel_does_not_wait_for_a_trial_that_hangs(monkeypatch):
         tasks.cancel_scope.cancel()
     assert not ended.is_set()
     may_end.set()
+
+
+def test_a_sandbox_that_a_cancel_has_closed_is_not_prepared_afterwards(tmp_path):
+    box = sandbox.Sandbox("bwrap", CONFIG)
+    box.close()
+    with pytest.raises(ToolError, match="cancelled"):
+        box.prepare(workspace_for(read_project(plant(tmp_path, {}))))

@@ -9,6 +9,7 @@ from wisp.cli.terminal.output import note
 from wisp.client.api import Client
 from wisp.client.errors import ApiError
 from wisp.system import user
+from wisp.text.decoding import decode
 
 _REDIRECT_POLL_SECONDS = 0.2
 _MAX_INPUT_BYTES = 2**15  # above the Runtime's own limit, so that the Runtime reports an overlong input
@@ -24,7 +25,7 @@ def prompt(label: str, *, secret: bool = False) -> str:
             text = ""
     else:
         note(f"{label}:")
-        text = sys.stdin.buffer.readline(_MAX_INPUT_BYTES).decode("utf-8-sig", "replace")
+        text = decode(sys.stdin.buffer.readline(_MAX_INPUT_BYTES), "replace")
     if not text.strip():
         raise Exit(USAGE, f"no {label} was given")
     return text.strip()

@@ -16,6 +16,7 @@ from wisp.cli.terminal.output import note, print_result, table
 from wisp.client.api import quote_segment
 from wisp.client.errors import ApiError
 from wisp.system import paths
+from wisp.text.decoding import decode
 from wisp.text.jsontext import Json
 
 _MAX_HEADER_BYTES = 65536
@@ -134,7 +135,7 @@ def _header_lines(args: Namespace) -> list[str]:
     if len(data) > _MAX_HEADER_BYTES:
         raise Exit(USAGE, f"--header-stdin takes at most {_MAX_HEADER_BYTES} bytes")
     try:
-        lines = [line for line in data.decode("utf-8-sig").splitlines() if line.strip()]
+        lines = [line for line in decode(data).splitlines() if line.strip()]
     except UnicodeDecodeError:
         raise Exit(USAGE, "the headers on stdin are not UTF-8") from None
     if not lines:

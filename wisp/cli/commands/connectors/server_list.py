@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wisp.cli.exits import FAILED, Exit
+from wisp.text.decoding import decode
 from wisp.text.jsontext import STRING, Json
 
 MAX_FILE_BYTES = 64 * 2**20  # Claude Code has kept whole conversations in its file
@@ -95,7 +96,7 @@ def read_text(path: str) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"it is over {MAX_FILE_BYTES // 2**20} MiB")
     try:
-        return re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data)))
+        return re.sub("\r\n?", "\n", decode(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8: save the file as UTF-8") from None

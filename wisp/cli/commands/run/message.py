@@ -10,6 +10,7 @@ from typing import Any
 from wisp.cli.exits import USAGE, Exit
 from wisp.cli.terminal.output import note
 from wisp.text import jsontext
+from wisp.text.decoding import decode
 
 MAX_INPUT_BYTES = 23 * 2**20  # in base64, this is just under the Runtime's limit on a request
 
@@ -43,7 +44,7 @@ def _session_and_prompt(args: Namespace) -> tuple[str | None, str]:
     if session_id and args.resume:
         raise Exit(USAGE, "name a Session or use --continue, not both")
     if words == ["-"]:
-        words = [_read("-", MAX_INPUT_BYTES).decode("utf-8-sig", "replace")]
+        words = [decode(_read("-", MAX_INPUT_BYTES), "replace")]
         if "\ufffd" in words[0]:
             note("Some of stdin is not UTF-8, and was replaced.")
     return session_id, words[0] if words else ""
@@ -68,7 +69,9 @@ def _message(args: Namespace, prompt: str) -> dict[str, Any]:
 
 def _schema(path: str) -> dict[str, Any]:
     try:
-        schema = jsontext.loads(_read(path, MAX_INPUT_BYTES))
+        schema = jsontext.loads(decode(_read(path, MAX_INPUT_BYTES)))
+    except UnicodeDecodeError:
+        raise Exit(USAGE, f"{path} is not usable JSON: it is not UTF-8") from None
     except ValueError as error:
         raise Exit(USAGE, f"{path} is not usable JSON: {error}") from None
     if not isinstance(schema, dict):
