@@ -76,8 +76,7 @@ def test_a_python_warning_loses_its_text():
 
 
 def test_a_log_file_is_private_and_bounded(tmp_path):
-    burst = "log.MAX_BACKLOG_BYTES = 2**24\nfor _ in range(120): log.info('a', b='x' * 100_000)"
-    assert not logged(burst, file=str(tmp_path / "log"))
+    assert not logged("for _ in range(120): log.info('a', b='x' * 100_000)", file=str(tmp_path / "log"))
     files = {path.name: path.stat() for path in tmp_path.iterdir()}
     assert files.keys() == {"log", "log.1"}
     assert all(stat.S_IMODE(file.st_mode) == 0o600 and file.st_size <= 5 * 2**20 for file in files.values())

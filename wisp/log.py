@@ -6,6 +6,9 @@ Stderr may be a pipe or socket that nobody reads, or a terminal stopped with Ctr
 to it would freeze the event loop. It cannot be made non-blocking, because the parent process shares that
 flag. So every line goes into a queue, and a thread writes it out. Once the queue is full, new lines are
 dropped until it has emptied, and then one `log.dropped` line says how many are missing.
+
+A regular file has no reader to wait for, so its lines skip the queue unless the disk is full. That spares
+each Run the waking of a thread, and a killed process has written its last line.
 """
 
 import atexit
@@ -14,10 +17,12 @@ import io
 import json
 import logging
 import os
+import stat
 import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from logging.handlers import QueueHandler, QueueListener, RotatingFileHandler
@@ -121,13 +126,16 @@ def _quote(value: Field) -> str:
 
 
 class _Backlog(QueueListener):
-    """Takes records from any thread, and its own thread gives them to `output`. Each `msg` is whole lines."""
+    """Takes records from any thread, and gives them to `output` in order. Each `msg` is whole lines."""
 
     def __init__(self, output: "logging.StreamHandler[Any]") -> None:
         super().__init__(SimpleQueue(), output)
         output.terminator = ""
         output.handleError = lambda record: metrics.LOG_LINES_DROPPED.add()  # type: ignore[method-assign]
-        self._size = 0  # of what is queued or being written
+        self._output = output
+        self._is_file = stat.S_ISREG(os.fstat(output.stream.fileno()).st_mode)
+        self._records = 0  # those that are queued or being written
+        self._size = 0  # of those
         self._dropped = 0  # lines since the backlog became full
         self._changed = threading.Condition()
         self.start()
@@ -140,35 +148,54 @@ class _Backlog(QueueListener):
                 count = record.msg.count("\n")
                 self._dropped += count
                 metrics.LOG_LINES_DROPPED.add(amount=count)
+            elif self._records or not self._is_file:
+                self._enqueue(record)
             else:
-                self._size += len(record.msg)
-                self.queue.put_nowait(record)
+                self._output.handle(record)
+                if self._is_disk_full():  # the thread will finish the line
+                    self._enqueue(logging.makeLogRecord({"msg": ""}))
 
     def put_text(self, lines: str) -> None:
         self.put_nowait(logging.makeLogRecord({"msg": lines}))
 
     def handle(self, record: logging.LogRecord) -> None:
-        super().handle(record)
+        """Runs in the listener's thread."""
+        self._output.handle(record)
+        while self._is_disk_full():
+            time.sleep(_RETRY_SECONDS)
+            with suppress(OSError):
+                self._output.stream.write("")
         with self._changed:
+            self._records -= 1
             self._size -= len(record.msg)
-            if self._dropped and not self._size:
+            if self._dropped and not self._records:
                 count, self._dropped = self._dropped, 0
                 self.put_text(_formatter.line(time.time(), "warning", "log.dropped", {"lines": count}))
             self._changed.notify_all()
 
+    def _enqueue(self, record: logging.LogRecord) -> None:
+        self._records += 1
+        self._size += len(record.msg)
+        self.queue.put_nowait(record)
+
+    def _is_disk_full(self) -> bool:
+        return bool(self._output.stream and self._output.stream.unwritten)
+
     def _wait_until_empty(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._size, EXIT_TIMEOUT_SECONDS)
+            self._changed.wait_for(lambda: not self._records, EXIT_TIMEOUT_SECONDS)
 
 
-class _PatientFile(io.FileIO):
-    """Takes text, and waits until there is room for all of it.
+class _LineFile(io.FileIO):
+    """Takes text. What a full disk refuses is kept in `unwritten`, and goes first in the next write.
 
-    Python's own text files lose a line on a full disk, and abort an exit while a write is stalled.
+    Python's own text files would lose it, and they abort an exit while a write is stalled.
     """
 
+    unwritten = b""
+
     def write(self, text: Any) -> int:
-        rest = text.encode(errors="surrogateescape")
+        rest, self.unwritten = self.unwritten + text.encode(errors="surrogateescape"), b""
         while rest:
             try:
                 rest = rest[os.write(self.fileno(), rest) :]
@@ -177,13 +204,14 @@ class _PatientFile(io.FileIO):
             except OSError as failure:
                 if failure.errno not in _NO_ROOM:
                     raise
-                time.sleep(_RETRY_SECONDS)
+                self.unwritten = rest
+                break
         return len(text)
 
 
 class _LogFile(RotatingFileHandler):
     def _open(self) -> Any:
-        return _PatientFile(self.baseFilename, "a", opener=disk.private_opener)
+        return _LineFile(self.baseFilename, "a", opener=disk.private_opener)
 
 
 class _QueuedStderr(io.RawIOBase):
@@ -204,5 +232,5 @@ class _QueuedStderr(io.RawIOBase):
 
 @cache
 def _stderr_backlog() -> _Backlog:
-    stream: Any = _PatientFile(sys.stderr.fileno(), "w", closefd=False)
+    stream: Any = _LineFile(sys.stderr.fileno(), "w", closefd=False)
     return _Backlog(logging.StreamHandler(stream))

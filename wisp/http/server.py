@@ -37,6 +37,7 @@ LINGER_SECONDS = 5
 # fall behind a source that it relays. A chunk leaves room in its write for the framing.
 _SEND_BYTES = 2**17
 _CHUNK_BYTES = _SEND_BYTES - 16
+_UNWATCHED_SECONDS = 0.25  # most responses come sooner, and are spared the cost of watching for a hang-up
 _VERSION = b"HTTP/1.1 "
 _PROBE_DELAYS = (0, 0.02, 0.2, 1, 5, 15, 30, 60, 120)  # in seconds; a probe sends one byte of _VERSION
 _BLANK_LINES = b"\r\n"  # some clients end a body with one, and RFC 9112 says to skip it
@@ -71,8 +72,8 @@ class Response(NamedTuple):
 class Deferred(NamedTuple):
     """A response that may be a long time coming.
 
-    `wait` must do nothing but wait: it is cancelled if the client hangs up. The handler has returned by then,
-    so the request is no longer in memory.
+    `wait` must do nothing but wait: it may be cancelled and called again, and is given up if the client hangs
+    up. The handler has returned by then, so the request is no longer in memory.
     """
 
     wait: Callable[[], Awaitable[Response]]
@@ -142,8 +143,7 @@ class ServerConnection:
         response = await _or_error_response(self._handle)
         input_left = not (self._busy and self._skip_body())
         if isinstance(response, Deferred):
-            wait = partial(_or_error_response, response.wait)
-            response = await self._until_disconnect(wait, self._probe_with_status_line)
+            response = await self._wait_for(response)
         self._closing |= input_left  # what follows it could not be told from the next request
         await self._respond(response)
         self._closing |= self._http.our_state is h11.MUST_CLOSE
@@ -272,6 +272,12 @@ class ServerConnection:
             raise _Disconnected from None
 
     # Noticing that the client has hung up.
+
+    async def _wait_for(self, deferred: Deferred) -> Response:
+        wait = partial(_or_error_response, deferred.wait)
+        with anyio.move_on_after(_UNWATCHED_SECONDS):
+            return await wait()
+        return await self._until_disconnect(wait, self._probe_with_status_line)
 
     async def _until_disconnect(
         self, work: Callable[[], Awaitable[T]], probe: Callable[[], Awaitable[None]]
