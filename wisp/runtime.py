@@ -27,16 +27,19 @@ from wisp.project.projects import Projects
 from wisp.proxy.channel import Channel
 from wisp.proxy.login.account import Login
 from wisp.records.runs import Mode
-from wisp.runs.confirmations import expire
 from wisp.runs.executor import Executor
 from wisp.runs.recovery import recover
 from wisp.runs.retention import sweep
+from wisp.runs.sessions import Sessions
+from wisp.runs.start import Starter
+from wisp.runs.stop import Stopper
 from wisp.runs.turn import Agent
+from wisp.runs.waits import Waits
 from wisp.store import health
 from wisp.store.store import Store
 from wisp.system import limits, lock, shutdown
 from wisp.text import schema
-from wisp.tools.toolbox import ToolRegistry
+from wisp.tools.registry import ToolRegistry
 
 if TYPE_CHECKING:
     from wisp.api.remote import RemoteListener
@@ -84,12 +87,18 @@ def _build(config: Config, kind: str, client: Client, store: Store, tasks: TaskG
     channel, connectors = Channel(config, client, login), Connectors(config, client)
     projects = Projects(config, store)
     tools = ToolRegistry(config, store, connectors, projects)
+    sessions, executor = Sessions(store), Executor(Agent(config, store, channel, projects, tools), tasks)
+    waits = Waits(store, executor, sessions, tools)
     return Parts(
         config=config,
         kind=kind,
         document=schema.load("openapi.json"),
         store=store,
-        executor=Executor(Agent(config, store, channel, projects, tools), tasks),
+        sessions=sessions,
+        starter=Starter(config, store, projects, sessions, executor),
+        executor=executor,
+        waits=waits,
+        stopper=Stopper(store, sessions, executor, waits),
         channel=channel,
         login=login,
         connectors=connectors,
@@ -111,7 +120,7 @@ def _background_jobs(wisp: Parts) -> dict[str, Job]:
         "webhooks": partial(_send_webhooks, config, wisp.store),
     }
     if wisp.executor.parked or set(config.confirmation_modes) != {Mode.POLICY}:
-        jobs["confirmations"] = partial(expire, wisp.store, wisp.executor, config.confirm_timeout_ms)
+        jobs["confirmations"] = partial(wisp.waits.expire, config.confirm_timeout_ms)
     if channel.attestor:
         jobs["attestation"] = channel.attestor.run
     if config.local_model:

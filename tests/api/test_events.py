@@ -9,8 +9,8 @@ import pytest
 from tests.support.proxy import Hold, call, calls, error, reset, say
 from tests.support.runtime import eventually
 from tests.support.wire import Wire, all_events, events_in, head, rebuild, resident_bytes, watch
-from wisp.runs import events as events_module
-from wisp.runs.events import EventLog
+from wisp.runs import event_log as events_module
+from wisp.runs.event_log import EventLog
 
 MIB = 2**20
 

@@ -7,12 +7,13 @@ import pytest
 
 from tests.support.folders import plant
 from tests.support.workspace import Table
+from wisp.context import history as context
+from wisp.context import verbatim as keep
 from wisp.failures import StorageError, ToolError
 from wisp.project import trust
 from wisp.project.instructions import read_project
 from wisp.project.projects import Projects
 from wisp.records.messages import Message, Role
-from wisp.runs import context, keep
 from wisp.text.sanitize import frame
 
 pytestmark = pytest.mark.anyio

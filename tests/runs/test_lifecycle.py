@@ -1,17 +1,15 @@
-"""The table of a Run's states, and the key's fingerprint."""
+"""The tables of a Run's states and of a call's."""
 
 import itertools
-from dataclasses import fields, replace
 
 import pytest
 
-from wisp.records.callers import OWNER
+from wisp.records.calls import Call, CallState, Wait
 from wisp.records.runs import Run, Status
-from wisp.runs.executor import RunRequest
+from wisp.runs import calls
 from wisp.runs.lifecycle import move
 
 ENDED = (Status.COMPLETED, Status.FAILED, Status.CANCELLED)
-REQUEST = RunRequest(OWNER, "key", "ses_1", "hello", None, None, "big")
 
 
 @pytest.mark.parametrize(
@@ -28,7 +26,19 @@ def test_an_ended_run_stays_ended_and_only_a_running_one_completes(before, after
         move(Run("run", "ses", "run", 0, status=before), after)
 
 
-def test_every_field_but_the_caller_and_the_key_is_part_of_the_fingerprint():
-    names = [field.name for field in fields(REQUEST)]
-    same = [name for name in names if replace(REQUEST, **{name: "other"}).fingerprint == REQUEST.fingerprint]
-    assert same == ["caller", "key"]
+@pytest.mark.parametrize("state", [CallState.STARTED, CallState.DONE, CallState.VOID])
+def test_no_moves_lead_a_call_that_may_have_acted_or_never_will_to_start(state):
+    reached, frontier = set(), calls.MOVES[state]
+    while frontier - reached:
+        reached |= frontier
+        frontier = set().union(*(calls.MOVES[each] for each in frontier))
+    assert CallState.STARTED not in reached
+
+
+@pytest.mark.parametrize("state", [CallState.STARTED, CallState.VOID])
+def test_a_call_that_has_left_its_wait_holds_nothing_of_the_conversation(state):
+    wait = Wait("person", "cfm_1", "deny", note="zanzibar")
+    call = Call(
+        "t", 0, 0, "r", "c", CallState.READY, wait=wait, name="zanzibar", arguments='{"a": "zanzibar"}'
+    )
+    assert "zanzibar" not in repr(calls.move(call, state))

@@ -1,6 +1,6 @@
 import random
 
-from wisp.runs.executor import Scheduler
+from wisp.runs.scheduler import Scheduler
 
 
 def test_the_earliest_arrival_that_is_first_in_its_lane_gets_each_free_slot():

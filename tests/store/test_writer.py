@@ -10,13 +10,13 @@ from anyio.to_thread import current_default_thread_limiter
 from tests.support.runtime import PATIENCE
 from wisp.concurrency import threads
 from wisp.failures import StorageError
-from wisp.records.runs import CallRecord
+from wisp.records.calls import Call
 from wisp.store import health
 from wisp.store.store import Store
 
 pytestmark = pytest.mark.anyio
 
-RECORD = CallRecord("ses_1", "run_1", 0, "fs_list", {}, "allow")
+CALL = Call("run_1", 0, 0, "run_1", "call_1", tool="fs_list", decision="allow")
 WRONG_COLUMN = "UPDATE rules SET no_such_column = 1", ()
 BAD_CHANGES = {
     "a wrong column": WRONG_COLUMN,
@@ -80,10 +80,10 @@ async def test_no_write_passes_one_that_the_disk_has_refused(store):
 @with_each_bad_change
 async def test_a_write_that_is_dropped_leaves_no_gap_in_the_audit(store, bad):
     committed = []
-    await store.audit.append([RECORD], [])
+    await store.audit.append("ses_1", [CALL], [])
     with pytest.raises(sqlite3.Error):
-        await store.audit.append([RECORD], [bad], lambda: committed.append("dropped"))
-    await store.audit.append([RECORD], [])
+        await store.audit.append("ses_1", [CALL], [bad], lambda: committed.append("dropped"))
+    await store.audit.append("ses_1", [CALL], [])
     verified = await store.audit.verify()
     assert (verified["ok"], verified["rows"]) == (True, 2)
     assert committed == []
@@ -91,9 +91,9 @@ async def test_a_write_that_is_dropped_leaves_no_gap_in_the_audit(store, bad):
 
 async def test_a_shared_commit_that_is_rolled_back_leaves_no_gap_in_the_audit(store):
     async with anyio.create_task_group() as callers:
-        callers.start_soon(store.audit.append, [RECORD, RECORD], [])
+        callers.start_soon(store.audit.append, "ses_1", [CALL, CALL], [])
         callers.start_soon(spoil_the_commit, store)
-        callers.start_soon(store.audit.append, [RECORD], [])
+        callers.start_soon(store.audit.append, "ses_1", [CALL], [])
     verified = await store.audit.verify()
     assert (verified["ok"], verified["rows"]) == (True, 3)
 
@@ -105,7 +105,7 @@ async def spoil_the_commit(store):
 
 async def test_on_commit_is_called_before_the_caller_goes_on_and_reads_see_the_changes(store):
     seen = []
-    await store.audit.append([RECORD], [rule("a")], lambda: seen.append(tools(store)))
+    await store.audit.append("ses_1", [CALL], [rule("a")], lambda: seen.append(tools(store)))
     assert seen == [["a"]]
 
 
@@ -113,7 +113,7 @@ async def test_on_commit_waits_for_the_retry_that_succeeds(store):
     seen = []
     with refusing_commits(store):
         with pytest.raises(StorageError):
-            await store.audit.append([RECORD], [rule("a")], lambda: seen.append(tools(store)))
+            await store.audit.append("ses_1", [CALL], [rule("a")], lambda: seen.append(tools(store)))
         with pytest.raises(StorageError):
             await store.db.flush()
     assert seen == []
@@ -137,6 +137,6 @@ async def test_the_audit_and_health_work_while_every_shared_thread_is_held(store
                 held.callback(limiter.release_on_behalf_of, borrower)
         with anyio.fail_after(PATIENCE):
             await store.audit.check_writable()
-            await store.audit.append([RECORD], [])
+            await store.audit.append("ses_1", [CALL], [])
             assert (await store.audit.verify())["ok"]
             assert await health.storage_error(store) is None

@@ -1,6 +1,6 @@
 from wisp.records.rules import Decision
+from wisp.tools.offer import MAX_TOOLS, make_offer
 from wisp.tools.tool import Tool
-from wisp.tools.toolbox import MAX_TOOLS, make_offer
 
 
 def tools(connector, number, words=1, decision=Decision.ASK):

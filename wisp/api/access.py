@@ -19,7 +19,6 @@ from wisp.http.server import Deferred, Request, Response, Stream
 from wisp.records.callers import OWNER, Caller, Scope
 from wisp.records.clock import now
 from wisp.records.runs import Run, Status
-from wisp.runs.lifecycle import confirmations_of
 from wisp.store.store import Store
 
 T = TypeVar("T")
@@ -76,14 +75,13 @@ class Access:
         if Scope.CONFIRM not in granted or not session or session.project_root not in token.projects:
             return False
         # A decision may be sent again after the Run has gone on.
-        return run.status == Status.PARKED or any(
-            each.id == path.get("confirmationId") for each in confirmations_of(run)
+        return run.status == Status.PARKED or bool(
+            self._store.calls.with_wait(run, path.get("confirmationId", ""))
         )
 
     # Revoking. A handler is never interrupted, only what waits before or after it.
 
-    def revoke(self, token_id: str) -> None:
-        self._store.tokens.disable(token_id)
+    def end_requests(self, token_id: str) -> None:
         for scope in self._waits.pop(token_id, ()):
             scope.cancel()
 

@@ -4,7 +4,6 @@ A handler is the function, in one of the `RESOURCES`, that is named as the route
 """
 
 import hmac
-import os
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache, partial
@@ -13,10 +12,9 @@ from typing import Any, NamedTuple
 
 from wisp.api.access import Access
 from wisp.api.updates import Updates
-from wisp.concurrency.threads import in_thread
 from wisp.config import Config, is_loopback
 from wisp.connectors.registry import Connectors
-from wisp.failures import Refusal, StorageError, forbidden, invalid, unauthorized
+from wisp.failures import Refusal, StorageError, unauthorized
 from wisp.http.router import Operation, Router, parse_body
 from wisp.http.server import Deferred, Request, Response, json_response
 from wisp.project.projects import Projects
@@ -24,11 +22,14 @@ from wisp.proxy.channel import Channel
 from wisp.proxy.login.account import Login
 from wisp.records.callers import ANONYMOUS, OWNER, Caller
 from wisp.runs.executor import Executor
+from wisp.runs.sessions import Sessions
+from wisp.runs.start import Starter
+from wisp.runs.stop import Stopper
+from wisp.runs.waits import Waits
 from wisp.store.database import Page
 from wisp.store.store import Store
-from wisp.system.paths import resolved
 from wisp.text.jsontext import Json
-from wisp.tools.toolbox import ToolRegistry
+from wisp.tools.registry import ToolRegistry
 
 RESOURCES = (
     "attestation", "audit", "auth", "backup", "connectors", "doctor",
@@ -44,7 +45,11 @@ class Parts(NamedTuple):
     kind: str
     document: Json
     store: Store
+    sessions: Sessions
+    starter: Starter
     executor: Executor
+    waits: Waits
+    stopper: Stopper
     channel: Channel
     login: Login
     connectors: Connectors
@@ -67,15 +72,6 @@ class Call(NamedTuple):
 
     def body(self) -> Json:
         return self.operation.check_body(self.unchecked_body)
-
-    async def project(self, path: str) -> str:
-        """A `projectRoot` that the caller may work in. A token does not learn whether any other exists."""
-        if self.caller is OWNER:
-            return await resolve_root(path)
-        if (root := await resolve_root(path, must_exist=False)) not in self.caller.projects:
-            raise forbidden("projectRoot is not one of this Service Token's projects.")
-        await in_thread(root, _require_folder, root, "projectRoot")
-        return root
 
     def page(self, descending: bool = True) -> Page:
         cursor = int(self.query["cursor"]) if "cursor" in self.query else None
@@ -162,24 +158,3 @@ def listing_by(key: str, call: Call, plural: str, rows: Sequence[Json], **more: 
     rest = sorted((row for row in rows if row[key] > call.query.get("cursor", "")), key=lambda row: row[key])
     page = rest[: call.query["limit"]]
     return listing(plural, page, page[-1][key] if len(rest) > len(page) else None, **more)
-
-
-async def resolve_root(path: str, must_exist: bool = True, field: str = "projectRoot") -> str:
-    """A Project's path as it is stored."""
-    if "\0" in path or not os.path.isabs(path):
-        raise invalid(f"{field} must be an absolute path.")
-    return await in_thread(path, _resolve_root, path, must_exist, field)
-
-
-def _resolve_root(path: str, must_exist: bool, field: str) -> str:
-    root = resolved(path)
-    if not root.isprintable() and root != path:
-        raise invalid(f"{field} leads to a folder whose name is not printable UTF-8.")
-    if must_exist:
-        _require_folder(root, field)
-    return root
-
-
-def _require_folder(root: str, field: str) -> None:
-    if not os.path.isdir(root):
-        raise invalid(f"{field} must be a folder that exists.")

@@ -2,9 +2,10 @@
 
 from pathlib import PurePath
 
-from wisp.api.app import Call, Parts, resolve_root
+from wisp.api.app import Call, Parts
 from wisp.failures import invalid
 from wisp.http.server import Response, json_response
+from wisp.project.roots import resolve_root
 from wisp.records.rules import Decision, Rule
 from wisp.text.jsontext import Json
 from wisp.tools.rules import decide

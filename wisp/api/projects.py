@@ -3,10 +3,11 @@
 import os
 from itertools import islice
 
-from wisp.api.app import Call, Parts, resolve_root
+from wisp.api.app import Call, Parts
 from wisp.concurrency.threads import in_thread
 from wisp.failures import invalid
 from wisp.http.server import Response, json_response
+from wisp.project.roots import resolve_root
 from wisp.project.unread import unread_instructions
 from wisp.text.jsontext import Json
 

@@ -1,15 +1,15 @@
 """Sessions and their history."""
 
 import json
-from contextlib import AbstractAsyncContextManager, nullcontext
 
-from wisp.api.app import Call, Parts, listing, resolve_root
-from wisp.failures import Refusal
+from wisp.api.app import Call, Parts, listing
 from wisp.http.server import Response, json_response
+from wisp.project.roots import resolve_root
 from wisp.records.callers import name_of
-from wisp.records.clock import new_id, now, rfc3339
+from wisp.records.clock import now, rfc3339
 from wisp.records.messages import Message
 from wisp.records.runs import Session
+from wisp.runs.sessions import Arrival, SessionName
 from wisp.store import sessions
 from wisp.text.jsontext import Json
 
@@ -17,37 +17,20 @@ DEFAULT_ORIGIN = "desktop"
 
 
 async def create_session(wisp: Parts, call: Call) -> Response:
-    key = external_key(call.unchecked_body)
-    async with naming(wisp, call, key):
-        if known := find_named(wisp, call, key):
+    """A Session is found by its key alone, so the rest of the body is checked only to make one."""
+    key = call.unchecked_body.get("externalKey") if isinstance(call.unchecked_body, dict) else None
+    key = key if isinstance(key, str) else None
+    async with wisp.sessions.key_lock(call.caller, key, Arrival()):
+        if known := wisp.sessions.find(call.caller, key):
             return json_response(_view(known))
-        await wisp.store.db.write(sessions.add(session := await new_session(call, call.body())))
+        session = await wisp.sessions.new(call.caller, session_name(call.body()))
+        await wisp.store.db.write(sessions.add(session))
     return json_response(_view(session), 201)
 
 
-def external_key(unchecked: object) -> str | None:
-    key = unchecked.get("externalKey") if isinstance(unchecked, dict) else None
-    return key if isinstance(key, str) else None
-
-
-def naming(wisp: Parts, call: Call, key: str | None) -> AbstractAsyncContextManager[None]:
-    """Held from looking a key up until its Session is on disk, so that racing callers meet in one Session."""
-    return wisp.executor.arrivals((call.caller.id, key)) if key else nullcontext()
-
-
-def find_named(wisp: Parts, call: Call, key: str | None) -> Session | None:
-    if not key:
-        return None
-    session = wisp.store.sessions.with_key(call.caller.id, key)
-    if session is None and wisp.store.sessions.is_retired(call.caller.id, key):
-        raise Refusal(410, "session_deleted", "This externalKey's Session was deleted: use a new key.")
-    return session
-
-
-async def new_session(call: Call, fields: Json) -> Session:
-    root, origin, at = await call.project(fields["projectRoot"]), fields.get("origin", DEFAULT_ORIGIN), now()
-    key, title = fields.get("externalKey"), fields.get("title")
-    return Session(new_id("ses"), root, origin, key, title, at, at, creator=call.caller.id)
+def session_name(fields: Json) -> SessionName:
+    origin = fields.get("origin", DEFAULT_ORIGIN)
+    return SessionName(fields["projectRoot"], origin, fields.get("externalKey"), fields.get("title"))
 
 
 async def list_sessions(wisp: Parts, call: Call) -> Response:
@@ -61,23 +44,23 @@ async def list_sessions(wisp: Parts, call: Call) -> Response:
 
 
 async def get_session(wisp: Parts, call: Call) -> Response:
-    return json_response(_view(wisp.executor.session(call.path["id"])))
+    return json_response(_view(wisp.sessions.get(call.path["id"])))
 
 
 async def update_session(wisp: Parts, call: Call) -> Response:
-    session = wisp.executor.session(call.path["id"])
+    session = wisp.sessions.get(call.path["id"])
     if "title" in (body := call.body()):
         await wisp.store.db.write(sessions.rename(session.id, body["title"], now()))
     return await get_session(wisp, call)
 
 
 async def delete_session(wisp: Parts, call: Call) -> Response:
-    await wisp.executor.delete(call.path["id"])
+    await wisp.stopper.delete_session(call.path["id"])
     return Response(204)
 
 
 async def get_history(wisp: Parts, call: Call) -> Response:
-    session = wisp.executor.session(call.path["id"])
+    session = wisp.sessions.get(call.path["id"])
     entries, cursor = wisp.store.history.page(call.page(call.query["order"] == "desc"), session.id)
     return listing("messages", [_message(*entry) for entry in entries], cursor)
 

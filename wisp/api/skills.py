@@ -3,11 +3,12 @@
 from wisp.api.app import Call, Parts, listing_by
 from wisp.concurrency.threads import in_thread
 from wisp.http.server import Response
+from wisp.project.roots import root_for
 from wisp.project.skills import find_skills
 
 
 async def list_skills(wisp: Parts, call: Call) -> Response:
-    folder = wisp.projects.folder(await call.project(call.query["projectRoot"]))
+    folder = wisp.projects.folder(await root_for(call.caller, call.query["projectRoot"]))
     skills, broken = await in_thread(folder.root, find_skills, folder)
     rows = [{"name": skill.name, "description": skill.description, "path": skill.path} for skill in skills]
     errors = [{"name": skill.name, "path": skill.path, "error": skill.error} for skill in broken]

@@ -4,9 +4,10 @@ import secrets
 from datetime import datetime
 
 from wisp.api.access import SECRET_PREFIX
-from wisp.api.app import Call, Parts, listing_by, resolve_root
+from wisp.api.app import Call, Parts, listing_by
 from wisp.failures import Refusal, invalid, not_found
 from wisp.http.server import Response, json_response
+from wisp.project.roots import resolve_root
 from wisp.records.callers import OWNER, Caller, Scope
 from wisp.records.clock import now, rfc3339
 from wisp.store.tokens import Token, digest
@@ -54,10 +55,11 @@ async def revoke_token(wisp: Parts, call: Call) -> Response:
         if not wisp.store.tokens.named(call.path["name"]):
             await wisp.store.db.flush()  # a 404 must not hide a revocation that the disk has yet to take
         token_id = _find(wisp, call).caller.id
-        wisp.access.revoke(token_id)
-        # In this order a crash leaves no parked Run of a token that has gone.
-        await wisp.executor.cancel_sent_by(token_id)
-        await wisp.store.tokens.delete(token_id)
+        try:
+            await wisp.store.tokens.delete(token_id)
+        finally:  # after a crash at this point, recovery cancels the token's parked Runs
+            wisp.access.end_requests(token_id)
+            await wisp.stopper.cancel_sent_by(token_id)
     return Response(204)
 
 

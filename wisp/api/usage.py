@@ -5,7 +5,7 @@ from datetime import date
 from wisp.api.app import Call, Parts
 from wisp.failures import invalid
 from wisp.http.server import Response, json_response
-from wisp.runs.lifecycle import describe_usage
+from wisp.runs.outcome import describe_usage
 from wisp.store import usage
 
 

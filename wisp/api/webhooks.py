@@ -4,11 +4,12 @@ import re
 from contextlib import aclosing
 from urllib.parse import urlsplit
 
-from wisp.api.app import Call, Parts, listing_by, resolve_root
+from wisp.api.app import Call, Parts, listing_by
 from wisp.failures import invalid, not_found
 from wisp.http.client import Client
 from wisp.http.connection import Origin
 from wisp.http.server import Response, json_response
+from wisp.project.roots import resolve_root
 from wisp.records.clock import new_id, now, rfc3339
 from wisp.store.webhooks import Webhook, payload
 from wisp.text.jsontext import Json

@@ -13,13 +13,13 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from wisp.concurrency.threads import in_thread
 from wisp.config import Config
+from wisp.connectors.tool import RemoteTool
 from wisp.failures import Refusal, StorageError, invalid, not_found
 from wisp.http.client import Client
 from wisp.records.model import ToolSpec
 from wisp.store.secrets import SecretFile
 from wisp.system.paths import resolved
 from wisp.text.jsontext import Json
-from wisp.tools.tool import Tool
 
 if TYPE_CHECKING:
     from wisp.connectors.auth import ConnectorLogin
@@ -51,12 +51,12 @@ class Connectors:
             task_status.started()
             await anyio.sleep_forever()
 
-    async def tools_for(self, project_root: str) -> tuple[list[Tool], list[str]]:
+    async def tools_for(self, project_root: str) -> tuple[list[RemoteTool], list[str]]:
         """The tools that a Run in this Project gets, and the names of its Connectors that are down."""
         names = sorted(name for name, each in self.by_name.items() if project_root in each.projects)
         # Every server is asked before any is waited for, so that they start concurrently.
         listings = [(name, self._server(name).request_listing()) for name in names]
-        tools: list[Tool] = []
+        tools: list[RemoteTool] = []
         down: list[str] = []
         for name, listing in listings:
             if (offered := await listing.tools()) is None:

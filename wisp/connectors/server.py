@@ -23,10 +23,11 @@ from wisp.concurrency.threads import run_abandonable
 from wisp.connectors import resources, stdio, streamable_http, translate
 from wisp.connectors.connector import Endpoint, Program
 from wisp.connectors.mcp import Busy, ErrorReply, McpClient, McpError, SessionLost, Transport, Undelivered
+from wisp.connectors.tool import RemoteTool
 from wisp.failures import ToolError, first_cause
 from wisp.http.client import Client
+from wisp.records.calls import Result
 from wisp.text.jsontext import Json
-from wisp.tools.tool import Result, Tool, Workspace
 
 if TYPE_CHECKING:
     from wisp.connectors.auth import ConnectorLogin
@@ -54,7 +55,7 @@ class Listing:
         self.done = anyio.Event()
         self._server = server
 
-    async def tools(self, *, for_operator: bool = False) -> list[Tool] | None:
+    async def tools(self, *, for_operator: bool = False) -> list[RemoteTool] | None:
         """The server's tools, or None if it is down. If it is up but slow to answer, its previous list."""
         earliest = anyio.current_time() + OPERATOR_WAIT if for_operator else 0
         # A loop, because the deadline moves when the server turns out to need a restart.
@@ -156,7 +157,7 @@ class McpServer:
         self._watchdog: Watchdog | None = None  # while it is up
         self._resource_tools: list[Json] = []
         self._listed: tuple[list[Json], str] = [], ""  # the tools and instructions behind `_tools`
-        self._tools: list[Tool] = []
+        self._tools: list[RemoteTool] = []
         self._listing: Listing | None = None
         self._listing_wanted = anyio.Event()
         self._failed_starts = 0  # in a row
@@ -168,7 +169,7 @@ class McpServer:
     def status(self) -> str:
         return "running" if self._watchdog else "down" if self.error else "idle"
 
-    def current_tools(self) -> list[Tool] | None:
+    def current_tools(self) -> list[RemoteTool] | None:
         if self._watchdog:
             return self._tools
         self.error = self.error or "it has not answered yet"
@@ -261,8 +262,8 @@ class McpServer:
             self._tools = [*map(partial(self._bind, translate.prose(mcp.instructions)), definitions)]
             self._listed = listed, mcp.instructions
 
-    def _bind(self, instructions: str, tool: translate.ToolDefinition) -> Tool:
-        return Tool(
+    def _bind(self, instructions: str, tool: translate.ToolDefinition) -> RemoteTool:
+        return RemoteTool(
             tool.alias,
             tool.description,
             tool.parameters,
@@ -285,7 +286,7 @@ class McpServer:
             self.error = "Wisp failed while talking to it; the Runtime's log has the diagnostics"
             log.error("connector.crashed", error, connector=self._name)
 
-    async def _call(self, tool: Json, _: Workspace, arguments: Json) -> Result:
+    async def _call(self, tool: Json, arguments: Json) -> Result:
         caution = "Nothing was changed." if "handler" in tool else _MAY_HAVE_ACTED
         try:
             result = await self._deliver(tool, arguments)

@@ -13,11 +13,11 @@ from wisp.connectors.mcp import ErrorReply, McpError
 from wisp.connectors.parameters import portable_parameters, without_unused
 from wisp.failures import ToolError
 from wisp.records import media
+from wisp.records.calls import Result
 from wisp.records.messages import File, Image
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
 from wisp.text.sanitize import sanitize, sanitize_json
-from wisp.tools.tool import Result
 
 MAX_ALIAS = 64
 MAX_DESCRIPTION_CHARS = 4096

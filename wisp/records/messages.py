@@ -12,7 +12,8 @@ class Role(StrEnum):
     NOTE = "note"  # reopens a turn after other turns; for the model, and not shown in history
 
 
-TURN_OPENERS = frozenset({Role.USER, Role.NOTE})
+FROM_USER = frozenset({Role.USER, Role.NOTE})
+NO_REPLY = "(no reply)"  # providers refuse an empty message, and some refuse two from the user in a row
 
 
 class Image(NamedTuple):
@@ -64,6 +65,9 @@ class Message(NamedTuple):
     call_id: str | None = None  # the call that a tool message answers
     native: Native | None = None
     failed: bool = False  # that call did not succeed
+    turn_id: str = ""
+    parts_bytes: int = 0  # the size of its parts on disk, where they stay until they are to be sent
+    stands_in: bool = False  # it was made up for one request, in place of something missing or withheld
 
 
 class Kept(NamedTuple):

@@ -1,5 +1,6 @@
 """Sessions and their Runs."""
 
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -35,6 +36,28 @@ class Session(NamedTuple):
     creator: str = ""  # a Caller's id
 
 
+class Options(NamedTuple):
+    """What a request may add to its message. They hold for every Run of its turn."""
+
+    output_schema: Json | None = None
+    model_params: Json | None = None
+    max_steps: int | None = None
+    max_total_tokens: int | None = None
+    timeout_ms: int | None = None
+
+
+@dataclass(slots=True)
+class Spent:
+    """How much of its limits and ceilings a Run has used."""
+
+    requests: int = 0  # for a step, so without those for a summary
+    replies: int = 0  # that called tools
+    calls: int = 0
+    tokens: int = 0
+    misses: int = 0  # of its outputSchema
+    seconds: float = 0
+
+
 class Run(NamedTuple):
     """One attempt at a turn. A turn is a message and all that follows from it; its id is its first Run's."""
 
@@ -46,42 +69,14 @@ class Run(NamedTuple):
     key: str | None = None  # on a turn's first Run alone
     fingerprint: str | None = None  # of the request that came with the key
     model_preference: str | None = None
-    status: str | None = None  # None until the Run is on disk
-    ended_at: int | None = None
-    last_event_id: int | None = None
-    outcome: str | None = None  # JSON; until the Run ends, the outcome that a crash would leave
-    diagnostics: str | None = None  # JSON; the provider's own words, if it failed the Run
     mode: str = Mode.POLICY
-    expires_at: int | None = None  # when its latest park times out
-    confirmations: str | None = None  # JSON; all that it has asked for
     sender: str = ""  # the id of the Caller who started it, whose key it holds and whose tokens it spends
     session_creator: str = ""  # a copy of its Session's `creator`, so that an index can list a token's Runs
-    options: str | None = None  # JSON; the turn's `outputSchema`, `limits` and `modelParams`
-    spent: str | None = None  # JSON; how much of its limits it had used when it last parked
-
-
-class Confirmation(NamedTuple):
-    """A request for a person's decision on one call."""
-
-    id: str
-    call_id: str
-    tool: str
-    arguments: Json | None  # exactly those that would run; None once the Run has left that park
-    decision: str | None = None
-    reason: str | None = None
-    by: str | None = None
-    event_id: int = 0  # of the event that told of the decision
-
-
-class CallRecord(NamedTuple):
-    """All that is said about a tool call outside the conversation. `args` holds types, not values."""
-
-    session_id: str
-    run_id: str
-    at: int
-    tool: str
-    args: dict[str, str]
-    decision: str
-    ok: bool = False
-    duration_ms: int = 0
-    confirmation: dict[str, str | None] | None = None  # a person's `decision`, and who it was `by`
+    status: str | None = None  # None until the Run is on disk
+    ended_at: int | None = None
+    expires_at: int | None = None  # when its latest park times out
+    last_event_id: int | None = None  # of the event that told of its ending, or of its latest park
+    outcome: str | None = None  # JSON; until the Run ends, what a crash would leave, less the tool calls
+    diagnostics: str | None = None  # JSON; the provider's own words, if it failed the Run
+    spent: Spent | None = None  # as of its latest park
+    options: Options = Options()

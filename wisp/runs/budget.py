@@ -1,54 +1,95 @@
-"""What a Run may spend: its `limits`, its Service Token's `dailyTokens`, and its misses of an `outputSchema`.
+"""What a Run may spend: the config's ceilings, its own `limits`, and its Service Token's `dailyTokens`.
 
 A request's cost is known only once it is answered. So a limit on tokens stops the next request, and the last
 one may go past it.
 """
 
-import json
+from dataclasses import replace
 
 import anyio
 
+from wisp.config import Config
 from wisp.failures import Reason, RunFailure
-from wisp.records.runs import Run
+from wisp.records.runs import Run, Spent
 from wisp.store.tokens import Tokens
-from wisp.text.jsontext import Json
+
+MAX_MISSES = 3
+NEAR_CEILING = 10  # calls or replies from it, at most
 
 
 class Budget:
-    def __init__(self, run: Run, limits: Json, tokens: Tokens) -> None:
-        self.max_steps: int | None = limits.get("maxSteps")
-        self._max_tokens: int | None = limits.get("maxTotalTokens")
-        self._timeout_ms: int | None = limits.get("timeoutMs")
+    """Each method that checks or counts raises RunFailure when there is no more to spend."""
+
+    def __init__(self, config: Config, tokens: Tokens, run: Run) -> None:
+        self._max_calls = config.tool_call_limit
+        self._max_replies = config.graph_recursion_limit
+        self._limits = run.options
         self._sender = run.sender
         self._service_tokens = tokens
-        self._steps, self._tokens, self.misses, earlier_seconds = json.loads(run.spent or "[0, 0, 0, 0]")
-        self._began: float = anyio.current_time() - earlier_seconds  # as if it had never been parked
+        self._spent = replace(run.spent) if run.spent else Spent()
+        self._began = anyio.current_time() - self._spent.seconds  # as if it had never been parked
+
+    def spent(self) -> Spent:
+        """For the Run's row, so that the count goes on after a park."""
+        return replace(self._spent, seconds=anyio.current_time() - self._began)
+
+    # Time.
 
     @property
     def deadline(self) -> float:
-        return self._began + self._timeout_ms / 1000 if self._timeout_ms else float("inf")
+        return self._began + self._limits.timeout_ms / 1000 if self._limits.timeout_ms else float("inf")
 
     @property
     def out_of_time(self) -> RunFailure:
-        return RunFailure(Reason.BUDGET_EXCEEDED, f"timeoutMs is {self._timeout_ms}")
+        return RunFailure(Reason.BUDGET_EXCEEDED, f"timeoutMs is {self._limits.timeout_ms}")
 
-    def check(self) -> None:
-        """Raises RunFailure if no further model request may be made."""
-        if self.max_steps and self._steps >= self.max_steps:
-            raise RunFailure(Reason.BUDGET_EXCEEDED, f"maxSteps is {self.max_steps}")
-        if self._max_tokens and self._tokens >= self._max_tokens:
-            raise RunFailure(Reason.BUDGET_EXCEEDED, f"maxTotalTokens is {self._max_tokens}")
+    # Requests.
+
+    def check_request(self) -> None:
+        limits, spent = self._limits, self._spent
+        if spent.replies >= self._max_replies:
+            raise RunFailure(Reason.STEP_CEILING, f"graphRecursionLimit is {self._max_replies}")
+        if limits.max_steps and spent.requests >= limits.max_steps:
+            raise RunFailure(Reason.BUDGET_EXCEEDED, f"maxSteps is {limits.max_steps}")
+        if limits.max_total_tokens and spent.tokens >= limits.max_total_tokens:
+            raise RunFailure(Reason.BUDGET_EXCEEDED, f"maxTotalTokens is {limits.max_total_tokens}")
         if self._service_tokens.is_exhausted(self._sender):
-            raise RunFailure(
-                Reason.QUOTA_EXHAUSTED, "the Service Token's dailyTokens are spent until 00:00 UTC"
-            )
+            detail = "the Service Token's dailyTokens are spent until 00:00 UTC"
+            raise RunFailure(Reason.QUOTA_EXHAUSTED, detail)
 
-    def charge(self, tokens: int, is_step: bool) -> None:
-        self._steps += is_step
-        self._tokens += tokens
+    def count_request(self, tokens: int, is_step: bool) -> None:
+        self._spent.tokens += tokens
+        if is_step:
+            self._spent.requests += 1
         if self._sender:
             self._service_tokens.charge(self._sender, tokens)
 
-    def spent(self) -> str:
-        """For the Run's row, so that the count goes on after a park."""
-        return json.dumps([self._steps, self._tokens, self.misses, anyio.current_time() - self._began])
+    def count_reply(self) -> None:
+        self._spent.replies += 1
+
+    def count_miss(self) -> None:
+        self._spent.misses += 1
+        if self._spent.misses >= MAX_MISSES:
+            raise RunFailure(Reason.OUTPUT_SCHEMA_UNSATISFIED, f"it missed {MAX_MISSES} times")
+
+    # Tool calls.
+
+    def room_for_calls(self) -> int:
+        if self._spent.calls >= self._max_calls:
+            raise RunFailure(Reason.STEP_CEILING, f"toolCallLimit is {self._max_calls}")
+        return self._max_calls - self._spent.calls
+
+    def count_calls(self, calls: int) -> None:
+        self._spent.calls += calls
+
+    def notice(self) -> str | None:
+        """What the model is told when a ceiling is near."""
+        replies = min(self._max_replies, self._limits.max_steps or self._max_replies)
+        near_calls = _near(self._spent.calls, self._max_calls, "tool calls")
+        return near_calls or _near(self._spent.replies, replies, "replies")
+
+
+def _near(spent: int, ceiling: int, what: str) -> str | None:
+    if 0 <= (left := ceiling - spent) <= min(NEAR_CEILING, max(ceiling // 3, 1)):
+        return f"Of the {ceiling} {what} allowed, you have {left} left. Finish, and say what is not done."
+    return None

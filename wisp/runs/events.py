@@ -1,142 +1,65 @@
-"""A Run's events: one bounded log. Readers are cursors into it, so a slow one holds nothing back."""
+"""Every event of a Run. Each but the text's is published only after the commit that it tells of."""
 
-from collections import deque
-from collections.abc import AsyncIterator
-from weakref import WeakValueDictionary
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import anyio
-
-from wisp.http import sse
-from wisp.records.runs import Confirmation, Run
-from wisp.runs.lifecycle import confirmations_of, describe_confirmation, describe_run, with_confirmations
-from wisp.text import jsontext
-
-MAX_LOG_BYTES = 4 * 2**20
-KEEP_ALIVE_SECONDS = 15
-# The final event's id when a crash has lost the count: above any that was given out.
-ID_AFTER_CRASH = 2_000_000_000
-_BATCH_BYTES = 2**16
+from wisp.records.calls import Call, Wait
+from wisp.records.runs import Run
+from wisp.runs.outcome import describe_call, describe_confirmation, describe_run
+from wisp.text.jsontext import Json, dumps
 
 
-class EventLog:
-    def __init__(self, first_id: int = 1) -> None:
-        self.size = 0
-        self.next_id = first_id
-        self._events: deque[bytes] = deque()
-        self._closed = False
-        self._changed: anyio.Event | None = None
-
-    @classmethod
-    def of_ended(cls, run: Run) -> "EventLog":
-        """All that is stored of a Run's events: the final one."""
-        log = cls(run.last_event_id or ID_AFTER_CRASH)
-        log.close(run)
-        return log
-
-    @classmethod
-    def of_parked(cls, run: Run) -> "EventLog":
-        """The events of its present park, with the ids that they had."""
-        asked = [each for each in confirmations_of(run) if each.arguments is not None]
-        decided = sorted((each for each in asked if each.decision), key=lambda each: each.event_id)
-        log = cls((run.last_event_id or 0) - len(decided) - len(asked))
-        log.parked(with_confirmations(run, (each._replace(decision=None) for each in asked)))
-        for each in decided:
-            log.resolved(each)
-        return log
-
-    def parked(self, run: Run) -> None:
-        for each in confirmations_of(run):
-            if not each.decision:
-                self.emit("confirmation.required", describe_confirmation(run, each))
-        self.emit("run.parked", describe_run(run))
-
-    def resolved(self, confirmation: Confirmation) -> None:
-        self.emit("confirmation.resolved", {"id": confirmation.id, "decision": confirmation.decision})
-
-    def emit(self, name: str, data: object) -> None:
-        while self.size > MAX_LOG_BYTES:
-            self.size -= len(self._events.popleft())
-        self._append(name, jsontext.dumps(data))
-
-    def close(self, run: Run) -> None:
-        assert run.outcome
-        self._closed = True
-        self._append(f"run.{run.status}", run.outcome)
-
-    def _append(self, name: str, data: str) -> None:
-        self._events.append(event := sse.encode(name, data, self.next_id))
-        self.size += len(event)
-        self.next_id += 1
-        if self._changed:
-            self._changed.set()
-            self._changed = None
-
-    async def follow(self, after: int) -> AsyncIterator[bytes]:
-        """The stream from the event after id `after` to the final one."""
-        while after + 1 < self.next_id or not self._closed:
-            if after + 1 < self.next_id:
-                batch, after = self._read(after)
-                yield batch
-                continue
-            self._changed = self._changed or anyio.Event()
-            with anyio.move_on_after(KEEP_ALIVE_SECONDS) as timeout:
-                await self._changed.wait()
-            if timeout.cancelled_caught:
-                yield sse.KEEP_ALIVE
-
-    def _read(self, after: int) -> tuple[bytes, int]:
-        """Some events and the id of the last. A large one comes alone, so that its readers share one copy."""
-        first = self.next_id - len(self._events)
-        if after + 1 < first:
-            return sse.encode("gap", jsontext.dumps({"nextId": first})), first - 1
-        batch: list[bytes] = []
-        size = 0
-        for index in range(after + 1 - first, len(self._events)):
-            size += len(event := self._events[index])
-            if batch and size > _BATCH_BYTES:
-                break
-            batch.append(event)
-        return b"".join(batch), after + len(batch)
+class Event(NamedTuple):
+    name: str
+    data: str  # one line of JSON
 
 
-class RecentLogs:
-    """The logs of the Runs that ended or parked last, for a reader who comes a little late."""
+def _event(name: str, data: Json) -> Event:
+    return Event(name, dumps(data))
 
-    MAX_RUNS = 256
-    MAX_BYTES = 2 * MAX_LOG_BYTES
 
-    def __init__(self) -> None:
-        self._logs: dict[str, tuple[str, EventLog, int]] = {}  # with its Session, and its size when added
-        self._size = 0
-        self._being_read: WeakValueDictionary[str, EventLog] = WeakValueDictionary()
+def _about(run: Run) -> Json:
+    return {"runId": run.id, "sessionId": run.session_id}
 
-    def get(self, run: Run) -> EventLog:
-        if run.id in self._logs:
-            return self._logs[run.id][1]
-        rebuild = EventLog.of_ended if run.ended_at else EventLog.of_parked
-        log = self._being_read[run.id] = self._being_read.get(run.id) or rebuild(run)
-        return log
 
-    def take(self, run: Run) -> EventLog:
-        """The log of a parked Run that goes on. Its readers stay with it."""
-        log = self.get(run)
-        if run.id in self._logs:
-            self._drop(run.id)
-        return log
+def queued(run: Run) -> Event:
+    return _event("run.queued", _about(run))
 
-    def add(self, run: Run, log: EventLog) -> None:
-        if not run.ended_at:
-            self._being_read[run.id] = log
-        if log.size > self.MAX_BYTES:
-            return
-        self._logs[run.id] = run.session_id, log, log.size
-        self._size += log.size
-        while len(self._logs) > self.MAX_RUNS or self._size > self.MAX_BYTES:
-            self._drop(next(iter(self._logs)))
 
-    def evict(self, session_id: str) -> None:
-        for run_id in [run_id for run_id, (owner, _, _) in self._logs.items() if owner == session_id]:
-            self._drop(run_id)
+def started(run: Run) -> Event:
+    return _event("run.started", _about(run))
 
-    def _drop(self, run_id: str) -> None:
-        self._size -= self._logs.pop(run_id)[2]
+
+def text_delta(text: str) -> Event:
+    return _event("text.delta", {"text": text})
+
+
+def text_reset() -> Event:
+    return _event("text.reset", {})
+
+
+def call_started(call: Call) -> Event:
+    data = {"name": call.tool, "args": call.argument_types, "decision": call.decision, "toolCallId": call.id}
+    return _event("tool_call.started", data)
+
+
+def call_ended(call: Call) -> Event:
+    return _event("tool_call", describe_call(call) | {"toolCallId": call.id})
+
+
+def parked(run: Run, waiting: Sequence[Call]) -> list[Event]:
+    """One for each wait, and then one for the Run."""
+    asked = [_event("confirmation.required", describe_confirmation(run, call)) for call in waiting]
+    return [*asked, _event("run.parked", describe_run(run, waiting))]
+
+
+def wait_ended(wait: Wait) -> Event:
+    return _event("confirmation.resolved", {"id": wait.id, "decision": wait.answer})
+
+
+def resumed(run: Run) -> Event:
+    return _event("run.resumed", _about(run))
+
+
+def ended(run: Run) -> Event:
+    return Event(f"run.{run.status}", run.outcome or "")

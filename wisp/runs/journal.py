@@ -1,50 +1,40 @@
-"""One Run's progress: each step is written to disk, and then told to whoever watches its events.
+"""One Run's progress: each step is committed, and only then told to whoever watches its events.
 
 The Runtime can be killed between any two commits, so each commit leaves a state that is safe to start from:
 
 - Until the Run ends, its row holds the `shutdown` outcome that a crash at that moment should give.
 - A reply that calls tools is committed with its first calls, or with its park. Until then nothing has acted.
-- A tool call is stored as open before it runs, and its result replaces that. A call found open after a crash
-  may have acted, so it is reported as interrupted and never run again.
+- A call is `started` on disk before it runs, and becomes `done` together with its result and its audit row.
 - The model's last answer is committed with the outcome, so a turn that looks finished has one.
 
 `end` is the only way in which a Run ends: on success, failure, cancel, drain or recovery.
 """
 
 import asyncio
-import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from wisp import log, metrics
 from wisp.failures import Reason, RunFailure, StorageError
 from wisp.records.callers import name_of
+from wisp.records.calls import Call, CallState
 from wisp.records.clock import now
-from wisp.records.messages import TURN_OPENERS, Content, Message, Role, ToolCall
+from wisp.records.messages import FROM_USER, Content, Message, Role
 from wisp.records.model import Finish, Reply
-from wisp.records.runs import CallRecord, Confirmation, Run, Session, Status
-from wisp.runs.budget import Budget
-from wisp.runs.events import ID_AFTER_CRASH, EventLog
-from wisp.runs.lifecycle import (
-    SHUTDOWN,
-    UNWRITABLE,
-    Ending,
-    Outcome,
-    confirmations_of,
-    describe_call,
-    describe_run,
-    is_final,
-    move,
-    status_of,
-    with_confirmations,
-    without_arguments,
-)
-from wisp.store import history, runs, sessions, usage
+from wisp.records.runs import Run, Session, Spent, Status
+from wisp.runs import calls, events
+from wisp.runs.event_log import ID_AFTER_CRASH, EventLog
+from wisp.runs.events import Event
+from wisp.runs.lifecycle import SHUTDOWN, UNWRITABLE, Ending, is_final, move, status_of
+from wisp.runs.outcome import Outcome, describe_run
+from wisp.store import calls as call_rows
+from wisp.store import history, inbox, runs, sessions, usage
 from wisp.store.database import Change
 from wisp.store.store import Store
-from wisp.text.jsontext import Json, dumps
+from wisp.text.jsontext import dumps
 from wisp.text.sanitize import frame
-from wisp.tools.toolbox import CallState
+from wisp.tools.toolbox import Attempt
 
 _WARNINGS = {Finish.FILTERED: "answer_filtered", Finish.BAD_CALL: "tool_call_unparsed"}
 
@@ -56,33 +46,32 @@ class Journal:
         run: Run,
         session: Session,
         outcome: Outcome,
-        content: Content | None = None,
-        events: EventLog | None = None,
-        is_new_session: bool = False,
+        *,
+        message: Content | None = None,
+        event_log: EventLog | None = None,
+        along: Sequence[Change] = (),
     ) -> None:
-        """`run` is new, was parked, or was unfinished at a crash. `content` is a new turn's message."""
+        """`run` is new, was parked, or was unfinished at a crash.
+
+        A new turn has its `message`. `along` goes into the first commit, as a new Session does.
+        """
         self.run = run
         self.session = session
         self.outcome = outcome
-        self.options: Json = json.loads(run.options) if run.options else {}
-        self.budget: Budget | None = None  # from its start, if it has any limit
-        self.events = events or EventLog(ID_AFTER_CRASH if run.status else 1)
-        self.settled: Sequence[Confirmation] = ()  # for the step at which the Run was parked
+        self.calls = calls.Calls([] if message else store.calls.of_turn(run.turn_id))
+        self.event_log = event_log or EventLog(ID_AFTER_CRASH if run.status else 1)
         self._store = store
-        self._content = content  # until it is on disk
-        self._is_new_session = is_new_session
-        self._deferred = [sessions.add(session)] if is_new_session else []  # for the next commit
-        self._deferred_calls: Sequence[ToolCall] = ()  # of a reply that is among them
+        self._message = message  # until it is on disk
+        self._deferred = list(along)  # for the next commit
+        self._answer: list[Change] | None = None  # for the commit that completes the Run
+        self._next_position: int | None = None  # in the Session's history
+        self._streaming = False  # text of the reply under way has been published
         self._accepted = asyncio.Event()
         self._lost = False  # the Run has ended without ever reaching the disk
-        self.next_position = 0  # in the Session's history
-        self.streamed_chars = 0  # in all, void text too
-        self._answer: list[Change] = []
-        self._streaming = False  # text of the reply under way has been published
         if run.status:
             self._accepted.set()
-        else:
-            self.events.emit("run.queued", {"runId": run.id, "sessionId": run.session_id})
+        else:  # nobody can ask for its events until it is on disk
+            self.event_log.publish(events.queued(run))
 
     async def accepted(self) -> Run:
         """Wait until the Run is on disk. Raises StorageError if it never gets there."""
@@ -91,35 +80,54 @@ class Journal:
             raise StorageError("the home cannot be written, so the Run was not accepted")
         return self.run
 
-    # Starting.
+    async def _commit(self, run: Run, *changes: Change, then: Sequence[Event] = ()) -> None:
+        """Store `run` with all that has waited for a commit, and `then` publish."""
+        unsaved = map(call_rows.save, self.calls.unsaved.values())
+        own_row = [runs.save(run)] if run != self.run else []
+        await self._store.db.write(*self._deferred, *unsaved, *own_row, *changes)
+        self.run, self._message, self._deferred, self.calls.unsaved = run, None, [], {}
+        self._accepted.set()
+        self.event_log.publish(*then)
+
+    def _checkpoint(self, status: Status | None = None) -> Run:
+        run = move(self.run, status) if status else self.run
+        return run._replace(outcome=self.outcome.to_json(run, SHUTDOWN))
+
+    def _add(self, role: Role, text: str, **rest: Any) -> Change:
+        if self._next_position is None:
+            last = self._store.history.last(self.run.session_id)
+            self._next_position = last.position + 1 if last else 0
+        message = Message(self._next_position, role, text, now(), **rest)
+        self._next_position += 1
+        return history.add(self.run, message)
+
+    # The inbox.
 
     async def queue(self) -> None:
-        """The message waits outside history, where the Run that is ahead of this one would see it."""
-        await self._move(Status.QUEUED, *self._save_waiting_message())
+        await self._commit(self._checkpoint(Status.QUEUED), *self._leave_in_inbox())
 
-    async def start(self) -> None:
-        """Put the turn's message at the end of history, unless the turn is there already."""
+    def _leave_in_inbox(self) -> list[Change]:
+        return [inbox.add(self.run, self._message)] if self._message else []
+
+    async def take_inbox(self) -> None:
+        """Put the turn's message at the end of history, in the commit that starts the Run."""
         run, store = self.run, self._store
-        if run.sender or self.options:
-            self.budget = Budget(run, self.options.get("limits", {}), store.tokens)
-        await store.db.flush()
-        last = None if self._is_new_session else store.history.last(run.session_id)
-        self.next_position = last.position + 1 if last else 0
-        if self.settled:  # the last decision has moved it already
-            self.events.emit("run.resumed", {"runId": run.id, "sessionId": run.session_id})
+        if run.status == Status.RUNNING:
             return
+        await store.db.flush()  # what earlier Runs did must be readable
+        if run.retry_of:
+            self.calls = calls.Calls(store.calls.of_turn(run.turn_id))
+        last = store.history.last(run.session_id)
         changes = []
-        if content := self._content or store.runs.waiting_message(run.turn_id):
-            changes.append(self._add(Role.USER, content.text, parts=content.parts))
-            changes += [sessions.taint(run.session_id)] * content.third_party
+        if message := self._message or store.inbox.message(run.turn_id):
+            changes += [self._add(Role.USER, message.text, parts=message.parts), inbox.remove(run.turn_id)]
+            if message.third_party:
+                changes.append(sessions.taint(run.session_id))
         elif not last or last.turn_id != run.turn_id:
             changes.append(self._reopen_turn())
-        if changes and last and last.role in TURN_OPENERS:
+        if changes and last and last.role in FROM_USER:
             changes.append(history.mark_unanswered(run.session_id, last.position))
-        if not self._content:
-            changes.append(runs.delete_waiting_message(run.turn_id))
-        await self._move(Status.RUNNING, *changes)
-        self.events.emit("run.started", {"runId": run.id, "sessionId": run.session_id})
+        await self._commit(self._checkpoint(Status.RUNNING), *changes, then=[events.started(run)])
 
     def _reopen_turn(self) -> Change:
         """Other turns have come since this one failed, so the model is reminded of what it was asked."""
@@ -128,159 +136,128 @@ class Journal:
             raise RunFailure(Reason.INTERNAL, "the turn's history has been erased")
         note = frame("note", "Your work on the owner's earlier message, which follows, was interrupted.")
         note += "\nFinish it now, and repeat no action that was already taken:"
-        return self._add(Role.NOTE, f"{note}\n{opening.text}", parts=opening.parts and [note, *opening.parts])
+        parts = self._store.history.parts_of(self.run.session_id, opening)
+        return self._add(Role.NOTE, f"{note}\n{opening.text}", parts=[note, *parts] if parts else ())
 
-    async def _move(self, status: Status, *changes: Change) -> None:
-        run = move(self.run, status)
-        await self._commit(self._checkpoint(run), *changes)
-        self.run, self._content = run, None
-        self._accepted.set()
+    # The model's replies.
 
-    async def _commit(self, *changes: Change) -> None:
-        await self._store.db.write(*self._deferred, *changes)
-        self._deferred, self._deferred_calls = [], ()
-
-    # The model's steps. The channel calls the first two.
-
-    def on_text(self, text: str) -> None:
+    def stream_text(self, text: str) -> None:
         self._streaming = True
-        self.streamed_chars += len(text)
-        self.events.emit("text.delta", {"text": text})
+        self.event_log.publish(events.text_delta(text))
 
-    def on_reset(self) -> None:
+    def void_text(self) -> None:
         if self._streaming:
-            self.events.emit("text.reset", {})
+            self.event_log.publish(events.text_reset())
         self._streaming = False
 
-    def discard(self, reply: Reply) -> None:
-        """The model will be asked again, so only the reply's cost counts."""
-        self.on_reset()
-        self.outcome.add_usage(reply.usage)
-
     def replied(self, reply: Reply) -> None:
+        """A reply that calls no tool is the answer."""
         outcome, self._streaming = self.outcome, False
-        outcome.add_usage(reply.usage)
         outcome.truncated, outcome.model = reply.finish is not Finish.COMPLETE, reply.model
         # An earlier step's text may stand in for an empty answer, but not for one that was cut off.
         if reply.text or (outcome.truncated and not reply.calls):
             outcome.text = reply.text
         if reply.finish in _WARNINGS:
             outcome.warn(_WARNINGS[reply.finish], reply.model)
-        if reply.is_refusal:
-            return  # so the turn stays unanswered, and later Runs are not refused for its message
         text = reply.text
         if outcome.structured is not None and dumps(outcome.structured) not in text:
-            # Later turns must know what was answered.
-            text = f"{text}\n\n{dumps(outcome.structured)}".lstrip()
-        message = self._add(Role.ASSISTANT, text, calls=reply.calls, native=reply.native)
-        if reply.calls:
-            self._deferred, self._deferred_calls = [message], reply.calls
+            text = (
+                f"{text}\n\n{dumps(outcome.structured)}".lstrip()
+            )  # later turns must know what was answered
+        if reply.is_refusal:
+            self._answer = []  # the turn stays unanswered, so that later Runs are not refused for its message
+        elif reply.calls:
+            self._deferred.append(self._add(Role.ASSISTANT, text, calls=reply.calls, native=reply.native))
         else:
-            self._answer = [message]
+            self._answer = [self._add(Role.ASSISTANT, text, native=reply.native)]
 
-    def pending_calls(self) -> Sequence[ToolCall]:
-        """The last reply's calls that have no result. `outcome.model` is None until there is a reply."""
-        if self._deferred_calls or self.outcome.model is None:
-            return self._deferred_calls
-        return self._store.history.pending_calls(self.run)
+    @property
+    def has_answer(self) -> bool:
+        return self._answer is not None
 
-    # The tools' steps. The toolbox calls these.
+    # Tool calls. The toolbox calls the first two.
 
-    async def calls_starting(self, states: Sequence[CallState]) -> None:
-        records = [state.record for state in states]
-        opened = [runs.open_call(state.call_id, state.record) for state in states]
-        await self._commit(self._checkpoint(self.run, records), *opened)
-        for state, record in zip(states, records, strict=True):
-            started = {"name": record.tool, "args": record.args, "decision": record.decision}
-            self.events.emit("tool_call.started", started | {"toolCallId": state.call_id})
+    async def calls_starting(self, attempts: Sequence[Attempt]) -> None:
+        started = [calls.move(attempt.call, CallState.STARTED) for attempt in attempts]
+        announced = [events.call_started(call) for call in started]
+        await self._commit(self._checkpoint(), *map(call_rows.save, started), then=announced)
+        for attempt, call in zip(attempts, started, strict=True):
+            # Only now, since a call whose start was not committed is void.
+            attempt.call = self.calls.all[call.number] = call
 
-    def calls_ended(self, states: Sequence[CallState]) -> list[Change]:
-        changes = [runs.close_calls(self.run.id)]
-        changes += [sessions.taint(self.run.session_id)] * any(state.taints for state in states)
-        for state in states:
-            record = state.record
+    async def calls_ended(self, attempts: Sequence[Attempt], *, publish: bool = True) -> None:
+        """These have happened, so if the disk refuses their commit, it is retried until the disk takes it."""
+        changes, done = [], []
+        for attempt in attempts:
+            call, result = calls.move(attempt.call, CallState.DONE), attempt.result
+            self.calls.all[call.number] = call
+            done.append(call)
+            changes.append(call_rows.save(call))
             changes.append(
                 self._add(
-                    Role.TOOL,
-                    state.result,
-                    parts=state.attachments,
-                    call_id=state.call_id,
-                    failed=not record.ok,
+                    Role.TOOL, result.text, parts=result.attachments, call_id=call.id, failed=not call.ok
                 )
             )
-            self.outcome.calls.append(ended := describe_call(record))
-            if state.artifact and state.artifact not in self.outcome.artifacts:
-                self.outcome.artifacts.append(state.artifact)
-            self.events.emit("tool_call", ended | {"toolCallId": state.call_id})
-            metrics.TOOL_CALLS.add(record.decision, str(record.ok).lower())
-            log.debug("tool.called", tool=record.tool, decision=record.decision, ok=record.ok)
-        return [*changes, self._checkpoint(self.run)]
+            if attempt.taints:
+                changes.append(sessions.taint(self.run.session_id))
+            if result.artifact and result.artifact not in self.outcome.artifacts:
+                self.outcome.artifacts.append(result.artifact)
+            metrics.TOOL_CALLS.add(call.decision, str(call.ok).lower())
+            log.debug("tool.called", tool=call.tool, decision=call.decision, ok=call.ok)
+        if (run := self._checkpoint()) != self.run:
+            changes.append(runs.save(run))
+            self.run = run
+        announce = partial(self.event_log.publish, *map(events.call_ended, done if publish else ()))
+        await self._store.audit.append(self.run.session_id, done, changes, on_commit=announce)
 
-    async def park(self, asked: Sequence[Confirmation], timeout_ms: int) -> None:
-        run = with_confirmations(move(self.run, Status.PARKED), [*confirmations_of(self.run), *asked])
-        run = run._replace(expires_at=now() + timeout_ms, last_event_id=self.events.next_id + len(asked))
-        run = run._replace(
-            outcome=self.outcome.to_json(run, SHUTDOWN), spent=self.budget.spent() if self.budget else None
+    async def park(self, spent: Spent, timeout_ms: int) -> None:
+        waiting = self.calls.in_state(CallState.WAITING)
+        run = self._checkpoint(Status.PARKED)._replace(
+            spent=spent, expires_at=now() + timeout_ms, last_event_id=self.event_log.next_id + len(waiting)
         )
-        await self._commit(runs.save(run), *self._announce(run))
-        self.run = run
-        self.events.parked(run)
+        webhooks = self._webhooks("confirmation.required", run, waiting)
+        await self._commit(run, *webhooks, then=events.parked(run, waiting))
 
     # Ending.
 
     async def end(self, ending: Ending) -> Ending:
         """Store the outcome, and only then publish it. Returns the ending, which a full disk can change."""
-        run = self._ended(ending)
-        at, outcome = now(), self.outcome
-        changes = [sessions.touch(run.session_id, at)]
-        changes.append(
-            usage.add(at, outcome.model or "", self.session.project_root, name_of(run.sender), outcome.usage)
-        )
+        for call in self.calls.in_state(*calls.MAY_YET_RUN):
+            self.calls.move(call, CallState.VOID)
+        run, at, outcome = self._ended(ending), now(), self.outcome
+        changes = [
+            sessions.touch(run.session_id, at),
+            usage.add(at, outcome.model or "", self.session.project_root, name_of(run.sender), outcome.usage),
+        ]
         if ending is Status.CANCELLED:
-            changes.append(runs.delete_waiting_message(run.turn_id))
+            changes.append(inbox.remove(run.turn_id))
         else:  # a retry will need the message
-            changes += self._save_waiting_message()
-        answer = self._answer if ending is Status.COMPLETED else []
+            changes += self._leave_in_inbox()
+        answer = self._answer if self._answer and ending is Status.COMPLETED else []
         try:
-            await self._commit(runs.save(run), *changes, *answer, *self._announce(run))
+            await self._commit(run, *changes, *answer, *self._webhooks(f"run.{run.status}", run))
         except Exception:
             # An answer that is not on disk is never given, since a crash would lose it. A cancel or a final
             # failure is kept as it is, because a failure that can be retried would let a repeat undo it.
             if ending is Status.COMPLETED or not is_final(run):
                 run = self._ended(ending := UNWRITABLE)
             if self.run.status:
-                self._store.runs.save_with_retry(run, *changes, *self._announce(run))
+                changes += map(call_rows.save, self.calls.unsaved.values())
+                self._store.runs.save_with_retry(run, *changes, *self._webhooks(f"run.{run.status}", run))
             else:
                 self._lost = True
-        self.run, self._content = run, None
-        self._accepted.set()
-        self.events.close(run)
+            self.run, self._message = run, None
+            self._accepted.set()
+        self.event_log.close(run)
         return ending
 
     def _ended(self, ending: Ending) -> Run:
-        run, outcome = move(self.run, status_of(ending)), self.outcome.to_json(self.run, ending)
-        if run.confirmations:
-            run = without_arguments(run)
+        run = move(self.run, status_of(ending))
         if isinstance(ending, RunFailure) and ending.diagnostics:
             run = run._replace(diagnostics=dumps(ending.diagnostics._asdict()))
-        return run._replace(ended_at=now(), last_event_id=self.events.next_id, outcome=outcome)
+        outcome = self.outcome.to_json(run, ending, self.calls.all)
+        return run._replace(ended_at=now(), last_event_id=self.event_log.next_id, outcome=outcome)
 
-    def _announce(self, run: Run) -> list[Change]:
+    def _webhooks(self, event: str, run: Run, waiting: Sequence[Call] = ()) -> list[Change]:
         webhooks = self._store.webhooks
-        if not webhooks.all:
-            return []
-        event = "confirmation.required" if run.status == Status.PARKED else f"run.{run.status}"
-        return webhooks.announce(event, self.session, describe_run(run))
-
-    # Changes that several steps make.
-
-    def _checkpoint(self, run: Run, under_way: Sequence[CallRecord] = ()) -> Change:
-        return runs.save(run._replace(outcome=self.outcome.to_json(run, SHUTDOWN, under_way)))
-
-    def _save_waiting_message(self) -> list[Change]:
-        return [runs.save_waiting_message(self.run, self._content)] if self._content else []
-
-    def _add(self, role: Role, text: str, **rest: Any) -> Change:
-        message = Message(self.next_position, role, text, now(), **rest)
-        self.next_position += 1
-        return history.add(self.run, message)
+        return webhooks.announce(event, self.session, describe_run(run, waiting)) if webhooks.all else []

@@ -1,17 +1,17 @@
 """After a crash, and before the port opens: end the Runs that were under way."""
 
+from collections.abc import Sequence
+
 import anyio
 
 from wisp import log
-from wisp.records.clock import now
-from wisp.records.messages import Message, Role
-from wisp.records.runs import CallRecord, Run
+from wisp.records.calls import CallState
+from wisp.records.runs import Run, Status
 from wisp.runs.journal import Journal
-from wisp.runs.lifecycle import SHUTDOWN, Ending, Outcome
-from wisp.store import history, runs
-from wisp.store.database import Change
+from wisp.runs.lifecycle import SHUTDOWN, Ending
+from wisp.runs.outcome import Outcome
 from wisp.store.store import Store
-from wisp.tools.toolbox import INTERRUPTED
+from wisp.tools.toolbox import Attempt
 
 
 async def recover(store: Store, accept_loss: bool = False) -> None:
@@ -21,36 +21,25 @@ async def recover(store: Store, accept_loss: bool = False) -> None:
     await store.audit.reconcile(accept_loss)
     unfinished = store.runs.unfinished()
     interrupted = await end_runs(store, unfinished, SHUTDOWN)
+    await end_runs(store, store.runs.parked_for_revoked_tokens(), Status.CANCELLED)
     if unfinished:
         log.warning("runtime.recovered", runs=len(unfinished), toolCalls=interrupted)
 
 
-async def end_runs(store: Store, unfinished: list[Run], ending: Ending) -> int:
+async def end_runs(store: Store, unfinished: Sequence[Run], ending: Ending) -> int:
     """Returns how many tool calls they had under way."""
-    interrupted = await _close_calls(store, unfinished)
+    journals = [
+        Journal(store, run, session, Outcome.of(run))
+        for run in unfinished
+        if (session := store.sessions.get(run.session_id))
+    ]
+    interrupted = 0
+    for journal in journals:
+        if started := journal.calls.in_state(CallState.STARTED):
+            await journal.calls_ended([Attempt(call) for call in started], publish=False)
+            interrupted += len(started)
     async with anyio.create_task_group() as group:  # together, so that they share commits
-        for run in unfinished:
-            if session := store.sessions.get(run.session_id):
-                group.start_soon(Journal(store, run, session, Outcome.of(run)).end, ending)
+        for journal in journals:
+            group.start_soon(journal.end, ending)
     await store.db.flush()
     return interrupted
-
-
-async def _close_calls(store: Store, unfinished: list[Run]) -> int:
-    """Give each call that was running a result and its audit row, and count them."""
-    changes: list[Change] = []
-    records: list[CallRecord] = []
-    for run in unfinished:
-        last = store.history.last(run.session_id)
-        calls = store.runs.open_calls(run.id)
-        for position, (call_id, record) in enumerate(calls, last.position + 1 if last else 0):
-            changes.append(
-                history.add(
-                    run, Message(position, Role.TOOL, INTERRUPTED, now(), call_id=call_id, failed=True)
-                )
-            )
-            records.append(record)
-        changes.append(runs.close_calls(run.id))
-    if records:
-        await store.audit.append(records, changes)
-    return len(records)

@@ -89,7 +89,7 @@ async def _end_turns(folder: str) -> int:
     with closing(store.db):
         await store.db.scan(check_integrity)
         await store.audit.reconcile(accept_loss=True)  # a row that was added by hand must not bar the way
-        parked = (store.runs.get(run_id) for run_id, _ in store.runs.parked().values())
+        parked = (store.runs.get(park.run_id) for park in store.runs.parked().values())
         unfinished = [*store.runs.unfinished(), *filter(None, parked)]
         await end_runs(store, unfinished, Status.CANCELLED)
         await store.db.write(runs.make_failures_final(), ("DELETE FROM deliveries", ()))

@@ -53,12 +53,14 @@ async def _erase_runs(store: Store, cutoff: int) -> int:
 async def _erase_histories(store: Store, executor: Executor, cutoff: int) -> int:
     def still_idle(session_id: str) -> bool:
         session = store.sessions.get(session_id)
-        return session is not None and session.updated_at < cutoff and not executor.is_busy(session_id)
+        return (
+            session is not None and session.updated_at < cutoff and not executor.count_unfinished(session_id)
+        )
 
     erased = 0
     while idle := list(filter(still_idle, await store.sessions.idle_with_history(cutoff, _BATCH))):
         for session_id in idle:
-            executor.evict(session_id)
+            executor.event_logs.evict(session_id)
         # A Run that starts now waits for this kind of write, so it never reads what is about to go.
         await store.db.write_with_retry(
             *(change for session_id in idle for change in history.erase(session_id))

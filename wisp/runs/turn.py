@@ -1,134 +1,177 @@
-"""The agent loop: run the tools that the model has called, ask it again, and stop when it calls none.
+"""The agent loop. It has four moves: take the inbox, run the calls that are ready, park, or ask the model.
 
-What comes next is read from the store and not kept in a variable, so the loop can be entered at any step.
+The next move is read from the turn's rows and is kept in no variable, so a Run that was parked, even before
+a restart, enters the same loop as a new one.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
-from wisp.concurrency.threads import run_abandonable
+from wisp.concurrency.threads import in_thread
 from wisp.config import Config
-from wisp.failures import Reason, RunFailure
+from wisp.context import prompt
+from wisp.context.ask import Asker
+from wisp.context.sizes import BYTES_PER_TOKEN
 from wisp.project.instructions import read_memory
 from wisp.project.projects import Projects
 from wisp.proxy.channel import Channel
-from wisp.records.messages import Message
-from wisp.records.model import Finish, Model, ModelRequest, Reply, ToolSpec
-from wisp.records.runs import Confirmation, Mode
-from wisp.runs.compaction import Compactor
-from wisp.runs.context import BYTES_PER_TOKEN, connectors_section, correction, memory_section, system_prompt
+from wisp.records.calls import Call, CallState
+from wisp.records.messages import Message, Role, ToolCall
+from wisp.records.model import Finish, Model, ModelRequest, Reply, Usage
+from wisp.records.runs import Status
+from wisp.runs.budget import Budget
 from wisp.runs.journal import Journal
+from wisp.runs.meter import Meter
 from wisp.store import sessions
 from wisp.store.store import Store
-from wisp.tools.toolbox import Toolbox, ToolRegistry
+from wisp.tools.output import tool as output
+from wisp.tools.registry import ToolRegistry
+from wisp.tools.toolbox import Toolbox
 
-NextStep = Callable[[Compactor, Sequence[Message]], Awaitable[Reply]]
-
-NEAR_CEILING = 10  # calls or steps from it, at most
 _SPARE_CALLS = 1000  # calls beyond toolCallLimit never run, so a reply need not keep them all
 
 
 class Agent(NamedTuple):
+    """The parts of the Runtime that a turn works with."""
+
     config: Config
     store: Store
     channel: Channel
     projects: Projects
     tools: ToolRegistry
 
-    async def take_turn(self, journal: Journal) -> Sequence[Confirmation]:
-        """Returns when the model has answered, or with what a person must decide before the turn can go on.
 
-        Raises RunFailure or StorageError.
-        """
-        run, warn = journal.run, journal.outcome.warn
-        params = self.config.model_params | journal.options.get("modelParams", {})
-        model = await self.channel.choose(run.model_preference, params)
-        project = await self.projects.read(journal.session.project_root)
-        for warning in project.warnings:
-            warn(warning["code"], warning["name"])
-        toolbox = await self.tools.open(run, project, model.supports_tools, warn)
-        system, tools = await self._brief(journal, model, toolbox)
-        next_step: NextStep = partial(_ask, journal)
-        if "outputSchema" in journal.options:
-            from wisp.runs.output.submit import Output
+class Turn:
+    def __init__(self, agent: Agent, journal: Journal, budget: Budget) -> None:
+        self._agent = agent
+        self._journal = journal
+        self._budget = budget
+        self._options = journal.run.options
+        self._params = agent.config.model_params | (self._options.model_params or {})
+        # Each is opened when it is first needed, so an approved call runs even if no model can be had.
+        self._model: Model | None = None
+        self._toolbox: Toolbox | None = None
+        self._asker: Asker | None = None
+        # With an outputSchema: a reply that is the answer if its value passes, and those whose value did not.
+        self._draft: Reply | None = None
+        self._misses: list[Message] = []
 
-            output = await Output.open(journal, next_step, model.supports_tools)
-            system, tools, next_step = system + output.instructions, [*tools, *output.tools], output.next_step
-        request = ModelRequest(
-            model.id,
-            system,
-            (),
-            tools,
-            params,
-            self.config.tool_call_limit + _SPARE_CALLS,
-            model.output_limit,
+    async def take(self) -> Status:
+        """Gives `completed` or `parked`. Raises RunFailure or StorageError."""
+        journal = self._journal
+        while not journal.has_answer:
+            await journal.take_inbox()
+            if runnable := journal.calls.runnable:
+                await self._run_calls(runnable)
+            elif journal.calls.in_state(CallState.WAITING):
+                return Status.PARKED
+            else:
+                await self._ask()
+        return Status.COMPLETED
+
+    # Running calls.
+
+    async def _run_calls(self, runnable: list[Call]) -> None:
+        toolbox = await self._open_toolbox()
+        if toolbox.ends_turn(runnable[0]):  # it is always its step's last
+            await self._submit(toolbox, runnable[0])
+            return
+        calls = [call for call in runnable if not toolbox.ends_turn(call)][: self._budget.room_for_calls()]
+        if planned := [call for call in calls if call.state == CallState.PLANNED]:
+            for call in planned:
+                call = await toolbox.plan(call)
+                self._journal.calls.move(call, CallState.WAITING if call.wait else CallState.READY)
+        else:
+            self._budget.count_calls(len(calls))
+            await toolbox.call(calls, self._journal, self._budget.notice())
+
+    async def _submit(self, toolbox: Toolbox, call: Call) -> None:
+        journal, submitted = self._journal, ToolCall(call.id, call.name, call.arguments)
+        journal.calls.move(call, CallState.VOID)
+        if not all(other.ok for other in journal.calls.step[:-1]):
+            return  # the model wrote the value expecting its other calls to succeed
+        reply = self._draft or Reply(
+            "", [submitted], None, Finish.COMPLETE, journal.outcome.model or "", Usage()
         )
-        new_compactor = partial(Compactor, self.config, self.store, self.channel, journal, model, request)
-        try:
-            return await self._loop(journal, toolbox, new_compactor, next_step)
-        finally:
-            if toolbox.workspace.scratch:  # the executor cleans it up when the Run ends
-                self.tools.workspaces[run.id] = toolbox.workspace
+        result = await toolbox.submit(call)
+        if result.answer is not None:
+            journal.outcome.structured = result.answer
+            journal.replied(_without_submission(reply))
+            return
+        journal.void_text()
+        journal.outcome.model = reply.model
+        self._budget.count_miss()
+        # Its position is outside history, and is different for each miss.
+        said = Message(
+            -2 - len(self._misses), Role.ASSISTANT, reply.text, 0, (), reply.calls, native=reply.native
+        )
+        model = await self._choose_model()
+        self._misses += output.correction(said, submitted, result.text, model.supports_tools)
 
-    async def _brief(
-        self, journal: Journal, model: Model, toolbox: Toolbox
-    ) -> tuple[str, Sequence[ToolSpec]]:
-        """The system prompt, and the tools that are offered."""
+    # Asking the model.
+
+    async def _ask(self) -> None:
+        journal = self._journal
+        self._asker = self._asker or await self._open_asker()
+        reply = await self._asker.ask(self._misses)
+        submission = None if self._options.output_schema is None else output.submission(reply)
+        kept = _without_submission(reply) if submission else reply
+        if submission and not kept.calls:
+            self._draft = reply
+        else:
+            self._draft, self._misses = None, []
+            self._budget.count_reply()
+            journal.replied(kept)
+        journal.calls.plan(journal.run, [*kept.calls, submission] if submission else kept.calls)
+
+    # Opening.
+
+    async def _choose_model(self) -> Model:
+        preference = self._journal.run.model_preference
+        self._model = self._model or await self._agent.channel.choose(preference, self._params)
+        return self._model
+
+    async def _open_toolbox(self) -> Toolbox:
+        if not self._toolbox:
+            journal = self._journal
+            project = await self._agent.projects.read(journal.session.project_root)
+            for warning in project.warnings:
+                journal.outcome.warn(warning["code"], warning["name"])
+            with_tools = (
+                not self._model or self._model.supports_tools
+            )  # without a model yet, calls are waiting
+            self._toolbox = await self._agent.tools.open(
+                journal.run, project, with_tools, journal.outcome.warn
+            )
+        return self._toolbox
+
+    async def _open_asker(self) -> Asker:
+        agent, run = self._agent, self._journal.run
+        model = await self._choose_model()
+        toolbox = await self._open_toolbox()
         # Tools may take half of the context window, the list of skills a fifth, and Connectors a tenth.
-        project, window_bytes = toolbox.workspace.project, model.context_window * BYTES_PER_TOKEN
-        offered, omitted = toolbox.offer(window_bytes // 2, reserved="outputSchema" in journal.options)
-        journal.outcome.warn("connector_unavailable", *toolbox.unavailable)
-        journal.outcome.warn("tools_omitted", *omitted)
-        system = system_prompt(project, journal.run.mode, {tool.name for tool in offered}, window_bytes // 5)
-        instructions, taints = toolbox.instructions(offered)
+        project, window = toolbox.workspace.project, model.context_window * BYTES_PER_TOKEN
+        offer = toolbox.offer(window // 2)
+        tools = offer.tools if model.supports_tools else ()
+        self._journal.outcome.warn("tools_omitted", *offer.omitted)
+        system = prompt.system_prompt(project, run.mode, {tool.name for tool in tools}, window // 5)
+        instructions, taints = toolbox.instructions(tools)
         if instructions:
-            system += connectors_section(instructions, window_bytes // 10)
+            system += prompt.connectors_section(instructions, window // 10)
         if toolbox.workspace.settings.memory:
-            notes = await run_abandonable(read_memory, project.folder)
-            system += memory_section(notes, toolbox.allows("fs_write") or toolbox.allows("fs_edit"))
+            notes = await in_thread(project.folder.root, read_memory, project.folder)
+            system += prompt.memory_section(notes, toolbox.allows("fs_write") or toolbox.allows("fs_edit"))
             taints |= bool(notes)
+        if self._options.output_schema is not None:
+            system += output.instructions(self._options.output_schema, model.supports_tools)
         if taints:
-            await self.store.db.write(sessions.taint(journal.run.session_id))
-        return system, offered
-
-    async def _loop(
-        self, journal: Journal, toolbox: Toolbox, new_compactor: Callable[[], Compactor], next_step: NextStep
-    ) -> Sequence[Confirmation]:
-        max_calls, max_steps = self.config.tool_call_limit, self.config.graph_recursion_limit
-        may_park, settled, compactor = journal.run.mode != Mode.POLICY, journal.settled, None
-        step, calls_made = self.store.history.progress(journal.run) if settled else (0, 0)
-        calls_left = max_calls - calls_made
-        steps_allowed = min(max_steps, (journal.budget and journal.budget.max_steps) or max_steps)
-        while True:
-            if calls := journal.pending_calls():
-                allowed, calls_left = calls[: max(calls_left, 0)], calls_left - len(calls)
-                if may_park and not settled and (asked := await toolbox.to_confirm(allowed)):
-                    return asked
-                notice = _near(calls_left, max_calls, "tool calls")
-                notice = notice or _near(steps_allowed - step, steps_allowed, "replies")
-                await toolbox.call(allowed, journal, settled, notice)
-                if calls_left < 0:
-                    raise RunFailure(Reason.STEP_CEILING, f"toolCallLimit is {max_calls}")
-            if step >= max_steps:
-                raise RunFailure(Reason.STEP_CEILING, f"graphRecursionLimit is {max_steps}")
-            compactor = compactor or new_compactor()  # only now has a resumed Run's last step its results
-            reply = await next_step(compactor, ())
-            journal.replied(reply)
-            if not reply.calls:
-                return ()
-            step, settled = step + 1, ()
+            await agent.store.db.write(sessions.taint(run.session_id))
+        max_calls = agent.config.tool_call_limit + _SPARE_CALLS
+        template = ModelRequest(model.id, system, (), tools, self._params, max_calls, model.output_limit)
+        meter = Meter(agent.channel, self._journal, self._budget)
+        return Asker(agent.store, run, meter, model, template, agent.config.zone)
 
 
-async def _ask(journal: Journal, compactor: Compactor, postscript: Sequence[Message]) -> Reply:
-    reply = await compactor.ask(postscript)
-    if reply.finish is Finish.BAD_CALL:
-        journal.discard(reply)
-        reply = await compactor.ask([*postscript, *correction(reply)])
-    return reply
-
-
-def _near(left: int, ceiling: int, what: str) -> str | None:
-    if 0 <= left <= min(NEAR_CEILING, max(ceiling // 3, 1)):
-        return f"Of the {ceiling} {what} allowed, you have {left} left. Finish, and say what is not done."
-    return None
+def _without_submission(reply: Reply) -> Reply:
+    """Native items may refer to each call, so they go when one does."""
+    others = [call for call in reply.calls if call.name != output.NAME]
+    return reply._replace(calls=others, native=None) if len(others) < len(reply.calls) else reply

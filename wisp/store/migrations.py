@@ -1,11 +1,14 @@
 """The database's format. A released step is never edited: a change is one more step at the end."""
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from wisp.failures import ConfigError
+from wisp.store import format3
 
-STEPS = (
+Step = str | Callable[[sqlite3.Connection], None]  # a script, or a function where SQL is not enough
+
+STEPS: Sequence[Step] = (
     """
     CREATE TABLE sessions (
         seq INTEGER PRIMARY KEY,
@@ -178,10 +181,11 @@ STEPS = (
     CREATE TRIGGER delivery_deleted AFTER DELETE ON deliveries
         BEGIN UPDATE webhooks SET pending = pending - 1 WHERE id = old.webhook_id; END;
     """,
+    format3.migrate,
 )
 
 
-def migrate(connection: sqlite3.Connection, steps: Sequence[str] = STEPS) -> None:
+def migrate(connection: sqlite3.Connection, steps: Sequence[Step] = STEPS) -> None:
     """Bring a database up to date. Each step and its version number commit together or not at all."""
     (version,) = connection.execute("PRAGMA user_version").fetchone()
     if version > len(steps):
@@ -195,4 +199,7 @@ def migrate(connection: sqlite3.Connection, steps: Sequence[str] = STEPS) -> Non
         raise ConfigError("SQLite cannot keep a write-ahead log in the home: put WISP_HOME on a local disk")
     for number, step in enumerate(steps[version:], version + 1):
         with connection:
-            connection.executescript(f"BEGIN; {step}; PRAGMA user_version = {number}")
+            connection.executescript(f"BEGIN; {step if isinstance(step, str) else ''}")
+            if callable(step):
+                step(connection)
+            connection.execute(f"PRAGMA user_version = {number}")

@@ -11,26 +11,27 @@ class Rules:
     def __init__(self, database: Database) -> None:
         self._db = database
         self.all = self._read()
-        self.version = 0  # changes whenever `all` does
 
     async def put(self, rule: Rule) -> None:
         values = (rule.project_root or "", rule.tool, _encode(rule.args), rule.decision, rule.trusted_only)
-        await self.write(("INSERT OR REPLACE INTO rules VALUES (?, ?, ?, ?, ?)", values))
+        await self._write(("INSERT OR REPLACE INTO rules VALUES (?, ?, ?, ?, ?)", values))
 
     async def remove(self, tool: str, project_root: str | None, args: Json | None) -> None:
         """Without `args`, all of the tool's Rules in that scope."""
         sql = "DELETE FROM rules WHERE project_root = ? AND tool = ? AND ?3 IN ('', args)"
-        await self.write((sql, (project_root or "", tool, _encode(args))))
+        await self._write((sql, (project_root or "", tool, _encode(args))))
 
     async def revoke(self, prefix: str) -> None:
         """Remove the `allow` Rules whose tool starts with `prefix`."""
-        await self.write(("DELETE FROM rules WHERE decision = 'allow' AND instr(tool, ?) = 1", (prefix,)))
+        await self._write(("DELETE FROM rules WHERE decision = 'allow' AND instr(tool, ?) = 1", (prefix,)))
 
-    async def write(self, *changes: Change) -> None:
-        """Commit changes of which some are to the Rules."""
-        await self._db.write(*changes)
+    async def _write(self, change: Change) -> None:
+        await self._db.write(change)
+        self.reload()
+
+    def reload(self) -> None:
+        """For a caller that has committed a change to the Rules."""
         self.all = self._read()
-        self.version += 1
 
     def _read(self) -> tuple[Rule, ...]:
         sql = """SELECT tool, decision, project_root, args, trusted_only FROM rules

@@ -1,20 +1,21 @@
-"""Runs, the messages that wait for theirs to start, and the tool calls that are under way."""
+"""Runs."""
 
 import json
+from dataclasses import asdict
+from typing import NamedTuple
 
 from wisp.records.callers import OWNER, Caller, Scope
 from wisp.records.clock import now
-from wisp.records.messages import Content
-from wisp.records.runs import CallRecord, Run
+from wisp.records.runs import Options, Run, Spent
+from wisp.store import inbox
 from wisp.store.database import Change, Database, Page, Row
-from wisp.store.history import decode_part, encode_part
-from wisp.text import jsontext
+from wisp.text.jsontext import dumps
 
 _COLUMNS = ", ".join(Run._fields)
 _SAVE = f"""INSERT INTO runs ({_COLUMNS}) VALUES ({", ".join("?" * len(Run._fields))})
     ON CONFLICT (id) DO UPDATE SET status = excluded.status, ended_at = excluded.ended_at,
     last_event_id = excluded.last_event_id, outcome = excluded.outcome, diagnostics = excluded.diagnostics,
-    expires_at = excluded.expires_at, confirmations = excluded.confirmations, spent = excluded.spent"""
+    expires_at = excluded.expires_at, spent = excluded.spent"""
 
 # A turn's Runs go together, once the last has ended. Rows are in order of creation, so the search stops
 # at the first that is too young, unless that was made while the clock was ahead. ?1 is the cutoff, ?3 is now.
@@ -26,7 +27,12 @@ _EXPIRED = """SELECT id FROM runs WHERE ended_at < ?1
     ORDER BY seq LIMIT ?2"""
 
 
-class Runs:
+class Park(NamedTuple):
+    run_id: str
+    expires_at: int
+
+
+class RunTable:
     def __init__(self, database: Database) -> None:
         self._db = database
         self._unwritten: dict[str, Run] = {}
@@ -43,12 +49,17 @@ class Runs:
 
     def unfinished(self) -> list[Run]:
         rows = self._db.rows(f"SELECT {_COLUMNS} FROM runs WHERE status IN ('queued', 'running')")
-        return [Run(*row) for row in rows]
+        return [self._run(row) for row in rows]
 
-    def parked(self) -> dict[str, tuple[str, int]]:
-        """By Session, the parked Run's id and when it times out. The Runs themselves are not read."""
+    def parked(self) -> dict[str, Park]:
+        """By Session. The Runs themselves are not read."""
         sql = "SELECT session_id, id, expires_at FROM runs INDEXED BY parked_runs WHERE status = 'parked'"
-        return {session_id: (run_id, expires_at) for session_id, run_id, expires_at in self._db.rows(sql)}
+        return {session_id: Park(run_id, expires_at) for session_id, run_id, expires_at in self._db.rows(sql)}
+
+    def parked_for_revoked_tokens(self) -> list[Run]:
+        sql = f"""SELECT {_COLUMNS} FROM runs WHERE status = 'parked'
+            AND sender != '' AND sender NOT IN (SELECT id FROM tokens)"""
+        return [self._run(row) for row in self._db.rows(sql)]
 
     def sessions_awaited_by(self, sender: str) -> set[str]:
         sql = "SELECT session_id FROM runs WHERE status IN ('queued', 'running', 'parked') AND sender = ?"
@@ -73,27 +84,11 @@ class Runs:
 
     def may_be_parked_on_disk(self, session_id: str) -> bool:
         """Whether a Run that has ended might be parked again after a restart, as its ending is unwritten."""
-        return any(run.session_id == session_id and run.confirmations for run in self._unwritten.values())
+        return any(run.session_id == session_id and run.expires_at for run in self._unwritten.values())
 
     def is_restored(self, run: Run) -> bool:
         """Whether a failed Run came from a backup."""
         return bool(self._db.row("SELECT 1 FROM runs WHERE id = ? AND restored", run.id))
-
-    def has_waiting_message(self, turn_id: str) -> bool:
-        return bool(self._db.row("SELECT 1 FROM waiting_messages WHERE turn_id = ?", turn_id))
-
-    def waiting_message(self, turn_id: str) -> Content | None:
-        row = self._db.row("SELECT content FROM waiting_messages WHERE turn_id = ?", turn_id)
-        if not row:
-            return None
-        content = json.loads(row[0])
-        return Content(
-            content["text"], list(map(decode_part, content["parts"])), content.get("third_party", True)
-        )
-
-    def open_calls(self, run_id: str) -> list[tuple[str, CallRecord]]:
-        rows = self._db.rows("SELECT call_id, record FROM open_calls WHERE run_id = ? ORDER BY rowid", run_id)
-        return [(call_id, CallRecord(**json.loads(record))) for call_id, record in rows]
 
     async def expired(self, cutoff: int, limit: int) -> list[str]:
         return await self._db.scan_ids(_EXPIRED, (cutoff, limit, now()))
@@ -105,7 +100,10 @@ class Runs:
         return self._run(row) if row else None
 
     def _run(self, row: Row) -> Run:
-        return self._unwritten.get(row[0]) or Run(*row)
+        fields = dict(zip(Run._fields, row, strict=True))
+        fields["spent"] = Spent(**json.loads(fields["spent"])) if fields["spent"] else None
+        fields["options"] = Options(**json.loads(fields["options"])) if fields["options"] else Options()
+        return self._unwritten.get(fields["id"]) or Run(**fields)
 
 
 def _visible_to(token: Caller) -> tuple[str, list[object]]:
@@ -120,39 +118,27 @@ def _visible_to(token: Caller) -> tuple[str, list[object]]:
 
 
 def save(run: Run) -> Change:
-    return _SAVE, run
+    row = run._asdict()
+    row["spent"] = dumps(asdict(run.spent)) if run.spent else None
+    row["options"] = dumps(run.options._asdict()) if run.options != Options() else None
+    return _SAVE, tuple(row.values())
 
 
 def make_failures_final() -> Change:
     return "UPDATE runs SET restored = 1 WHERE status = 'failed'", ()
 
 
-def save_waiting_message(run: Run, content: Content) -> Change:
-    stored = {
-        "text": content.text,
-        "parts": list(map(encode_part, content.parts)),
-        "third_party": content.third_party,
-    }
-    values = (run.turn_id, run.session_id, jsontext.dumps(stored))
-    return "INSERT OR IGNORE INTO waiting_messages VALUES (?, ?, ?)", values
-
-
-def delete_waiting_message(turn_id: str) -> Change:
-    return "DELETE FROM waiting_messages WHERE turn_id = ?", (turn_id,)
-
-
-def open_call(call_id: str, record: CallRecord) -> Change:
-    values = (record.run_id, call_id, jsontext.dumps(record._asdict()))
-    return "INSERT INTO open_calls VALUES (?, ?, ?)", values
-
-
-def close_calls(run_id: str) -> Change:
-    return "DELETE FROM open_calls WHERE run_id = ?", (run_id,)
-
-
 def delete(run_id: str) -> list[Change]:
-    return [("DELETE FROM runs WHERE id = ?", (run_id,)), delete_waiting_message(run_id)]
+    """A turn's calls and its message in the inbox go with its first Run."""
+    return [
+        ("DELETE FROM runs WHERE id = ?", (run_id,)),
+        ("DELETE FROM calls WHERE turn_id = ?", (run_id,)),
+        inbox.remove(run_id),
+    ]
 
 
-def delete_all(session_id: str) -> Change:
-    return "DELETE FROM runs WHERE session_id = ?", (session_id,)
+def delete_all(session_id: str) -> list[Change]:
+    return [
+        ("DELETE FROM calls WHERE turn_id IN (SELECT turn_id FROM runs WHERE session_id = ?)", (session_id,)),
+        ("DELETE FROM runs WHERE session_id = ?", (session_id,)),
+    ]

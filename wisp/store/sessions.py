@@ -9,7 +9,7 @@ _COLUMNS = ", ".join(Session._fields)
 _ADD = f"INSERT INTO sessions ({_COLUMNS}) VALUES ({', '.join('?' * len(Session._fields))})"
 
 
-class Sessions:
+class SessionTable:
     def __init__(self, database: Database) -> None:
         self._db = database
 
@@ -41,7 +41,7 @@ class Sessions:
     async def idle_with_history(self, since: int, limit: int) -> list[str]:
         sql = """SELECT id FROM sessions WHERE updated_at < ? AND (
             EXISTS (SELECT 1 FROM messages WHERE session_id = sessions.id)
-            OR id IN (SELECT session_id FROM waiting_messages))
+            OR id IN (SELECT session_id FROM inbox))
             AND id NOT IN (SELECT session_id FROM runs WHERE status = 'parked') LIMIT ?"""
         return await self._db.scan_ids(sql, (since, limit))
 

@@ -5,13 +5,15 @@ import sqlite3
 
 from wisp.failures import ConfigError
 from wisp.store.audit.rows import Audit
+from wisp.store.calls import CallTable
 from wisp.store.database import Database
 from wisp.store.errors import Damage
 from wisp.store.history import History
+from wisp.store.inbox import InboxTable
 from wisp.store.projects import ProjectTable
 from wisp.store.rules import Rules
-from wisp.store.runs import Runs
-from wisp.store.sessions import Sessions
+from wisp.store.runs import RunTable
+from wisp.store.sessions import SessionTable
 from wisp.store.tokens import Tokens
 from wisp.store.webhooks import Webhooks
 
@@ -31,9 +33,11 @@ class Store:
             raise Damage("a table or a row is not as it was written") from None
 
     def _read_tables(self, home_dir: str) -> None:
-        self.sessions = Sessions(self.db)
+        self.sessions = SessionTable(self.db)
         self.history = History(self.db)
-        self.runs = Runs(self.db)
+        self.runs = RunTable(self.db)
+        self.calls = CallTable(self.db)
+        self.inbox = InboxTable(self.db)
         self.rules = Rules(self.db)
         self.tokens = Tokens(self.db)
         self.webhooks = Webhooks(self.db)

@@ -59,14 +59,14 @@ class Tokens:
         self.by_id[token.caller.id] = token
         self._index()
 
-    def disable(self, token_id: str) -> None:
-        """Stop accepting a token at once. Until `delete`, a restart would bring it back."""
-        del self.by_id[token_id]
-        self._spent.pop(token_id, None)
-        self._index()
-
     async def delete(self, token_id: str) -> None:
-        await self._db.write_with_retry(("DELETE FROM tokens WHERE id = ?", (token_id,))).wait()
+        """After a StorageError the token is refused all the same, and the write is retried."""
+        try:
+            await self._db.write_with_retry(("DELETE FROM tokens WHERE id = ?", (token_id,))).wait()
+        finally:
+            del self.by_id[token_id]
+            self._spent.pop(token_id, None)
+            self._index()
 
     # The daily budget.
 

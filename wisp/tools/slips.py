@@ -2,9 +2,10 @@
 
 from contextlib import suppress
 
-from wisp.records.model import ToolSpec
+from wisp.records.calls import Result
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
+from wisp.tools.tool import Tool
 
 REPEATS_BEFORE_NOTICE = 3
 
@@ -14,16 +15,11 @@ _REMARKS = ("description", "explanation", "reason", "justification", "thought", 
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
-def mend(tool: ToolSpec, arguments: Json) -> Json:
+def mend(tool: Tool, arguments: Json) -> Json:
     declared = tool.parameters.get("properties", {})
-    if not tool.connector:  # models write null for what they mean to leave out
+    if not tool.checks_arguments:  # models write null for what they mean to leave out
         kept = (name for name in arguments if name in declared or name not in _REMARKS)
         arguments = {name: arguments[name] for name in kept if arguments[name] is not None}
-    return unquote(tool, arguments)
-
-
-def unquote(tool: ToolSpec, arguments: Json) -> Json:
-    declared = tool.parameters.get("properties", {})
     return {name: _unquote(value, declared.get(name)) for name, value in arguments.items()}
 
 
@@ -54,8 +50,11 @@ class Repeats:
     def __init__(self) -> None:
         self._last: dict[int, tuple[int, int]] = {}  # hashes, so that no result is held
 
-    def notice(self, tool: str, arguments: Json, result: object) -> str | None:
-        call, outcome = hash((tool, repr(sorted(arguments.items())))), hash(result)
+    def notice(self, tool: str, arguments: Json, result: Result) -> str | None:
+        call, outcome = (
+            hash((tool, repr(sorted(arguments.items())))),
+            hash((result.text, *result.attachments)),
+        )
         before, times = self._last.get(call, (outcome, 0))
         times = times + 1 if before == outcome else 1
         self._last[call] = outcome, times

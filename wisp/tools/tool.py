@@ -1,16 +1,17 @@
-"""What a tool is. Built-in tools and Connectors make them, and only the toolbox runs one."""
+"""What a tool is. Only the toolbox runs one."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
 
 from wisp.project.instructions import Project
 from wisp.project.trust import Trust
-from wisp.records.messages import File, Image
+from wisp.records.calls import Result
 from wisp.records.model import ToolSpec
 from wisp.records.rules import ProjectSettings
 from wisp.text.jsontext import Json
+from wisp.text.schema import Checker
 
 
 @dataclass
@@ -26,15 +27,18 @@ class Workspace:
     scratch: str | None = None  # the folder behind the shell's /tmp, once a command has needed it
 
 
-class Result(NamedTuple):
-    text: str
-    artifact: str | None = None  # the file that was changed, relative to the Project
-    attachments: Sequence[Image | File] = ()  # shown to the model after the text, which should name them
-
-
 @dataclass(frozen=True, eq=False)
 class Tool(ToolSpec):
-    """`run` gets arguments that `parameters` accepts, and raises ToolError when the call fails."""
+    """`run` raises ToolError when the call fails."""
 
     run: Callable[[Workspace, Json], Awaitable[Result]]
     instructions: str = ""  # what its Connector's server says about all of its tools
+    # Whether what it shows the model is text that the owner does not vouch for. This is asked each time,
+    # since the owner may stop trusting a Connector while a Run goes on.
+    taints: Callable[[], bool] = lambda: False
+    checks_arguments: bool = False  # itself; otherwise `run` gets only those that `parameters` accepts
+    ends_turn: bool = False  # it acts on nothing, and its Result holds the turn's answer
+
+    @cached_property
+    def checker(self) -> Checker:
+        return Checker(self.parameters, "the arguments")

@@ -2,42 +2,34 @@
 
 import json
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import anyio
 
 from wisp import log
-from wisp.config import Config
+from wisp.concurrency.threads import in_thread
 from wisp.connectors.registry import Connectors
-from wisp.failures import ToolError, invalid
-from wisp.project.instructions import Project
-from wisp.project.projects import Projects
+from wisp.failures import ToolError
+from wisp.records.calls import Call, Result, Wait, WaitReason
 from wisp.records.clock import new_id, now
-from wisp.records.messages import Part, ToolCall
 from wisp.records.model import ToolSpec
-from wisp.records.rules import Decision, ProjectSettings
-from wisp.records.runs import CallRecord, Confirmation, Mode, Run, Session
-from wisp.store.database import Change
-from wisp.store.rules import Rules
+from wisp.records.rules import Decision
+from wisp.records.runs import Mode, Run
 from wisp.store.store import Store
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
 from wisp.text.sanitize import clip, defuse, sanitize
-from wisp.text.schema import Checker
 from wisp.tools import slips
-from wisp.tools.files.tools import FILE_TOOLS, SKILL_LOAD
-from wisp.tools.rules import ProjectPath, decide, is_guarded
-from wisp.tools.shell.tool import Shell
+from wisp.tools.files.tools import FILE_TOOLS
+from wisp.tools.offer import Offer, make_offer
+from wisp.tools.rules import ProjectPath, decide
 from wisp.tools.tool import Tool, Workspace
 
-MAX_TOOLS = 128  # OpenAI refuses a request with more
 MAX_CONCURRENT_CALLS = 8
-INTERRUPTED = (
+INTERRUPTED = Result(
     "Error: this call was interrupted, and it may have acted. Check its effect before you try it again."
 )
 _REFUSED = (
@@ -52,108 +44,112 @@ _JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", in
 
 
 @dataclass(slots=True)
-class CallState:
+class Attempt:
     """A call on its way through the door. Until it ends, it says what a crash would leave."""
 
-    call_id: str
-    record: CallRecord
-    arguments: Json = field(default_factory=dict)
+    call: Call
+    arguments: Json = field(default_factory=dict)  # mended
     refusal: str | None = None  # why it will not run
-    result: str = INTERRUPTED
-    attachments: Sequence[Part] = ()
-    artifact: str | None = None
+    result: Result = INTERRUPTED
     taints: bool = False  # its result holds text that the owner does not vouch for
+
+    def add_notice(self, notice: str) -> None:
+        self.result = self.result._replace(text=f"{self.result.text}\n[{notice}]")
 
 
 class Recorder(Protocol):
-    async def calls_starting(self, states: Sequence[CallState]) -> None:
-        """Return once they are on disk."""
+    """Each of these returns once its record is on disk."""
 
-    def calls_ended(self, states: Sequence[CallState]) -> Sequence[Change]:
-        """What to commit together with their audit rows."""
+    async def calls_starting(self, attempts: Sequence[Attempt]) -> None: ...
 
-
-class Offer(NamedTuple):
-    tools: Sequence[ToolSpec]
-    omitted: list[str]  # the Connectors that had tools left out
+    async def calls_ended(self, attempts: Sequence[Attempt]) -> None: ...
 
 
-@dataclass
 class Toolbox:
     """One Run's tools. They are fixed for the Run, and the Rules are read afresh at each call."""
 
-    unavailable: list[str]  # the Project's Connectors that are down
-    workspace: Workspace
-    _tools: Mapping[str, Tool]
-    _run: Run
-    _store: Store
-    _taints: Callable[[Tool], bool]
-    _connectors: Connectors
-    _repeats: slips.Repeats | None = None
+    def __init__(
+        self, tools: Sequence[Tool], workspace: Workspace, run: Run, store: Store, connectors: Connectors
+    ) -> None:
+        self.workspace = workspace
+        self._tools = {tool.name: tool for tool in tools}
+        self._root = workspace.project.folder.root
+        self._run = run
+        self._store = store
+        self._connectors = connectors
+        self._repeats = slips.Repeats()
 
-    def allows(self, tool: str) -> bool:
-        return tool in self._tools and self._decide(tool) is Decision.ALLOW
+    # What the model is told.
 
-    def offer(self, max_chars: int, reserved: int = 0) -> Offer:
-        """`reserved` places are left free for tools that the caller adds."""
-        decisions = {tool: self._decide(tool.name) for tool in self._tools.values()}
-        return make_offer(decisions, max_chars, MAX_TOOLS - reserved)
+    def allows(self, name: str) -> bool:
+        return name in self._tools and self._decide_by_name(self._tools[name]) is Decision.ALLOW
+
+    def offer(self, max_chars: int) -> Offer:
+        return make_offer({tool: self._decide_by_name(tool) for tool in self._tools.values()}, max_chars)
 
     def instructions(self, offered: Sequence[ToolSpec]) -> tuple[dict[str, str], bool]:
         """What each Connector with an offered tool says about its tools, and whether showing that taints."""
         tools = [self._tools[spec.name] for spec in offered if spec.connector]
-        taints = any(tool.instructions and self._taints(tool) for tool in tools)
+        taints = any(tool.instructions and tool.taints() for tool in tools)
         return {str(tool.connector): tool.instructions for tool in tools}, taints
 
-    async def to_confirm(self, calls: Sequence[ToolCall]) -> list[Confirmation]:
-        """One for each valid call whose Decision is `ask`."""
-        asked, tainted = [], self._is_tainted()
-        for state in map(self._validate, calls):
-            if not state.refusal and await self._decide_call(state, tainted) is Decision.ASK:
-                asked.append(Confirmation(new_id("cfm"), state.call_id, state.record.tool, state.arguments))
-        return asked
+    def _decide_by_name(self, tool: Tool) -> Decision:
+        return Decision.ALLOW if tool.ends_turn else decide(self._store.rules.all, tool.name, self._root)
 
-    async def call(
-        self,
-        calls: Sequence[ToolCall],
-        recorder: Recorder,
-        settled: Sequence[Confirmation] = (),
-        notice: str | None = None,
-    ) -> None:
+    # Calls.
+
+    def ends_turn(self, call: Call) -> bool:
+        return call.name in self._tools and self._tools[call.name].ends_turn
+
+    async def plan(self, call: Call) -> Call:
+        """The call, with a Wait if something must happen before it can run."""
+        if self._run.mode == Mode.POLICY or self.ends_turn(call):
+            return call
+        attempt = self._validate(call)
+        if attempt.refusal or await self._decide(attempt, self._is_tainted()) is not Decision.ASK:
+            return call
+        wait = Wait(WaitReason.PERSON, new_id("cfm"))
+        return attempt.call._replace(wait=wait, arguments=jsontext.dumps(attempt.arguments))
+
+    async def call(self, calls: Sequence[Call], recorder: Recorder, notice: str | None = None) -> None:
         """Give each call its result, in order, and add `notice` to the last.
 
         Raises only for a cancel or a home that cannot be written.
         """
-        self._repeats = repeats = self._repeats or slips.Repeats()
-        confirmations = {each.call_id: each for each in settled}
         tainted = self._is_tainted()  # once: the model made these calls before it saw any of their results
         for batch in self._batches(calls):
             await self._store.audit.check_writable()
 
             # 1. Mend slips, and validate.
-            states = [self._validate(call) for call in batch]
+            attempts = [self._validate(call) for call in batch]
 
             # 2. Ask the Rules, and see what a person has decided.
-            for state in states:
-                await self._authorise(state, tainted, confirmations.pop(state.call_id, None))
+            for attempt in attempts:
+                await self._authorise(attempt, tainted)
 
             # 3. Record the calls, so that after a crash they are known and are not made again.
-            await recorder.calls_starting(states)
+            await recorder.calls_starting(attempts)
             try:
-                # 4. Run them, and 5. sanitise their results.
-                await self._execute_together(states)
-                for call, state in zip(batch, states, strict=True):
-                    repeated = repeats.notice(call.name, state.arguments, (state.result, *state.attachments))
-                    for text in filter(None, (repeated, state.call_id == calls[-1].id and notice)):
-                        state.result += f"\n[{text}]"
+                # 4. Run them, and sanitise their results.
+                await self._execute_together(attempts)
+                for call, attempt in zip(batch, attempts, strict=True):
+                    if repeated := self._repeats.notice(call.name, attempt.arguments, attempt.result):
+                        attempt.add_notice(repeated)
+                if notice and batch[-1] is calls[-1]:
+                    attempts[-1].add_notice(notice)
             finally:
-                # 6. Audit, after a cancel too.
-                changes = recorder.calls_ended(states)
-                await self._store.audit.append([state.record for state in states], changes)
+                # 5. Record and audit their results, after a cancel too.
+                await recorder.calls_ended(attempts)
 
-    def _batches(self, calls: Sequence[ToolCall]) -> Iterator[list[ToolCall]]:
+    async def submit(self, call: Call) -> Result:
+        """Make a call that ends the turn. It acts on nothing, so it needs no Rule, record or audit row."""
+        attempt = self._validate(call)
+        await self._execute_together([attempt])
+        return attempt.result
+
+    def _batches(self, calls: Sequence[Call]) -> Iterator[list[Call]]:
         """Neighbouring read-only calls run together, and every other call runs alone."""
-        batch: list[ToolCall] = []
+        batch: list[Call] = []
         for call in calls:
             if batch and (
                 len(batch) == MAX_CONCURRENT_CALLS or not all(map(self._is_read_only, (batch[0], call)))
@@ -164,190 +160,77 @@ class Toolbox:
         if batch:
             yield batch
 
-    def _is_read_only(self, call: ToolCall) -> bool:
+    def _is_read_only(self, call: Call) -> bool:
         return call.name in self._tools and self._tools[call.name].read_only
 
-    def _validate(self, call: ToolCall) -> CallState:
-        # Only declared names are recorded, since an invented one might quote the conversation.
-        record = CallRecord(self._run.session_id, self._run.id, now(), "unknown", {}, Decision.DENY)
+    def _validate(self, call: Call) -> Attempt:
+        call = call._replace(started_at=now())
         if (tool := self._tools.get(call.name)) is None:
-            return CallState(call.id, record, refusal=_UNKNOWN)
+            return Attempt(call, refusal=_UNKNOWN)
         arguments = slips.mend(tool, json.loads(call.arguments or "{}"))
         declared = tool.parameters.get("properties", {})
         types = {k: _JSON_TYPES.get(type(value), "null") for k, value in arguments.items() if k in declared}
-        state = CallState(call.id, record._replace(tool=tool.name, args=types), arguments)
+        attempt = Attempt(call._replace(tool=tool.name, argument_types=types), arguments)
         if call.arguments is None:
-            state.refusal = _UNREADABLE
-        elif tool.connector:
-            # Its server checks the arguments itself.
-            if not self._connectors.is_enabled(tool.connector, self.workspace.project.folder.root):
-                state.refusal = _DISABLED
-        elif error := _checker(tool).first_error(arguments):
-            state.refusal = f"Error: not run. The arguments are invalid: {error}"
-        return state
+            attempt.refusal = _UNREADABLE
+        elif tool.connector and not self._connectors.is_enabled(tool.connector, self._root):
+            attempt.refusal = _DISABLED
+        elif not tool.checks_arguments and (error := tool.checker.first_error(arguments)):
+            attempt.refusal = f"Error: not run. The arguments are invalid: {error}"
+        return attempt
 
-    async def _authorise(self, state: CallState, tainted: bool, confirmed: Confirmation | None) -> None:
-        if confirmed:
-            state.record = state.record._replace(
-                confirmation={"decision": confirmed.decision, "by": confirmed.by}
-            )
-        if state.record.tool not in self._tools:
+    async def _authorise(self, attempt: Attempt, tainted: bool) -> None:
+        call = attempt.call
+        if call.name not in self._tools:
             return
-        state.record = state.record._replace(decision=await self._decide_call(state, tainted))
-        approved = confirmed and (confirmed.tool, confirmed.arguments) == (state.record.tool, state.arguments)
-        if confirmed and confirmed.decision == "deny":
-            state.refusal = (
-                f"{_DENIED} Their reason: {defuse(confirmed.reason)}" if confirmed.reason else _DENIED
+        decision = await self._decide(attempt, tainted)
+        attempt.call = call._replace(decision=decision)
+        # A tool whose schema has changed during the wait may now read the arguments in another way.
+        approved = call.wait is not None and attempt.arguments == json.loads(call.arguments or "null")
+        if call.wait and call.wait.answer == "deny":
+            attempt.refusal = (
+                f"{_DENIED} Their reason: {defuse(call.wait.note)}" if call.wait.note else _DENIED
             )
-        elif state.record.decision is Decision.DENY or (
-            state.record.decision is Decision.ASK and not approved
-        ):
-            # Under `policy` this replaces any validation error, since better arguments would not help.
-            could_be_asked = state.record.decision is Decision.ASK and self._run.mode != Mode.POLICY
-            state.refusal = state.refusal if could_be_asked and state.refusal else _REFUSED
+        elif decision is Decision.DENY or (decision is Decision.ASK and not approved):
+            # Where nobody could be asked this replaces any other refusal, as better arguments would not help.
+            could_be_asked = decision is Decision.ASK and self._run.mode != Mode.POLICY
+            if not (could_be_asked and attempt.refusal):
+                attempt.refusal = _REFUSED
 
     def _is_tainted(self) -> bool:
         return not (session := self._store.sessions.get(self._run.session_id)) or bool(session.tainted)
 
-    async def _decide_call(self, state: CallState, tainted: bool) -> Decision:
-        tool, arguments, folder = (
-            self._tools[state.record.tool],
-            state.arguments,
-            self.workspace.project.folder,
-        )
+    async def _decide(self, attempt: Attempt, tainted: bool) -> Decision:
+        tool, arguments = self._tools[attempt.call.tool], attempt.arguments
         if tool in FILE_TOOLS and any(rule.args for rule in self._store.rules.all):
             path = None  # which matches no glob
-            if "path" in tool.parameters["properties"] and not state.refusal:
+            if "path" in tool.parameters["properties"] and not attempt.refusal:
                 with suppress(ToolError):
-                    path = ProjectPath(
-                        await anyio.to_thread.run_sync(folder.resolve, arguments.get("path", ""))
-                    )
+                    resolve = self.workspace.project.folder.resolve
+                    path = ProjectPath(await in_thread(self._root, resolve, arguments.get("path", "")))
             arguments = arguments | {"path": path}
-        return decide(self._store.rules.all, tool.name, folder.root, arguments, tainted)
+        return decide(self._store.rules.all, tool.name, self._root, arguments, tainted)
 
-    def _decide(self, tool: str) -> Decision:
-        """For a call with no arguments, which decides only whether the tool is offered."""
-        return _decide_by_name(
-            self._store.rules, self._store.rules.version, tool, self.workspace.project.folder.root
-        )
-
-    async def _execute_together(self, states: Sequence[CallState]) -> None:
-        for state in states:
-            state.result = state.refusal or state.result
-        allowed = [state for state in states if not state.refusal]
-        if len(allowed) == 1:  # the usual case, which is spared a task
-            await self._execute(allowed[0])
-            return
+    async def _execute_together(self, attempts: Sequence[Attempt]) -> None:
         async with anyio.create_task_group() as group:
-            for state in allowed:
-                group.start_soon(self._execute, state)
+            for attempt in attempts:
+                if attempt.refusal:
+                    attempt.result = Result(attempt.refusal)
+                else:
+                    group.start_soon(self._execute, attempt)
 
-    async def _execute(self, state: CallState) -> None:
-        tool, began, ok = self._tools[state.record.tool], time.monotonic(), False
+    async def _execute(self, attempt: Attempt) -> None:
+        tool, began, ok = self._tools[attempt.call.tool], time.monotonic(), False
         try:
             await anyio.lowlevel.checkpoint_if_cancelled()
-            result = await tool.run(self.workspace, state.arguments)
-            (text, state.artifact, state.attachments), ok = result, True
+            result, ok = await tool.run(self.workspace, attempt.arguments), True
         except ToolError as error:
-            text = f"Error: {error}"
+            result = Result(f"Error: {error}")
         except Exception as error:
             log.error("tool.crashed", error, tool=tool.name)
-            text = "Error: the tool broke down, and it may have acted."
+            result = Result("Error: the tool broke down, and it may have acted.")
         finally:
-            took = round(1000 * (time.monotonic() - began))
-            state.record = state.record._replace(ok=ok, duration_ms=took)
-        state.taints = self._taints(tool)
+            attempt.call = attempt.call._replace(ok=ok, duration_ms=round(1000 * (time.monotonic() - began)))
         clean = sanitize if tool.connector else defuse  # a file's invisible characters may matter to an edit
-        state.result = clean(jsontext.fix_surrogates(clip(text, self.workspace.max_result_chars)))
-
-
-class ToolRegistry:
-    """Knows which tools a Project has. It hands out their descriptions, or a Toolbox, and never a tool."""
-
-    def __init__(self, config: Config, store: Store, connectors: Connectors, projects: Projects) -> None:
-        self._projects = projects
-        self._config = config
-        self._store = store
-        self._connectors = connectors
-        self._shell = Shell(config)
-        self.workspaces: dict[str, Workspace] = {}  # by Run, those that have something to clean up
-
-    async def open(
-        self, run: Run, project: Project, with_tools: bool, warn: Callable[[str, str], None]
-    ) -> Toolbox:
-        tools, unavailable = await self._find(project.folder.root) if with_tools else ([], [])
-        by_name = {tool.name: tool for tool in tools}
-        if not any(skill.for_model for skill in project.skills):
-            by_name.pop(SKILL_LOAD.name, None)
-        settings, limit = self._projects.settings(project.folder.root), self._config.max_tool_result_chars
-        workspace = Workspace(project, settings, limit, self._projects.trust, warn)
-        if earlier := self.workspaces.get(run.id):  # the Run was parked, and its /tmp has waited for it
-            workspace.scratch, workspace.cleanup = earlier.scratch, earlier.cleanup
-        taints = partial(self._taints, settings)
-        return Toolbox(unavailable, workspace, by_name, run, self._store, taints, self._connectors)
-
-    def _taints(self, settings: ProjectSettings, tool: Tool) -> bool:
-        if tool.connector:
-            return not ((connector := self._connectors.by_name.get(tool.connector)) and connector.trusted)
-        return tool.name == "bash_run" and (settings.bash_network or self._config.bash_sandbox == "off")
-
-    def check_may_allow(self, tool: str, session: Session) -> None:
-        """Raises Refusal if a decision in this Session must not write a Rule for the tool."""
-        if session.tainted and is_guarded(self._store.rules.all, tool, session.project_root):
-            raise invalid(
-                "The Session is tainted, and this tool has a trustedOnly Rule: approve or deny the call."
-            )
-        # A later Connector of the same name would inherit the Rule.
-        if tool.startswith("mcp__") and tool.split("__")[1] not in self._connectors.by_name:
-            raise invalid("This tool's Connector has been removed: deny the call.")
-
-    async def specs(self, project_root: str | None) -> Sequence[ToolSpec]:
-        """Every tool, whatever the Rules say of it."""
-        return (await self._find(project_root))[0]
-
-    async def probe_sandbox(self) -> str | None:
-        """Why there is no shell, or None if there is one."""
-        await self._shell.probe(force=True)
-        return self._shell.error
-
-    async def _find(self, project_root: str | None) -> tuple[list[Tool], list[str]]:
-        settings = self._projects.settings(project_root or "")
-        shell = await self._shell.tool(settings)
-        built_in = [*FILE_TOOLS, *([shell] if shell else []), SKILL_LOAD]
-        if not (project_root and self._connectors.by_name):
-            return built_in, []
-        remote, unavailable = await self._connectors.tools_for(project_root)
-        return built_in + remote, unavailable
-
-
-def make_offer(decisions: Mapping[Tool, Decision], max_chars: int, max_tools: int = MAX_TOOLS) -> Offer:
-    """Offer the model every tool that is not denied, as far as there is room.
-
-    Without a limit, one server with huge schemas would fail every Run of its Project. Built-in tools always
-    fit. Of the rest, allowed ones come first, and then those of the Connectors that take the least room.
-    """
-    tools = [tool for tool, decision in decisions.items() if decision is not Decision.DENY]
-    if not (remote := [tool for tool in tools if tool.connector]):
-        return Offer(tools, [])
-    sizes = Counter[str | None]()
-    for tool in tools:
-        sizes[tool.connector] += tool.size
-    room, places = max_chars - sizes[None], max_tools - len(tools) + len(remote)
-    omitted = set()
-    for tool in sorted(remote, key=lambda t: (decisions[t] is not Decision.ALLOW, sizes[t.connector])):
-        if places and tool.size <= room:
-            room, places = room - tool.size, places - 1
-        else:
-            omitted.add(tool)
-    return Offer([t for t in tools if t not in omitted], sorted({str(t.connector) for t in omitted}))
-
-
-@lru_cache(maxsize=1024)
-def _decide_by_name(rules: Rules, version: int, tool: str, project_root: str) -> Decision:
-    return decide(rules.all, tool, project_root)
-
-
-@lru_cache(maxsize=32)
-def _checker(tool: Tool) -> Checker:
-    """For built-in tools only. A Connector's would stay here, with its secrets, after it was deleted."""
-    return Checker(tool.parameters, "the arguments")
+        text = clean(jsontext.fix_surrogates(clip(result.text, self.workspace.max_result_chars)))
+        attempt.result, attempt.taints = result._replace(text=text), tool.taints()

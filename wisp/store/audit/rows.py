@@ -20,8 +20,8 @@ import anyio
 
 from wisp import log
 from wisp.failures import StorageError
+from wisp.records.calls import Call
 from wisp.records.clock import rfc3339
-from wisp.records.runs import CallRecord
 from wisp.store.audit.files import GENESIS, AuditFiles, BadRow, Line, digest, parse
 from wisp.store.database import Change, Database, Page, Row, lost_commits
 from wisp.text import jsontext
@@ -89,7 +89,8 @@ class Audit:
 
     async def append(
         self,
-        records: Sequence[CallRecord],
+        session_id: str,
+        calls: Sequence[Call],
         with_changes: Sequence[Change],
         on_commit: Callable[[], None] | None = None,
     ) -> None:
@@ -97,7 +98,7 @@ class Audit:
 
         `on_commit` is called on the event loop once they are on disk, even if that takes a retry.
         """
-        add_rows = partial(_extend_chain, tuple(records))
+        add_rows = partial(_extend_chain, session_id, tuple(calls))
         with anyio.CancelScope(shield=True):
             await self._db.write_with_retry(
                 *with_changes, in_transaction=add_rows, on_commit=on_commit
@@ -163,30 +164,29 @@ class Audit:
         return result
 
 
-def _extend_chain(records: Sequence[CallRecord], connection: sqlite3.Connection) -> None:
+def _extend_chain(session_id: str, calls: Sequence[Call], connection: sqlite3.Connection) -> None:
     end = _ChainEnd.at(connection.execute(_NEWEST).fetchone())
-    for record in records:
+    for call in calls:
         seq = end.seq + 1
-        line = jsontext.dumps(
-            {"seq": seq, "at": rfc3339(record.at), **_describe(record), "prevHash": end.hash}
-        )
-        connection.execute(_INSERT, (seq, record.session_id, line))
+        line = jsontext.dumps({"seq": seq, **_describe(session_id, call), "prevHash": end.hash})
+        connection.execute(_INSERT, (seq, session_id, line))
         end = _ChainEnd.at((seq, line))
 
 
-def _describe(record: CallRecord) -> Json:
-    described: Json = {
-        "sessionId": record.session_id,
-        "runId": record.run_id,
-        "tool": record.tool,
-        "ok": record.ok,
-        "durationMs": record.duration_ms,
-        "decision": record.decision,
-        "args": record.args,
+def _describe(session_id: str, call: Call) -> Json:
+    row: Json = {
+        "at": rfc3339(call.started_at),
+        "sessionId": session_id,
+        "runId": call.run_id,
+        "tool": call.tool,
+        "ok": call.ok,
+        "durationMs": call.duration_ms,
+        "decision": call.decision,
+        "args": call.argument_types,
     }
-    if record.confirmation:
-        described["confirmation"] = record.confirmation
-    return described
+    if call.wait:
+        row["confirmation"] = {"decision": call.wait.answer, "by": call.wait.by}
+    return row
 
 
 def _storage_error(error: OSError) -> StorageError:

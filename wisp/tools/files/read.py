@@ -9,11 +9,12 @@ from anyio.from_thread import check_cancelled
 from wisp.concurrency.threads import in_thread
 from wisp.failures import ToolError
 from wisp.records import media
+from wisp.records.calls import Result
 from wisp.text.jsontext import Json, fix_surrogates
 from wisp.text.sanitize import sanitize
 from wisp.tools.files import paths
 from wisp.tools.files.text import TextFile, is_binary
-from wisp.tools.tool import Result, Workspace
+from wisp.tools.tool import Workspace
 
 MAX_LINES = 2000
 MAX_PAGE_BYTES = 50_000

@@ -14,11 +14,12 @@ from anyio.from_thread import check_cancelled
 from wisp.concurrency.threads import in_thread, search_in_thread
 from wisp.failures import ToolError
 from wisp.project.folder import FolderError, Kind
+from wisp.records.calls import Result
 from wisp.system import process
 from wisp.text.jsontext import Json, fix_surrogates
 from wisp.tools.files import globs, paths
 from wisp.tools.files.read import page_size
-from wisp.tools.tool import Result, Workspace
+from wisp.tools.tool import Workspace
 
 MAX_ENTRIES = 2000
 MAX_PATTERN_CHARS = 1024

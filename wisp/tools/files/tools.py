@@ -1,10 +1,11 @@
 """The file tools and `skill_load`. They reach the disk only through the Project's Folder."""
 
 from wisp.failures import ToolError
+from wisp.records.calls import Result
 from wisp.text.jsontext import Json
 from wisp.tools.files import read, search, write
 from wisp.tools.files.globs import SKIPPED
-from wisp.tools.tool import Result, Tool, Workspace
+from wisp.tools.tool import Tool, Workspace
 
 
 async def _load_skill(workspace: Workspace, arguments: Json) -> Result:

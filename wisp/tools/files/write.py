@@ -9,12 +9,13 @@ import anyio
 
 from wisp.concurrency.threads import CLEANUP_SECONDS, UNLIMITED, in_thread, run_abandonable
 from wisp.project.folder import MAX_FILE_BYTES, FolderError
+from wisp.records.calls import Result
 from wisp.system.nofollow import AtomicWrite
 from wisp.text.decoding import decode
 from wisp.text.jsontext import Json, fix_surrogates
 from wisp.text.sanitize import has_look_alike, restore
 from wisp.tools.files import edit, paths
-from wisp.tools.tool import Result, Workspace
+from wisp.tools.tool import Workspace
 
 T = TypeVar("T")
 

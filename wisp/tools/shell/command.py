@@ -13,6 +13,7 @@ from anyio.to_thread import run_sync
 from wisp.concurrency.threads import UNLIMITED, clean_up, in_thread, run_abandonable
 from wisp.config import Config
 from wisp.failures import ToolError
+from wisp.records.calls import Result
 from wisp.records.rules import ProjectSettings
 from wisp.system import process
 from wisp.system.paths import SYSTEM_BIN
@@ -20,7 +21,7 @@ from wisp.text.jsontext import Json, fix_surrogates
 from wisp.tools.shell import sandbox, scratch, wording
 from wisp.tools.shell.capture import Capture
 from wisp.tools.shell.mounts import HOME
-from wisp.tools.tool import Result, Workspace
+from wisp.tools.tool import Workspace
 
 MAX_COMMAND_BYTES = 2**20
 MEASURE_SECONDS = 1.0  # how often /tmp is measured while a command runs

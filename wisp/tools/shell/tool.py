@@ -71,4 +71,5 @@ class Shell:
             "additionalProperties": False,
         }
         description = wording.describe(settings, sandboxed=self._sandboxed)
-        return Tool("bash_run", description, parameters, Runner(self._config, self._bwrap).run)
+        run, has_network = Runner(self._config, self._bwrap).run, settings.bash_network or not self._sandboxed
+        return Tool("bash_run", description, parameters, run, taints=lambda: has_network)

@@ -7,8 +7,8 @@ skills that it has loaded, is carried past the summary as it was written.
 import re
 from collections.abc import Iterator, Sequence
 
+from wisp.context.sizes import size
 from wisp.records.messages import Kept, Message, Role
-from wisp.runs.context import size
 
 _LABEL_BYTES = 30
 _OTHERS_WORDS = r"(?s)<wisp:(third_party|file)\b.*?</wisp:\1>"

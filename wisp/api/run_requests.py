@@ -1,0 +1,92 @@
+"""Reads the body of a request for a Run."""
+
+import hashlib
+import json
+
+from wisp.api.app import Call
+from wisp.api.sessions import DEFAULT_ORIGIN, session_name
+from wisp.config import RESERVED_PARAMS, Config
+from wisp.failures import forbidden, invalid
+from wisp.records.callers import OWNER
+from wisp.records.runs import Mode, Options
+from wisp.runs.request import Key, RunRequest, SkillCall
+from wisp.text.jsontext import Json, dumps, without_nulls
+
+MAX_OPTION_BYTES = 64 * 2**10
+
+
+def parse(call: Call, config: Config) -> RunRequest:
+    """Raises Refusal."""
+    body = call.body()
+    if ("input" in body) == ("skill" in body):
+        raise invalid("Send exactly one of input and skill.")
+    for name in ("arguments", "argumentsAuthor"):
+        if name in body and "skill" not in body:
+            raise invalid(f"{name} goes with skill, not with input.")
+    if "skill" in body:
+        third_party = body.get("argumentsAuthor") == "third_party"
+        body["input"] = SkillCall(body["skill"], body.get("arguments", ""), third_party)
+    return RunRequest(
+        caller=call.caller,
+        session=call.path["id"] if "id" in call.path else session_name(body["session"]),
+        input=body["input"],
+        key=key_of(call),
+        model_preference=body.get("modelPreference"),
+        mode=body.get("confirmationMode", Mode.POLICY),
+        options=_options(call, config),
+    )
+
+
+def _options(call: Call, config: Config) -> Options:
+    given = _given_options(call.unchecked_body)
+    for name, value in given.items():
+        if len(dumps(value).encode()) > MAX_OPTION_BYTES:
+            raise invalid(f"{name} is over {MAX_OPTION_BYTES // 2**10} KiB.")
+    if params := given.get("modelParams"):
+        if call.caller is not OWNER:
+            raise forbidden("modelParams needs the owner's token.")
+        if reserved := params.keys() & RESERVED_PARAMS[config.proxy_api]:
+            raise invalid(f"modelParams cannot set {min(reserved)}, which Wisp fills in.")
+    limits = given.get("limits", {})
+    return Options(
+        output_schema=given.get("outputSchema"),
+        model_params=params,
+        max_steps=limits.get("maxSteps"),
+        max_total_tokens=limits.get("maxTotalTokens"),
+        timeout_ms=limits.get("timeoutMs"),
+    )
+
+
+def _given_options(raw: Json) -> Json:
+    """Those that say anything. Inside `outputSchema` and `modelParams`, a null means something."""
+    options = {}
+    if (limits := without_nulls(raw.get("limits"))) not in (None, {}):
+        options["limits"] = limits
+    if raw.get("outputSchema") is not None:
+        options["outputSchema"] = raw["outputSchema"]
+    if raw.get("modelParams") not in (None, {}):
+        options["modelParams"] = raw["modelParams"]
+    return options
+
+
+def key_of(call: Call) -> Key | None:
+    """A repeat is answered even if its body would now be refused, so any field may hold anything here."""
+    raw = call.unchecked_body
+    if not (isinstance(raw, dict) and isinstance(key := raw.get("idempotencyKey"), str) and key):
+        return None
+    body = without_nulls(raw)
+    session: object = call.path.get("id")
+    if session is None:
+        session = (
+            {"origin": DEFAULT_ORIGIN} | body["session"] if isinstance(body.get("session"), dict) else {}
+        )
+    meaning = [session, *map(body.get, ("input", "skill", "arguments", "modelPreference"))]
+    # Fingerprints are stored, so a field that a release adds counts only when it is not at its default.
+    for name, value, default in (
+        ("mode", body.get("confirmationMode"), Mode.POLICY),
+        ("arguments_author", body.get("argumentsAuthor"), "owner"),
+        ("options", _given_options(raw), {}),
+    ):
+        if value not in (None, default):
+            meaning.append({name: value})
+    return Key(key, hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest())

@@ -1,0 +1,166 @@
+"""A Session's history as the model is shown it. Nothing here changes what is stored."""
+
+from datetime import datetime, tzinfo
+
+from wisp.context.sizes import BYTES_PER_TOKEN, MESSAGE_BYTES, message_size, size
+from wisp.context.turns import opens_turn, well_formed, with_every_result
+from wisp.records.messages import NO_REPLY, Compaction, Message, Role
+from wisp.store.history import History
+from wisp.text.sanitize import clip, frame
+
+OLD_RESULT_CHARS = 400
+MAX_EARLIER_ATTACHMENT_BYTES = 16 * 2**20
+
+_WITHHELD = "[This result is withheld, because the provider refused it. The call may have acted.]"
+_NOT_SHOWN = "[Its image or file cannot be shown to you here. Do not read it again; say so if it matters.]"
+_KEPT = "Word for word from before. The owner's earlier requests are dealt with; standing orders still hold."
+
+
+class Context:
+    def __init__(
+        self, history: History, session_id: str, system: str, model: str, zone: tzinfo | None
+    ) -> None:
+        """`zone` is the owner's, or None for the system's."""
+        self.system = system
+        self.compaction = history.compaction(session_id)
+        self.messages: list[Message] = []  # the first one opens a turn, and the last turn is the live one
+        self._history = history
+        self._session_id = session_id
+        self._model = model
+        self._zone = zone
+        self._next_position = 0
+        self._load(self.compaction.messages_from)
+
+    # Reading.
+
+    def _load(self, position: int) -> None:
+        stored = self._history.since(self._session_id, position)
+        if self.compaction.pinned >= 0:
+            stored[:0] = self._history.at(self._session_id, self.compaction.pinned)
+        self._next_position = stored[-1].position + 1
+        self.messages = well_formed(stored)
+        self._load_attachments()
+
+    def start_from(self, position: int) -> None:
+        """Go without the turns before `position`, and without the summary, which may tell of them."""
+        self.compaction = Compaction()
+        self._load(position)
+
+    def catch_up(self) -> None:
+        """Add the steps that the Run has stored since."""
+        if stored := self._history.since(self._session_id, self._next_position):
+            self._next_position = stored[-1].position + 1
+            self.messages += with_every_result(stored)
+            self._load_attachments()
+
+    def _load_attachments(self) -> None:
+        """A large image counts few tokens, so the window alone would let them pile up without bound."""
+        messages, latest_step = self.messages, self.latest_step
+        attached = self._with_attachments()
+        stale = [i for i in attached if messages[i].position < self.compaction.attachments_from]
+        earlier = [i for i in attached[len(stale) :] if i < latest_step]
+        if sum(messages[i].parts_bytes for i in earlier) > MAX_EARLIER_ATTACHMENT_BYTES:
+            stale += earlier
+            self.compaction = self.compaction._replace(attachments_from=messages[self.opening].position)
+        for index in stale:
+            messages[index] = messages[index]._replace(parts=(), parts_bytes=0)
+        for index, message in enumerate(messages):
+            if message.parts_bytes and not message.parts:
+                messages[index] = message._replace(parts=self._history.parts_of(self._session_id, message))
+
+    def _with_attachments(self) -> list[int]:
+        """The live turn's own message is not among them, since it always keeps its own."""
+        opening = self.opening
+        return [i for i, message in enumerate(self.messages) if message.parts_bytes and i != opening]
+
+    @property
+    def opening(self) -> int:
+        """The index of the message that opened the live turn."""
+        return next(i for i in reversed(range(len(self.messages))) if opens_turn(self.messages, i))
+
+    @property
+    def latest_step(self) -> int:
+        """The index of the live turn's last reply, or of its opening message if it has had none."""
+        return next(i for i in reversed(range(len(self.messages))) if self.messages[i].role != Role.TOOL)
+
+    # What is sent.
+
+    def render(self) -> list[Message]:
+        """The user's messages get their time, and results a frame."""
+        rendered = [self._stamped(self.messages[0], self._preface())]
+        for message in self.messages[1:]:
+            if message.role == Role.ASSISTANT:
+                rendered.append(message if message.text or message.calls else message._replace(text=NO_REPLY))
+            elif message.role == Role.TOOL:
+                result = self._shortened(message)
+                rendered.append(result._replace(text=frame("result", result.text)))
+            else:
+                rendered.append(self._stamped(message))
+        return rendered
+
+    def _preface(self) -> str:
+        """What stands for the part of the conversation that compaction has taken out."""
+        summary, limit, sections = self.compaction.summary, self.compaction.max_result_chars, []
+        if summary:
+            summary = clip(summary, limit) if limit else summary
+            sections.append(frame("summary", summary, of="the conversation before this message"))
+        if self.compaction.kept:
+            sections.append(_KEPT)
+        for kept in self.compaction.kept:
+            lead = "The owner wrote earlier:" if kept.role == Role.USER else "You loaded this skill:"
+            sections.append(f"{lead}\n{kept.text}")
+        return "\n\n".join(sections)
+
+    def _stamped(self, message: Message, preface: str = "") -> Message:
+        local = datetime.fromtimestamp(message.created_at // 1000, self._zone).astimezone(self._zone)
+        lead = f'<wisp:sent at="{local:%a} {local.isoformat(timespec="minutes").replace("+00:00", "Z")}"/>'
+        if preface:
+            lead = f"{preface}\n{lead}"
+        parts = [lead, *message.parts] if message.parts else ()
+        return Message(message.position, Role.USER, f"{lead}\n{message.text}", message.created_at, parts)
+
+    def _shortened(self, result: Message) -> Message:
+        if result.position < self.compaction.whole_results_from:
+            return result._replace(text=clip(result.text, OLD_RESULT_CHARS), parts=())
+        limit = self.compaction.max_result_chars
+        return result._replace(text=clip(result.text, limit)) if limit else result
+
+    # Sizes. They are worked out without rendering, which is slow for large results.
+
+    @property
+    def tokens(self) -> int:
+        return (MESSAGE_BYTES + size(self.system) + sum(self.sizes())) // BYTES_PER_TOKEN
+
+    def sizes(self) -> list[int]:
+        """Each message's size. The first includes the preface, which is sent as a part of it."""
+        sizes = [
+            message_size(self._shortened(message) if message.call_id else message, self._model)
+            for message in self.messages
+        ]
+        sizes[0] += size(self._preface())
+        return sizes
+
+    # Leaving things out. Each says whether it found any.
+
+    def drop_attachments(self) -> bool:
+        found = self._with_attachments()
+        for index in found:
+            message = self.messages[index]
+            text = f"{message.text}\n{_NOT_SHOWN}" if message.call_id else message.text
+            self.messages[index] = message._replace(text=text, parts=(), parts_bytes=0)
+        return bool(found)
+
+    def drop_abandoned_results(self) -> bool:
+        """The results of an abandoned turn may be why it failed."""
+        found = abandoned = False
+        for index, message in reversed(list(enumerate(self.messages))):
+            if message.stands_in:
+                abandoned |= message.role == Role.ASSISTANT  # the last message of such a turn
+            elif abandoned and message.role == Role.TOOL:
+                self.messages[index] = message._replace(
+                    text=_WITHHELD, parts=(), parts_bytes=0, stands_in=True
+                )
+                found = True
+            if opens_turn(self.messages, index):
+                abandoned = False
+        return found

@@ -1,0 +1,62 @@
+"""A tool call, as the one row that holds its state. `runs/calls.py` has the moves between the states."""
+
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from wisp.records.messages import File, Image
+from wisp.records.rules import Decision
+from wisp.text.jsontext import Json
+
+
+class CallState(StrEnum):
+    PLANNED = "planned"  # the model has made it
+    WAITING = "waiting"  # for whoever its Wait names
+    READY = "ready"  # nothing is left to wait for
+    STARTED = "started"  # it may be acting
+    DONE = "done"  # its result is in history, and its row in the audit
+    VOID = "void"  # it never acted, and never will
+
+
+class WaitReason(StrEnum):
+    PERSON = "person"  # who decides whether the call may run; the API calls this wait a Confirmation
+
+
+class Wait(NamedTuple):
+    """Why a call cannot run yet. It stays on the call for good, so that its answer can be repeated."""
+
+    reason: str
+    id: str
+    answer: str | None = None  # for a person, their decision
+    note: str | None = None  # what they add, for the model
+    by: str | None = None
+    event_id: int = 0  # of the event that told of the answer
+
+
+class Call(NamedTuple):
+    turn_id: str
+    number: int  # within its turn, from 0
+    step: int  # the number of the first call of the same reply
+    run_id: str
+    id: str  # the model's
+    state: str = CallState.PLANNED
+    # What may be said of it outside the conversation, once the toolbox has looked at it.
+    tool: str = "unknown"  # a declared name, since an invented one might quote the conversation
+    argument_types: Mapping[str, str] = {}
+    decision: str = Decision.DENY
+    started_at: int = 0
+    duration_ms: int = 0
+    ok: bool = False
+    wait: Wait | None = None
+    # What the model wrote, which is kept only while the call may yet run.
+    name: str = ""
+    arguments: str | None = None  # as in ToolCall; of a call that has waited, exactly those that were shown
+
+
+class Result(NamedTuple):
+    """What a tool gives back."""
+
+    text: str
+    artifact: str | None = None  # the file that was changed, relative to the Project
+    attachments: Sequence[Image | File] = ()  # shown to the model after the text, which should name them
+    answer: Json | None = None  # the value with which the turn ends

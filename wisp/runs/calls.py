@@ -1,0 +1,68 @@
+"""A tool call's states, the moves between them, and the calls of one turn. No I/O.
+
+A call acts only while it is `started`, and no move leads back there. When a Run ends in any way, a crash
+included, its `started` calls are reported as interrupted and its other open ones become `void`. So no call
+runs twice, and an approval ends with its Run.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from wisp.records.calls import Call, CallState
+from wisp.records.messages import ToolCall
+from wisp.records.runs import Run
+
+MOVES: dict[str, set[CallState]] = {
+    CallState.PLANNED: {CallState.WAITING, CallState.READY, CallState.VOID},
+    CallState.WAITING: {CallState.READY, CallState.VOID},
+    CallState.READY: {CallState.STARTED, CallState.VOID},
+    CallState.STARTED: {CallState.DONE},
+    CallState.DONE: set(),
+    CallState.VOID: set(),
+}
+MAY_YET_RUN = CallState.PLANNED, CallState.WAITING, CallState.READY
+
+
+def move(call: Call, state: CallState) -> Call:
+    """The only way in which a call's state changes."""
+    if state not in MOVES[call.state]:
+        raise ValueError(f"a call cannot go from {call.state} to {state}")
+    if state in MAY_YET_RUN:
+        return call._replace(state=state)
+    # From here on the row holds nothing of the conversation, so it can outlive history.
+    return call._replace(
+        state=state, name="", arguments=None, wait=call.wait and call.wait._replace(note=None)
+    )
+
+
+class Calls:
+    """The rows of one turn, as its live Run has them."""
+
+    def __init__(self, stored: Sequence[Call]) -> None:
+        self.all = list(stored)  # by number
+        self.unsaved: dict[int, Call] = {}  # by number; the journal's next commit takes them along
+
+    def plan(self, run: Run, made: Iterable[ToolCall]) -> None:
+        """Begin a step."""
+        step = len(self.all)
+        for number, each in enumerate(made, step):
+            call = Call(run.turn_id, number, step, run.id, each.id, name=each.name, arguments=each.arguments)
+            self.all.append(call)
+            self.unsaved[number] = call
+
+    def move(self, call: Call, state: CallState) -> None:
+        self.all[call.number] = self.unsaved[call.number] = move(call, state)
+
+    @property
+    def step(self) -> list[Call]:
+        """Those of the latest reply. No earlier one can be open."""
+        return self.all[self.all[-1].step :] if self.all else []
+
+    def in_state(self, *states: CallState) -> list[Call]:
+        return [call for call in self.step if call.state in states]
+
+    @property
+    def runnable(self) -> list[Call]:
+        """A person decides on a step as a whole, so none of its calls runs while one waits for them."""
+        if self.in_state(CallState.WAITING):
+            return []
+        return self.in_state(CallState.PLANNED, CallState.READY)

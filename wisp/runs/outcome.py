@@ -1,0 +1,128 @@
+"""A Run as the API shows it: its outcome once it has ended, and what it waits for until then. No I/O."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from wisp.failures import RunFailure
+from wisp.records.calls import Call, CallState
+from wisp.records.clock import rfc3339
+from wisp.records.model import Usage
+from wisp.records.runs import Run, Status
+from wisp.runs.lifecycle import Ending, status_of
+from wisp.text import jsontext
+from wisp.text.jsontext import Json
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What a Run has to show so far, apart from its calls, which are rows of their own."""
+
+    text: str = ""
+    truncated: bool = False
+    model: str | None = None
+    usage: Usage = field(default_factory=Usage)
+    artifacts: list[str] = field(default_factory=list)
+    warnings: list[Json] = field(default_factory=list)
+    structured: Json | None = None  # a value that satisfies the Run's outputSchema
+
+    @classmethod
+    def of(cls, run: Run) -> "Outcome":
+        """Read back what `to_json` stored of a Run that has not ended."""
+        stored = json.loads(run.outcome or "")
+        usage = stored["usage"]
+        return cls(
+            text=stored["output"]["text"],
+            truncated=stored["output"]["truncated"],
+            model=stored["model"],
+            usage=Usage(
+                usage["inputTokens"],
+                usage["outputTokens"],
+                usage["cachedInputTokens"],
+                usage["reasoningTokens"],
+                usage.get("cost"),
+            ),
+            artifacts=stored["artifacts"],
+            warnings=stored["warnings"],
+        )
+
+    @classmethod
+    def after(cls, failed: Run) -> "Outcome":
+        """Where the turn's next Run starts: artifacts, like calls, are reported for the whole turn."""
+        return cls(artifacts=json.loads(failed.outcome or "")["artifacts"])
+
+    def warn(self, code: str, *names: str) -> None:
+        for name in names:
+            if (warning := {"code": code, "name": name}) not in self.warnings:
+                self.warnings.append(warning)
+
+    def to_json(self, run: Run, ending: Ending, calls: Sequence[Call] = ()) -> str:
+        outcome: Json = {
+            "runId": run.id,
+            "sessionId": run.session_id,
+            "status": status_of(ending),
+            "output": {"text": self.text, "truncated": self.truncated},
+            "toolCalls": [describe_call(call) for call in calls if call.state == CallState.DONE],
+            "usage": describe_usage(self.usage),
+            "artifacts": self.artifacts,
+            "model": self.model,
+            "warnings": self.warnings,
+            "createdAt": rfc3339(run.created_at),
+        }
+        if ending is Status.COMPLETED and self.structured is not None:
+            outcome["output"]["structured"] = self.structured
+        if isinstance(ending, RunFailure):
+            message = str(ending)
+            if ending.diagnostics:
+                message += f" For the proxy's own words: wisp runs show {run.id} --diagnostics"
+            outcome["failure"] = {"reason": ending.reason, "message": message}
+        if run.retry_of:
+            outcome["retryOf"] = run.retry_of
+        return jsontext.dumps(outcome)
+
+
+def describe_usage(usage: Usage) -> Json:
+    described: Json = {
+        "inputTokens": usage.input_tokens,
+        "outputTokens": usage.output_tokens,
+        "cachedInputTokens": usage.cached_tokens,
+        "reasoningTokens": usage.reasoning_tokens,
+        "totalTokens": usage.input_tokens + usage.output_tokens,
+    }
+    return described if usage.cost is None else described | {"cost": usage.cost}
+
+
+def describe_call(call: Call) -> Json:
+    described: Json = {
+        "name": call.tool,
+        "args": call.argument_types,
+        "ok": call.ok,
+        "durationMs": call.duration_ms,
+        "decision": call.decision,
+    }
+    if call.wait:
+        described["confirmation"] = {"decision": call.wait.answer, "by": call.wait.by}
+    return described
+
+
+def describe_run(run: Run, waiting: Sequence[Call] = ()) -> Json:
+    if run.ended_at and run.outcome:
+        return dict(json.loads(run.outcome))
+    view: Json = {"runId": run.id, "sessionId": run.session_id, "status": run.status}
+    if run.status == Status.PARKED:
+        view["confirmations"] = [describe_confirmation(run, call) for call in waiting]
+    view["createdAt"] = rfc3339(run.created_at)
+    if run.retry_of:
+        view["retryOf"] = run.retry_of
+    return view
+
+
+def describe_confirmation(run: Run, call: Call) -> Json:
+    assert call.wait
+    return {
+        "id": call.wait.id,
+        "toolName": call.tool,
+        "toolCallId": call.id,
+        "args": json.loads(call.arguments or "{}"),
+        "expiresAt": rfc3339(run.expires_at or 0),
+    }

@@ -1,0 +1,93 @@
+"""Finding and making Sessions, and keeping what arrives for one in its order."""
+
+import asyncio
+from collections.abc import AsyncIterator, Hashable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from wisp.failures import Refusal, not_found
+from wisp.project.roots import root_for
+from wisp.records.callers import Caller
+from wisp.records.clock import new_id, now
+from wisp.records.runs import Session
+from wisp.store.store import Store
+
+
+class SessionName(NamedTuple):
+    """What finds a caller's Session by its key, or else makes one."""
+
+    project_root: str
+    origin: str
+    external_key: str | None
+    title: str | None
+
+
+@dataclass(eq=False)
+class Arrival:
+    """A request that is not a Run yet. Reading its blocks or checking its schema can take seconds."""
+
+    cancelled: bool = False
+
+
+@dataclass
+class _SessionLock:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    arrivals: set[Arrival] = field(default_factory=set)  # the one that holds it, and those that wait
+
+
+class Sessions:
+    def __init__(self, store: Store) -> None:
+        self.being_deleted: set[str] = set()
+        self._store = store
+        self._locks = WeakValueDictionary[Hashable, _SessionLock]()
+
+    def get(self, session_id: str) -> Session:
+        if session_id in self.being_deleted or not (session := self._store.sessions.get(session_id)):
+            raise not_found("Session")
+        return session
+
+    def find(self, caller: Caller, key: str | None) -> Session | None:
+        if not key:
+            return None
+        session = self._store.sessions.with_key(caller.id, key)
+        if session is None and self._store.sessions.is_retired(caller.id, key):
+            raise Refusal(410, "session_deleted", "This externalKey's Session was deleted: use a new key.")
+        return session
+
+    async def new(self, caller: Caller, name: SessionName) -> Session:
+        """It is not stored yet."""
+        root, at = await root_for(caller, name.project_root), now()
+        return Session(
+            new_id("ses"), root, name.origin, name.external_key, name.title, at, at, creator=caller.id
+        )
+
+    # Only arrivals take these locks. Nothing that stops a Run does, so stopping never waits behind a message.
+
+    def lock(self, session_id: str, arrival: Arrival) -> AbstractAsyncContextManager[None]:
+        """Held while a message is prepared, so that no later one overtakes it."""
+        return self._hold(session_id, arrival)
+
+    def key_lock(
+        self, caller: Caller, key: str | None, arrival: Arrival
+    ) -> AbstractAsyncContextManager[None]:
+        """Held from looking a key up until its Session is on disk, so that racing callers meet in one."""
+        return self._hold((caller.id, key), arrival) if key else nullcontext()
+
+    @asynccontextmanager
+    async def _hold(self, name: Hashable, arrival: Arrival) -> AsyncIterator[None]:
+        session_lock = self._locks.setdefault(name, _SessionLock())
+        session_lock.arrivals.add(arrival)
+        try:
+            async with session_lock.lock:
+                yield
+        finally:
+            session_lock.arrivals.remove(arrival)
+
+    def cancel_arrivals(self, session: Session) -> None:
+        """Each becomes a Run that is cancelled at once, as it would have been had it been quicker."""
+        for name in session.id, (session.creator, session.external_key):
+            if session_lock := self._locks.get(name):
+                for arrival in session_lock.arrivals:
+                    arrival.cancelled = True

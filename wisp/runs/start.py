@@ -1,0 +1,178 @@
+"""The one way in: `Starter.start` turns a request into a Run, or finds the Run that its key already names.
+
+Whatever is slow comes first. The key is then looked up once more and bound with no `await` in between, so two
+requests with one key cannot both start a Run.
+"""
+
+from contextlib import suppress
+
+from wisp.config import Config
+from wisp.failures import Refusal, StorageError, invalid, unauthorized
+from wisp.project.projects import Projects
+from wisp.records.callers import Caller
+from wisp.records.clock import new_id, now
+from wisp.records.runs import Mode, Run, Session, Status
+from wisp.runs.executor import Executor
+from wisp.runs.journal import Journal
+from wisp.runs.lifecycle import is_final, next_attempt
+from wisp.runs.outcome import Outcome
+from wisp.runs.request import Key, RunRequest, read_message
+from wisp.runs.sessions import Arrival, SessionName, Sessions
+from wisp.runs.waits import Receipt
+from wisp.store import sessions
+from wisp.store.store import Store
+from wisp.store.tokens import DAY_MS
+from wisp.tools.output.checker import parameters_for
+
+
+class Starter:
+    def __init__(
+        self, config: Config, store: Store, projects: Projects, sessions: Sessions, executor: Executor
+    ) -> None:
+        self._config = config
+        self._store = store
+        self._projects = projects
+        self._sessions = sessions
+        self._executor = executor
+
+    async def start(self, request: RunRequest) -> Receipt:
+        """Raises Refusal. The key comes before every check, so a repeat is answered whatever has changed."""
+        arrival = Arrival()
+        if isinstance(request.session, SessionName):
+            async with self._sessions.key_lock(request.caller, request.session.external_key, arrival):
+                replayed = await self.repeat(request.caller, request.key, arrival)
+                return replayed or await self._start_by_name(request, request.session, arrival)
+        async with self._sessions.lock(request.session, arrival):
+            replayed = await self.repeat(request.caller, request.key, arrival)
+            return replayed or await self._start_turn(request, self._sessions.get(request.session), arrival)
+
+    async def _start_by_name(self, request: RunRequest, name: SessionName, arrival: Arrival) -> Receipt:
+        if known := self._sessions.find(request.caller, name.external_key):
+            async with self._sessions.lock(known.id, arrival):
+                return await self._start_turn(request, known, arrival)
+        session = await self._sessions.new(request.caller, name)
+        receipt = await self._start_turn(request, session, arrival, is_new=True)
+        await receipt.accepted()  # the Session is stored with its Run
+        return receipt
+
+    async def _start_turn(
+        self, request: RunRequest, session: Session, arrival: Arrival, is_new: bool = False
+    ) -> Receipt:
+        if request.options.output_schema is not None:
+            await parameters_for(request.options.output_schema, request.caller.id)
+        if not is_new:
+            await self._projects.require(session.project_root)
+        message = await read_message(request, self._projects, session.project_root)
+
+        if first := self._bound_to(request.caller, request.key):
+            return await self._join(first, request.caller, arrival)
+        run_id = new_id("run")
+        run = Run(
+            run_id,
+            session.id,
+            turn_id=run_id,
+            created_at=now(),
+            key=request.key.value if request.key else None,
+            fingerprint=request.key.fingerprint if request.key else None,
+            model_preference=request.model_preference,
+            mode=request.mode,
+            sender=request.caller.id,
+            session_creator=session.creator,
+            options=request.options,
+        )
+        if is_new:
+            journal = Journal(
+                self._store, run, session, Outcome(), message=message, along=[sessions.add(session)]
+            )
+        else:  # it may have been deleted meanwhile
+            journal = Journal(self._store, run, self._sessions.get(session.id), Outcome(), message=message)
+        return self._admit(journal, arrival)
+
+    # A turn that exists.
+
+    async def repeat(self, caller: Caller, key: Key | None, arrival: Arrival) -> Receipt | None:
+        """The answer to a request whose key is bound. If its turn failed, this starts the next Run."""
+        if key:
+            await self._flush()
+        first = self._bound_to(caller, key)
+        return await self._join(first, caller, arrival) if first else None
+
+    async def retry(self, run: Run, caller: Caller) -> Receipt:
+        arrival = Arrival()
+        async with self._sessions.lock(run.session_id, arrival):
+            await self._flush()
+            return await self._join(run, caller, arrival)
+
+    async def _flush(self) -> None:
+        """Let reads see the writes that are being retried, if the disk now takes them."""
+        with suppress(StorageError):  # what is on disk can still be replayed
+            await self._store.db.flush()
+
+    def _bound_to(self, caller: Caller, key: Key | None) -> Run | None:
+        """The first Run of the turn that the key names."""
+        if key is None:
+            return None
+        first = self._executor.keyed.get((caller.id, key.value)) or self._store.runs.with_key(
+            caller.id, key.value
+        )
+        if first is None:
+            return None
+        ended_at = self._latest(first).run.ended_at
+        if ended_at and now() - ended_at >= self._config.idempotency_ttl_ms:
+            return None
+        if first.fingerprint != key.fingerprint:
+            conflict = f'The idempotencyKey "{key.value}" stands for a different request.'
+            raise Refusal(409, "idempotency_conflict", conflict)
+        return first
+
+    def _latest(self, run: Run) -> Receipt:
+        if task := self._executor.tasks.get(run.turn_id):
+            return Receipt(task.run, task, replayed=True)
+        return Receipt(self._store.runs.latest_of_turn(run.turn_id) or run, replayed=True)
+
+    async def _join(self, run: Run, caller: Caller, arrival: Arrival) -> Receipt:
+        """Join a turn's Run, replay its outcome, or continue the turn after a failure."""
+        if self._may_continue(self._latest(run)):
+            await self._projects.require(self._sessions.get(run.session_id).project_root)
+        if not self._may_continue(latest := self._latest(run)):  # again, as another request may have done so
+            return latest
+        session, failed = self._sessions.get(run.session_id), latest.run
+        journal = Journal(self._store, next_attempt(failed, caller.id), session, Outcome.after(failed))
+        return self._admit(journal, arrival)
+
+    def _may_continue(self, latest: Receipt) -> bool:
+        """Not after retention or a restore, when the model could not know what the turn has already done."""
+        store, run = self._store, latest.run
+        if latest.task or is_final(run) or store.runs.is_restored(run):
+            return False
+        return store.inbox.preview(run.turn_id) is not None or bool(store.history.opening_message(run))
+
+    # Admission.
+
+    def _admit(self, journal: Journal, arrival: Arrival) -> Receipt:
+        run, session = journal.run, journal.session
+        if run.sender:
+            self._check_token(run.sender)
+        self._check_mode(run.mode, session)
+        if self._executor.count_unfinished(session.id) > self._config.max_queued_runs_per_session:
+            raise Refusal(409, "queue_full", "This Session's queue is full: send the message again later.")
+        return Receipt(run, self._executor.spawn(journal, Status.CANCELLED if arrival.cancelled else None))
+
+    def _check_token(self, token_id: str) -> None:
+        if token_id not in self._store.tokens.by_id:
+            raise unauthorized("The Service Token has been revoked.")
+        if self._store.tokens.is_exhausted(token_id):
+            advice = "The Service Token's dailyTokens are spent until 00:00 UTC."
+            seconds_left = (DAY_MS - now() % DAY_MS) // 1000 + 1
+            raise Refusal(429, "token_budget_exhausted", advice, ("Retry-After", str(seconds_left)))
+
+    def _check_mode(self, mode: str, session: Session) -> None:
+        if mode not in self._config.confirmation_modes:
+            advice = f"The Runtime's confirmationModes does not list {mode}."
+            raise Refusal(403, "confirmation_mode_not_allowed", advice)
+        if mode == Mode.WEBHOOK and not self._store.webhooks.hears(
+            "confirmation.required", session.project_root
+        ):
+            raise invalid(
+                "No webhook hears confirmation.required for this Project, so nobody would be asked."
+            )

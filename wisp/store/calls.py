@@ -1,0 +1,52 @@
+"""Tool calls, each a row. They are found by their turn, and go with its Runs."""
+
+import json
+
+from wisp.records.calls import Call, CallState, Wait
+from wisp.records.runs import Run
+from wisp.store.database import Change, Database, Row
+from wisp.text.jsontext import dumps
+
+_COLUMNS = ", ".join(Call._fields)
+_SELECT = f"SELECT {_COLUMNS} FROM calls WHERE turn_id = ?"
+_SAVE = f"INSERT OR REPLACE INTO calls (wait_id, {_COLUMNS}) VALUES (?{', ?' * len(Call._fields)})"
+
+
+class CallTable:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def of_turn(self, turn_id: str) -> list[Call]:
+        return [_call(row) for row in self._db.rows(f"{_SELECT} ORDER BY number", turn_id)]
+
+    def of_park(self, run: Run) -> list[Call]:
+        """The calls that a parked Run has asked about: those that wait, and those that have their answer."""
+        sql = f"{_SELECT} AND wait_id IS NOT NULL AND state IN (?, ?) ORDER BY number"
+        return [_call(row) for row in self._db.rows(sql, run.turn_id, CallState.WAITING, CallState.READY)]
+
+    def waiting(self, run: Run) -> list[Call]:
+        rows = self._db.rows(f"{_SELECT} AND state = ? ORDER BY number", run.turn_id, CallState.WAITING)
+        return [_call(row) for row in rows]
+
+    def count_waiting(self, run: Run) -> int:
+        sql = "SELECT count(*) FROM calls WHERE turn_id = ? AND state = ?"
+        return int(self._db.rows(sql, run.turn_id, CallState.WAITING)[0][0])
+
+    def with_wait(self, run: Run, wait_id: str) -> Call | None:
+        row = self._db.row(f"{_SELECT} AND run_id = ? AND wait_id = ?", run.turn_id, run.id, wait_id)
+        return _call(row) if row else None
+
+
+def save(call: Call) -> Change:
+    row = call._asdict()
+    row["argument_types"] = dumps(call.argument_types)
+    row["wait"] = dumps(call.wait._asdict()) if call.wait else None
+    return _SAVE, (call.wait.id if call.wait else None, *row.values())
+
+
+def _call(row: Row) -> Call:
+    fields = dict(zip(Call._fields, row, strict=True))
+    fields["argument_types"] = json.loads(fields["argument_types"])
+    fields["ok"] = bool(fields["ok"])
+    fields["wait"] = Wait(**json.loads(fields["wait"])) if fields["wait"] else None
+    return Call(**fields)

@@ -1,0 +1,280 @@
+"""The step from format 2 to format 3. It is the only code that knows the rows of earlier formats.
+
+It spells out the rows that it writes, and uses no table's own code, which later formats will change.
+"""
+
+import json
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from wisp.text.jsontext import Json, dumps
+from wisp.text.sanitize import clip
+
+_RUN_COLUMNS = """seq, id, session_id, turn_id, created_at, retry_of, key, fingerprint, model_preference,
+    mode, sender, session_creator, status, ended_at, expires_at, last_event_id, restored, outcome,
+    diagnostics, spent, options"""
+
+# Columns that can be large come last, so that SQLite need not read them to get at the others.
+_NEW_TABLES = """
+    CREATE TABLE calls (
+        turn_id TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        step INTEGER NOT NULL,
+        run_id TEXT NOT NULL,
+        id TEXT NOT NULL DEFAULT '',
+        state TEXT NOT NULL,
+        wait_id TEXT,
+        tool TEXT NOT NULL DEFAULT 'unknown',
+        argument_types TEXT NOT NULL DEFAULT '{}',
+        decision TEXT NOT NULL DEFAULT 'deny',
+        started_at INTEGER NOT NULL DEFAULT 0,
+        duration_ms INTEGER NOT NULL DEFAULT 0,
+        ok INTEGER NOT NULL DEFAULT 0,
+        wait TEXT,
+        name TEXT NOT NULL DEFAULT '',
+        arguments TEXT,
+        UNIQUE (turn_id, number)
+    );
+    CREATE TABLE inbox (
+        turn_id TEXT PRIMARY KEY,
+        session_id TEXT NOT NULL,
+        third_party INTEGER NOT NULL,
+        preview TEXT NOT NULL,
+        text TEXT NOT NULL,
+        attachments BLOB
+    );
+    CREATE TABLE new_runs (
+        seq INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        session_id TEXT NOT NULL,
+        turn_id TEXT NOT NULL,
+        created_at INTEGER NOT NULL,
+        retry_of TEXT,
+        key TEXT,
+        fingerprint TEXT,
+        model_preference TEXT,
+        mode TEXT NOT NULL DEFAULT 'policy',
+        sender TEXT NOT NULL DEFAULT '',
+        session_creator TEXT NOT NULL DEFAULT '',
+        status TEXT NOT NULL,
+        ended_at INTEGER,
+        expires_at INTEGER,
+        last_event_id INTEGER,
+        restored INTEGER,
+        outcome TEXT,
+        diagnostics TEXT,
+        spent TEXT,
+        options TEXT
+    )"""
+
+_REPLACE_OLD_TABLES = f"""
+    INSERT INTO new_runs ({_RUN_COLUMNS}) SELECT {_RUN_COLUMNS} FROM runs;
+    DROP TABLE runs;
+    DROP TABLE open_calls;
+    DROP TABLE waiting_messages;
+    ALTER TABLE new_runs RENAME TO runs;
+    CREATE INDEX runs_by_session ON runs (session_id);
+    CREATE INDEX runs_by_status ON runs (status);
+    CREATE INDEX runs_by_key ON runs (key) WHERE key IS NOT NULL;
+    CREATE INDEX retries_by_turn ON runs (turn_id) WHERE retry_of IS NOT NULL;
+    CREATE INDEX parked_runs ON runs (session_id, id, expires_at) WHERE status = 'parked';
+    CREATE INDEX runs_by_creator ON runs (session_creator) WHERE session_creator != '';
+    UPDATE messages SET attachments = CAST(attachments AS BLOB) WHERE typeof(attachments) = 'text'"""
+
+
+class _Confirmation(NamedTuple):
+    """An item of format 2's `runs.confirmations`."""
+
+    id: str
+    call_id: str
+    tool: str
+    arguments: Json | None  # None once its Run had left that park
+    decision: str | None
+    reason: str | None
+    by: str | None
+    event_id: int
+
+
+def migrate(db: sqlite3.Connection) -> None:
+    _execute_each(db, _NEW_TABLES)
+    _rewrite_messages(db)
+    _fill_inbox(db)
+    calls_so_far = Counter[str]()  # by turn
+    needs_work = (
+        "status NOT IN ('completed', 'cancelled') OR coalesce(confirmations, options, spent) NOT NULL"
+    )
+    for run in _each_row(db, "runs", needs_work):
+        _add_calls(db, run, calls_so_far)
+        _rewrite_run(db, run)
+    _execute_each(db, _REPLACE_OLD_TABLES)
+
+
+def _execute_each(db: sqlite3.Connection, script: str) -> None:
+    for statement in script.split(";"):  # `executescript` would commit what has been done so far
+        db.execute(statement)
+
+
+def _each_row(db: sqlite3.Connection, table: str, condition: str = "1") -> Iterator[sqlite3.Row]:
+    """Oldest first, and one at a time, since a row may be large and the caller may change it."""
+    reader = db.cursor()
+    reader.row_factory = sqlite3.Row
+    for rowid in db.execute(f"SELECT rowid FROM {table} WHERE {condition} ORDER BY rowid").fetchall():
+        yield reader.execute(f"SELECT rowid AS rowid, * FROM {table} WHERE rowid = ?", rowid).fetchall()[0]
+
+
+def _blob(parts: list[Json]) -> bytes | None:
+    return dumps(parts).encode() if parts else None
+
+
+def _rewrite_messages(db: sqlite3.Connection) -> None:
+    for message in _each_row(db, "messages", "rest IS NOT NULL"):
+        old = json.loads(message["rest"])
+        new = {name: old[name] for name in ("call_id", "ended", "native") if name in old}
+        calls = old.get("calls", [])
+        if calls:
+            new["calls"] = [{name: call[name] for name in ("id", "name", "arguments")} for call in calls]
+        if "model" in old:  # format 1 spoke one API, and kept its native items in several places
+            items = [old.get("reasoning", {}), *(call["extra"] for call in calls)]
+            new["native"] = {"api": "chat", "model": old["model"], "items": items}
+        if "call_id" in old and "ended" not in old:  # in format 1 the text of every failure began this way
+            new["ended"] = "failed" if message["text"].startswith("Error: ") else "ok"
+        if new != old:
+            sql = "UPDATE messages SET rest = ?, attachments = coalesce(?, attachments) WHERE rowid = ?"
+            db.execute(sql, (dumps(new) if new else None, _blob(old.get("parts", [])), message["rowid"]))
+
+
+def _fill_inbox(db: sqlite3.Connection) -> None:
+    for waiting in _each_row(db, "waiting_messages"):
+        content = json.loads(waiting["content"])
+        third_party = content.get("third_party", True)  # format 1 did not say, so nobody vouches for it
+        message = third_party, clip(content["text"], 16_384), content["text"], _blob(content["parts"])
+        sql = "INSERT INTO inbox VALUES (?, ?, ?, ?, ?, ?)"
+        db.execute(sql, (waiting["turn_id"], waiting["session_id"], *message))
+
+
+def _rewrite_run(db: sqlite3.Connection, run: sqlite3.Row) -> None:
+    outcome, last_event_id, spent, options = run["outcome"], run["last_event_id"], None, None
+    if run["ended_at"] is None:  # an outcome that has been given stays as it is, byte for byte
+        so_far = json.loads(outcome)
+        usage = {"cachedInputTokens": 0, "reasoningTokens": 0} | so_far["usage"]
+        outcome = dumps(so_far | {"usage": usage, "toolCalls": []})
+    if run["status"] == "parked":
+        # It now names the event of the park itself, and each decision names its own.
+        last_event_id -= sum(
+            each.arguments is not None and bool(each.decision) for each in _confirmations(run)
+        )
+        counts = json.loads(run["spent"] or "[0, 0, 0, 0]")
+        sql = """SELECT total(role = 'assistant'), total(role = 'tool') FROM messages
+            WHERE session_id = ? AND run_id = ?"""
+        counts += map(int, db.execute(sql, (run["session_id"], run["id"])).fetchone())
+        names = "requests", "tokens", "misses", "seconds", "replies", "calls"
+        spent = dumps(dict(zip(names, counts, strict=True)))
+    if run["options"]:
+        old = json.loads(run["options"])
+        limits = old.get("limits", {})
+        new = {
+            "output_schema": old.get("outputSchema"),
+            "model_params": old.get("modelParams"),
+            "max_steps": limits.get("maxSteps"),
+            "max_total_tokens": limits.get("maxTotalTokens"),
+            "timeout_ms": limits.get("timeoutMs"),
+        }
+        options = dumps(new)
+    sql = "UPDATE runs SET outcome = ?, last_event_id = ?, spent = ?, options = ? WHERE seq = ?"
+    db.execute(sql, (outcome, last_event_id, spent, options, run["seq"]))
+
+
+def _confirmations(run: sqlite3.Row) -> list[_Confirmation]:
+    return [_Confirmation(*each) for each in json.loads(run["confirmations"] or "[]")]
+
+
+def _add_calls(db: sqlite3.Connection, run: sqlite3.Row, calls_so_far: Counter[str]) -> None:
+    turn_id = run["turn_id"]
+    # The decisions of earlier parks are kept, to answer one that comes again.
+    steps = [[_with_wait(each) | {"state": "void"} for each in _confirmations(run) if each.arguments is None]]
+    retried = db.execute(
+        "SELECT 1 FROM runs WHERE turn_id = ? AND retry_of = ?", (turn_id, run["id"])
+    ).fetchone()
+    if run["status"] not in ("completed", "cancelled") and not retried:  # its turn may go on
+        started = _started_calls(db, run)
+        listed = json.loads(run["outcome"])["toolCalls"]  # those of the whole turn, the started ones last
+        steps.append([_done(call) for call in listed[: len(listed) - len(started)]])
+        steps.append(_parked_calls(db, run) if run["status"] == "parked" else started)
+    for calls in steps:
+        step = calls_so_far[turn_id]
+        for call in calls:
+            row = {
+                "turn_id": turn_id,
+                "number": calls_so_far[turn_id],
+                "step": step,
+                "run_id": run["id"],
+                **call,
+            }
+            sql = f"INSERT INTO calls ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+            db.execute(sql, tuple(row.values()))
+            calls_so_far[turn_id] += 1
+
+
+def _done(call: Json) -> Json:
+    return {
+        "state": "done",
+        "tool": call["name"],
+        "argument_types": dumps(call["args"]),
+        "decision": call["decision"],
+        "duration_ms": call["durationMs"],
+        "ok": call["ok"],
+        "wait": _ended_wait(call.get("confirmation")),
+    }
+
+
+def _started_calls(db: sqlite3.Connection, run: sqlite3.Row) -> list[Json]:
+    rows = db.execute("SELECT call_id, record FROM open_calls WHERE run_id = ? ORDER BY rowid", (run["id"],))
+    records = [(call_id, json.loads(record)) for call_id, record in rows]
+    return [
+        {
+            "id": call_id,
+            "state": "started",
+            "tool": record["tool"],
+            "argument_types": dumps(record["args"]),
+            "decision": record["decision"],
+            "started_at": record["at"],
+            "wait": _ended_wait(record.get("confirmation")),
+        }
+        for call_id, record in records
+    ]
+
+
+def _parked_calls(db: sqlite3.Connection, run: sqlite3.Row) -> list[Json]:
+    """Format 2 parked before any call of a step ran, so they are all those of the last message."""
+    sql = "SELECT rest FROM messages WHERE session_id = ? ORDER BY position DESC LIMIT 1"
+    (rest,) = db.execute(sql, (run["session_id"],)).fetchone()
+    asked = {each.call_id: each for each in _confirmations(run) if each.arguments is not None}
+    calls = []
+    for made in json.loads(rest)["calls"]:
+        call = {**made, "state": "ready"}
+        if confirmation := asked.get(made["id"]):
+            call |= _with_wait(confirmation) | {"arguments": dumps(confirmation.arguments)}
+            call["state"] = "ready" if confirmation.decision else "waiting"
+        calls.append(call)
+    return calls
+
+
+def _with_wait(confirmation: _Confirmation) -> Json:
+    wait = {
+        "reason": "person",
+        "id": confirmation.id,
+        "answer": confirmation.decision,
+        "note": confirmation.reason,
+        "by": confirmation.by,
+        "event_id": confirmation.event_id,
+    }
+    return {"id": confirmation.call_id, "tool": confirmation.tool, "wait_id": wait["id"], "wait": dumps(wait)}
+
+
+def _ended_wait(decided: Any) -> str | None:
+    """From the `confirmation` of a call in an outcome, which has no id."""
+    if not decided:
+        return None
+    return dumps({"reason": "person", "id": "", "answer": decided["decision"], "by": decided["by"]})

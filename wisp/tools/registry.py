@@ -1,0 +1,101 @@
+"""Knows which tools a Project has. It hands out their descriptions, or a Toolbox, and never a tool."""
+
+from collections.abc import Callable, Sequence
+
+from wisp.concurrency.tasks import contain
+from wisp.config import Config
+from wisp.connectors.registry import Connectors
+from wisp.connectors.tool import RemoteTool
+from wisp.failures import invalid
+from wisp.project.instructions import Project
+from wisp.project.projects import Projects
+from wisp.records.model import ToolSpec
+from wisp.records.runs import Run, Session
+from wisp.store.store import Store
+from wisp.tools.files.tools import FILE_TOOLS, SKILL_LOAD
+from wisp.tools.output.tool import submit_tool
+from wisp.tools.rules import is_guarded
+from wisp.tools.shell.tool import Shell
+from wisp.tools.tool import Tool, Workspace
+from wisp.tools.toolbox import Toolbox
+
+
+class ToolRegistry:
+    def __init__(self, config: Config, store: Store, connectors: Connectors, projects: Projects) -> None:
+        self._projects = projects
+        self._config = config
+        self._store = store
+        self._connectors = connectors
+        self._shell = Shell(config)
+        self._workspaces: dict[str, Workspace] = {}  # by Run, from `open` until it ends or parks
+
+    async def open(self, run: Run, project: Project, with_tools: bool, warn: Callable[..., None]) -> Toolbox:
+        """Follow it with `park` or `close`."""
+        root = project.folder.root
+        tools, unavailable = await self._find(root) if with_tools else ([], [])
+        warn("connector_unavailable", *unavailable)
+        if not any(skill.for_model for skill in project.skills):
+            tools = [tool for tool in tools if tool is not SKILL_LOAD]
+        if run.options.output_schema is not None:
+            tools.append(await submit_tool(run.options.output_schema, run.sender))
+        settings, limit = self._projects.settings(root), self._config.max_tool_result_chars
+        workspace = Workspace(project, settings, limit, self._projects.trust, warn)
+        if earlier := self._workspaces.get(run.id):  # the Run was parked, and its /tmp has waited for it
+            workspace.scratch, workspace.cleanup = earlier.scratch, earlier.cleanup
+        self._workspaces[run.id] = workspace
+        return Toolbox(tools, workspace, run, self._store, self._connectors)
+
+    def park(self, run: Run) -> None:
+        """A parked Run takes no memory, unless it has a /tmp to come back to."""
+        if (workspace := self._workspaces.get(run.id)) and not workspace.scratch:
+            del self._workspaces[run.id]
+
+    async def close(self, run: Run) -> None:
+        if workspace := self._workspaces.pop(run.id, None):
+            await contain("cleanup", workspace.cleanup.aclose)
+
+    def check_may_allow(self, tool: str, session: Session) -> None:
+        """Raises Refusal if a decision in this Session must not write a Rule for the tool."""
+        if session.tainted and is_guarded(self._store.rules.all, tool, session.project_root):
+            raise invalid(
+                "The Session is tainted, and this tool has a trustedOnly Rule: approve or deny the call."
+            )
+        # A later Connector of the same name would inherit the Rule.
+        if tool.startswith("mcp__") and tool.split("__")[1] not in self._connectors.by_name:
+            raise invalid("This tool's Connector has been removed: deny the call.")
+
+    async def specs(self, project_root: str | None) -> Sequence[ToolSpec]:
+        """Every tool, whatever the Rules say of it."""
+        tools, _ = await self._find(project_root)
+        return tools
+
+    async def probe_sandbox(self) -> str | None:
+        """Why there is no shell, or None if there is one."""
+        await self._shell.probe(force=True)
+        return self._shell.error
+
+    async def _find(self, project_root: str | None) -> tuple[list[Tool], list[str]]:
+        """The tools, and the names of the Connectors that are down."""
+        shell = await self._shell.tool(self._projects.settings(project_root or ""))
+        built_in = [*FILE_TOOLS, *([shell] if shell else []), SKILL_LOAD]
+        if not project_root:
+            return built_in, []
+        remote, unavailable = await self._connectors.tools_for(project_root)
+        return [*built_in, *map(self._adopt, remote)], unavailable
+
+    def _adopt(self, remote: RemoteTool) -> Tool:
+        def taints() -> bool:
+            connector = self._connectors.by_name.get(str(remote.connector))
+            return not (connector and connector.trusted)
+
+        return Tool(
+            remote.name,
+            remote.description,
+            remote.parameters,
+            lambda _, arguments: remote.call(arguments),
+            remote.instructions,
+            taints,
+            checks_arguments=True,
+            connector=remote.connector,
+            read_only=remote.read_only,
+        )
