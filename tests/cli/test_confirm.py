@@ -178,7 +178,7 @@ def test_the_question_ends_when_its_time_runs_out(start, proxy):
 
 @pytest.mark.parametrize(
     ("key", "named", "code", "status"),
-    [("\x03", False, 1, "cancelled"), ("\x03", True, 1, "parked"), ("\x04", False, 3, "parked")],
+    [("\x03", False, 1, "cancelled"), ("\x03", True, 1, "cancelled"), ("\x04", False, 3, "parked")],
 )
 def test_ctrl_c_cancels_as_ever_and_ctrl_d_leaves_the_run_parked(
     wisp, proxy, project, key, named, code, status

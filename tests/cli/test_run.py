@@ -172,20 +172,37 @@ def test_detach_prints_the_id_of_a_run_that_goes_on(wisp, proxy):
 
 
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGINT, "interrupted"), (signal.SIGALRM, "timed out")])
-def test_an_interruption_cancels_the_run_but_not_in_a_session_named_by_id(wisp, proxy, number, cause):
-    proxy.script(own := Hold(), shared := Hold())
+def test_an_interruption_cancels_the_run(wisp, proxy, number, cause):
+    proxy.script(own := Hold())
     waiting = launch(wisp, "run", "hello", "--json")
     own.wait()
     waiting.send_signal(number)
     done = finish(waiting)
     assert (done.returncode, json.loads(done.stdout)["status"]) == (1, "cancelled") and cause in done.stderr
 
-    waiting = launch(wisp, "run", session := wisp.session(), "hello")
-    shared.wait()
-    waiting.send_signal(number)
-    refused(finish(waiting), 1, cause, f"wisp cancel {session}")
-    shared.release()
-    eventually(lambda: ("assistant", "held") in wisp.history(session))
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGALRM])
+@pytest.mark.parametrize("by_id", [False, True])
+def test_an_interruption_of_a_queued_command_cancels_its_run_alone(wisp, proxy, number, by_id):
+    proxy.script(hold := Hold())
+    where = wisp.session() if by_id else "--continue"
+    live = launch(wisp, "run", where, "first")
+    hold.wait()
+    queued = launch(wisp, "run", where, "second", "--json")
+    eventually(lambda: wisp.get("/v1/runs", status="queued")["runs"])
+    queued.send_signal(number)
+    assert json.loads(finish(queued).stdout)["status"] == "cancelled"
+    hold.release()
+    assert finish(live).stdout == "held\n"
+
+
+def test_a_key_that_was_bound_in_a_session_named_by_id_replays(wisp, proxy):
+    """Homes hold such keys from earlier releases' `wisp run --key`."""
+    proxy.script("once")
+    session = wisp.session(externalKey=f"wisp-run:{digest(f'{wisp.project}{chr(0)}k')}")
+    wisp.request("POST", f"/v1/sessions/{session}/runs", {"input": "check", "idempotencyKey": "k"})
+    assert wisp.cli("run", "check", "--key", "k").stdout == "once\n"
+    assert len(proxy.requests) == 1
 
 
 def test_no_run_outlives_a_timeout_whenever_it_falls(wisp, proxy):
@@ -216,11 +233,12 @@ def _ended(process):
 )
 def test_a_runtime_that_stops_under_a_run_is_reported(start, proxy, how, code, cause):
     wisp = start(shutdownDrainTimeoutMs=0)
-    proxy.script(hold := Hold())
-    waiting = launch(wisp, "run", "hello")
-    hold.wait()
+    proxy.script(Hold(first="Once upon"))
+    (terminal := Terminal(wisp, "run", "hello")).expect("Once upon")
     wisp.stop(how)
-    refused(finish(waiting), code, cause)
+    done = terminal.finish()
+    assert done.returncode == code
+    assert cause in done.screen[-2]
 
 
 def test_no_command_passes_on_an_escape_sequence(wisp, proxy):

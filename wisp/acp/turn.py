@@ -87,7 +87,7 @@ class Turn:
         try:
             return self._start(path, self._request | {"confirmationMode": "interactive"})
         except ApiError as error:
-            if error.status != 403 or "confirmationModes" not in str(error):
+            if error.code != "confirmation_mode_not_allowed":
                 raise
         self._may_ask = False
         return self._start(path, self._request)

@@ -3,32 +3,26 @@
 import hashlib
 import os
 import sys
-import threading
-import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
+from wisp.cli.commands.run.interruption import Interruption
 from wisp.cli.commands.run.message import request_of
 from wisp.cli.connection import connect
 from wisp.cli.exits import FAILED, PARKED, USAGE, Exit
 from wisp.cli.options import add_project, nonempty, positive_int, seconds
 from wisp.cli.terminal.decisions import ask_decisions
-from wisp.cli.terminal.outcome import report_outcome, was_refused
-from wisp.cli.terminal.output import note, print_result, print_text
+from wisp.cli.terminal.outcome import report_outcome
+from wisp.cli.terminal.output import note, print_result
+from wisp.cli.terminal.progress import follow, parked_ahead, watch_queue
 from wisp.cli.terminal.runs import answer_of, describe_waiting
 from wisp.cli.terminal.spinner import Spinner
 from wisp.client.api import Client, quote_segment
-from wisp.client.errors import ApiError, ClientError
-from wisp.client.events import stream_events
-from wisp.system import shutdown
+from wisp.client.errors import ApiError
 from wisp.system.terminal import Terminal
-
-CANCEL_TIMEOUT_SECONDS = 10
-_QUEUE_POLL_SECONDS = 1
-_LOOKUP_SECONDS = 2
 
 
 def define_run(parser: ArgumentParser) -> None:
@@ -68,7 +62,7 @@ def _run(args: Namespace) -> int:
             return _send(args, cleanup)
     except ApiError as error:
         print_result(args, error.document, "")
-        if error.status == 403 and "confirmationModes" in str(error):
+        if error.code == "confirmation_mode_not_allowed":
             fix = """wisp config set confirmationModes '["policy", "interactive"]' && wisp restart"""
             raise Exit(FAILED, f"{error} To add it: {fix}") from None
         raise
@@ -76,202 +70,65 @@ def _run(args: Namespace) -> int:
 
 def _send(args: Namespace, cleanup: ExitStack) -> int:
     live = sys.stdout.isatty() and not (args.json or args.output_schema)
-    with _Interruption(args.timeout) as interruption:
+    with Interruption(args.timeout) as interruption:
         session_id, request = request_of(args)
         if args.standalone:
             from wisp.cli.host import standalone
 
             interruption.ends_runtime = cleanup.enter_context(standalone.runtime(args))
-        client = connect(args)
+        client, root = connect(args), args.project
+        is_shared = bool(session_id or args.resume)  # the Session may have other Runs
         if session_id:
-            session = client.call("GET", f"/v1/sessions/{quote_segment(session_id)}")
-        else:
-            session = _folder_session(client, args)
-        path = f"/v1/sessions/{session['id']}"
-        # A cancel stops every Run of a Session. One that was named by id may hold other callers' Runs,
-        # so Ctrl-C does not cancel it.
-        interruption.watch(client, session["id"], may_cancel=not (session_id or args.detach))
-        try:
-            if args.detach:
-                accepted = client.call("POST", f"{path}/runs", request | {"wait": False})
-                print_result(args, accepted, accepted["runId"])
-                is_queued = accepted["status"] == "queued"
-                if is_queued and (notice := _parked_ahead(client, session, accepted["runId"])):
-                    note(notice)
-                return 0
-            outcome = _wait(client, session, request, live, shared=bool(session_id or args.resume))
-        except ApiError as error:
-            if error.status in (400, 403, 429) and not (session_id or session["externalKey"]):
-                client.call("DELETE", path)  # it was created for this message, and would stay empty
-            raise
+            root = client.call("GET", f"/v1/sessions/{quote_segment(session_id)}")["projectRoot"]
+        elif args.key:
+            # The Runtime binds a key to the way its Session was named. Homes hold keys that were bound by
+            # id, and through `POST /v1/runs` the same line would be a conflict in place of a replay.
+            session_id = _in_folder(args, partial(client.call, "POST", "/v1/sessions"))["id"]
+        interruption.sending()
+        receipt = _start(client, args, session_id, request | {"wait": False})
+        interruption.accepted(client, receipt["runId"])
+        if args.detach and not interruption.cause:
+            print_result(args, receipt, receipt["runId"])
+            if receipt["status"] == "queued" and (notice := parked_ahead(client, receipt)):
+                note(notice)
+            return 0
+        on_park = partial(ask_decisions, client, Terminal.find() if args.interactive else None, root=root)
+        with (
+            Spinner("working") as spinner,
+            watch_queue(client, receipt, spinner) if is_shared else nullcontext(),
+        ):
+            outcome = follow(client, receipt["runId"], spinner, live, on_park)
     print_result(args, outcome, "" if live or outcome["status"] != "completed" else answer_of(outcome))
     if outcome["status"] == "parked":
         note(describe_waiting(client, outcome))
         return PARKED
-    return report_outcome(client, outcome, session["projectRoot"], args.strict, interruption.cause)
+    return report_outcome(client, outcome, root, args.strict, interruption.cause)
 
 
-def _folder_session(client: Client, args: Namespace) -> Any:
-    """A Session on the current folder. --continue and --key each find theirs again by an external key."""
+def _start(client: Client, args: Namespace, session_id: str | None, request: dict[str, Any]) -> Any:
+    if session_id:
+        return client.call("POST", f"/v1/sessions/{quote_segment(session_id)}/runs", request)
+    return _in_folder(args, lambda session: client.call("POST", "/v1/runs", request | {"session": session}))
+
+
+def _in_folder(args: Namespace, post: Callable[[dict[str, Any]], Any]) -> Any:
+    """Post the fields of the folder's Session. --continue and --key find theirs by an external key."""
     root, key = args.project, None
     if args.resume:
         key = f"wisp-cli:{_digest(root)}"
     elif args.key:
         key = f"wisp-run:{_digest(root + chr(0) + args.key)}"
-    body, number = {"projectRoot": root, "origin": "cli", "externalKey": key}, 1
+    session, number = {"projectRoot": root, "origin": "cli", "externalKey": key}, 1
     while True:
         try:
-            return client.call("POST", "/v1/sessions", body)
+            return post(session)
         except ApiError as error:
-            # 410 means that the key's Session was deleted. --continue then moves on to a numbered key.
-            # --key must not, since the same message would run a second time.
-            if not (error.status == 410 and args.resume):
+            # --continue moves on to a numbered key. --key must not, since its message would run again.
+            if not (error.code == "session_deleted" and args.resume):
                 raise
         number += 1
-        body["externalKey"] = f"{key}:{number}"
+        session["externalKey"] = f"{key}:{number}"
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()
-
-
-def _wait(client: Client, session: Any, request: dict[str, Any], live: bool, shared: bool) -> Any:
-    """The outcome, or the parked Run if nobody is there to decide. A `shared` Session may have other Runs."""
-    path, interactive = f"/v1/sessions/{session['id']}/runs", "confirmationMode" in request
-    with Spinner("working") as spinner:
-        run_id = (
-            client.call("POST", path, request | {"wait": False})["runId"] if live or interactive else None
-        )
-        with _watch_queue(client, session, run_id, spinner) if shared else nullcontext():
-            if not run_id:
-                return client.call("POST", path, request, timeout=None)
-            terminal = Terminal.find() if interactive else None
-            on_park = partial(ask_decisions, client, terminal, root=session["projectRoot"])
-            return _follow(client, run_id, spinner, live, on_park)
-
-
-@contextmanager
-def _watch_queue(client: Client, session: Any, run_id: str | None, spinner: Spinner) -> Iterator[None]:
-    """Say so if another Run of the Session is parked, or parks later, since that wait may last for hours."""
-    done = threading.Event()
-
-    def watch() -> None:
-        with suppress(ClientError):  # the main thread's request fails in the same way, and reports it
-            while not done.wait(_QUEUE_POLL_SECONDS):
-                if (notice := _parked_ahead(client, session, run_id)) and not done.is_set():
-                    spinner.note(notice)
-                    return
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-
-
-def _parked_ahead(client: Client, session: Any, run_id: str | None) -> str | None:
-    for run in client.call("GET", "/v1/runs", sessionId=session["id"], status="parked")["runs"]:
-        if run["runId"] != run_id:
-            return (
-                f"This Run is queued behind {run['runId']}, which waits for a decision: see `wisp confirm`."
-            )
-    return None
-
-
-def _follow(client: Client, run_id: str, spinner: Spinner, live: bool, on_park: Callable[[Any], Any]) -> Any:
-    """Read a Run's events until it ends or is left parked. If `live`, also show them."""
-    deltas: list[str] = []
-    shown = ""
-    for _, name, data in stream_events(client, run_id):
-        if not (live or name == "run.parked"):
-            continue
-        spinner.hide()
-        if name == "text.delta":
-            deltas.append(data["text"])
-            print_text(data["text"], end="")
-            continue
-        if deltas:
-            shown, deltas = "".join(deltas), []
-            print_text("", end="" if shown.endswith("\n") else "\n")
-        if name == "text.reset":
-            shown = ""
-            note("[that answer broke off]")
-        elif name == "run.parked" and (parked := on_park(data)):
-            return parked
-        elif name == "tool_call":
-            result = "ok" if data["ok"] else "refused" if was_refused(data) else "error"
-            note(f"[{data['name']}: {result}, {data['durationMs']} ms]")
-        elif name == "run.completed" and data["output"]["text"].strip() not in ("", shown.strip()):
-            print_text(data["output"]["text"])  # the stream did not replay this text as deltas
-        spinner.show()
-    return data
-
-
-class _Interruption:
-    """Handles Ctrl-C, --timeout and SIGTERM.
-
-    A thread sends the cancel while the command goes on waiting, because the Run may complete first, and only
-    its outcome says which happened. A second Ctrl-C, or a Runtime that does not answer, ends the wait.
-    """
-
-    def __init__(self, timeout: float) -> None:
-        self.cause: str | None = None
-        self.ends_runtime = False  # the Runtime stops with this command
-        self._timeout = timeout
-        self._session: str | None = None
-        self._client: Client | None = None
-        self._may_cancel = False
-
-    def __enter__(self) -> "_Interruption":
-        shutdown.on_ctrl_c(lambda: self._interrupt("interrupted"))
-        shutdown.on_terminate(self._terminated)
-        shutdown.set_alarm(self._timeout, self._time_out)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        shutdown.clear_alarm()
-        self._client = None
-        shutdown.on_ctrl_c(None)
-        shutdown.on_terminate(None)
-
-    def watch(self, client: Client, session: str, may_cancel: bool) -> None:
-        """Call before sending the message."""
-        self._client, self._session, self._may_cancel = client, session, may_cancel
-
-    def _terminated(self) -> None:
-        if self.ends_runtime:
-            note("wisp: terminated; the Runtime stops too, and the same --key would continue the turn")
-        elif self._client:
-            note(f"wisp: terminated; {self._what_goes_on(self._client)}")
-        shutdown.on_terminate(None)
-        shutdown.request_stop(os.getpid())  # so that whoever sent the signal sees it end the command
-
-    def _what_goes_on(self, client: Client) -> str:
-        """A request that waits for its outcome has not learnt its Run's id, so that is looked up."""
-        with suppress(ClientError):
-            runs = client.call("GET", "/v1/runs", sessionId=self._session, timeout=_LOOKUP_SECONDS)["runs"]
-            if len(unended := [run["runId"] for run in runs if "output" not in run]) == 1:
-                return f"the Run {unended[0]} goes on until `wisp cancel {unended[0]}`"
-        return f"the Run may go on: see `wisp runs list {self._session}`"
-
-    def _time_out(self) -> None:
-        self._interrupt("timed out")
-
-    def _interrupt(self, cause: str) -> None:
-        repeated = self.cause is not None
-        self.cause = self.cause or cause
-        if not self._session:
-            raise Exit(FAILED, f"{self.cause} before the message was sent")
-        if repeated or not self._may_cancel:
-            state = "may go on" if repeated else "goes on"
-            fix = f"`wisp cancel {self._session}` would stop it"
-            raise Exit(FAILED, f"{self.cause}; the Run {state}, and {fix}")
-        shutdown.set_alarm(CANCEL_TIMEOUT_SECONDS, self._time_out)
-        threading.Thread(target=self._cancel, daemon=True).start()
-
-    def _cancel(self) -> None:
-        path = f"/v1/sessions/{self._session}/cancel"
-        with suppress(ClientError):  # the main thread's request fails in the same way, and reports it
-            # The cancel may arrive before the message, so repeat it until it has stopped a Run.
-            while (client := self._client) and not client.call("POST", path):
-                time.sleep(0.05)

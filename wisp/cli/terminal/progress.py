@@ -1,0 +1,72 @@
+"""Shows a Run while a command waits for it."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from wisp.cli.terminal.outcome import was_refused
+from wisp.cli.terminal.output import note, print_text
+from wisp.cli.terminal.spinner import Spinner
+from wisp.client.api import Client
+from wisp.client.errors import ClientError
+from wisp.client.events import stream_events
+
+_QUEUE_POLL_SECONDS = 1
+
+
+@contextmanager
+def watch_queue(client: Client, receipt: Any, spinner: Spinner) -> Iterator[None]:
+    """Say so if another Run of the Session is parked, or parks later, since that wait may last for hours."""
+    done = threading.Event()
+
+    def watch() -> None:
+        with suppress(ClientError):  # the main thread's request fails in the same way, and reports it
+            while not done.wait(_QUEUE_POLL_SECONDS):
+                if (notice := parked_ahead(client, receipt)) and not done.is_set():
+                    spinner.note(notice)
+                    return
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def parked_ahead(client: Client, receipt: Any) -> str | None:
+    for run in client.call("GET", "/v1/runs", sessionId=receipt["sessionId"], status="parked")["runs"]:
+        if run["runId"] != receipt["runId"]:
+            return (
+                f"This Run is queued behind {run['runId']}, which waits for a decision: see `wisp confirm`."
+            )
+    return None
+
+
+def follow(client: Client, run_id: str, spinner: Spinner, live: bool, on_park: Callable[[Any], Any]) -> Any:
+    """Read a Run's events until it ends or is left parked. If `live`, also show them."""
+    deltas: list[str] = []
+    shown = ""
+    for _, name, data in stream_events(client, run_id):
+        if not (live or name == "run.parked"):
+            continue
+        spinner.hide()
+        if name == "text.delta":
+            deltas.append(data["text"])
+            print_text(data["text"], end="")
+            continue
+        if deltas:
+            shown, deltas = "".join(deltas), []
+            print_text("", end="" if shown.endswith("\n") else "\n")
+        if name == "text.reset":
+            shown = ""
+            note("[that answer broke off]")
+        elif name == "run.parked" and (parked := on_park(data)):
+            return parked
+        elif name == "tool_call":
+            result = "ok" if data["ok"] else "refused" if was_refused(data) else "error"
+            note(f"[{data['name']}: {result}, {data['durationMs']} ms]")
+        elif name == "run.completed" and data["output"]["text"].strip() not in ("", shown.strip()):
+            print_text(data["output"]["text"])  # the stream did not replay this text as deltas
+        spinner.show()
+    return data
