@@ -7,6 +7,10 @@ import sys
 if not sys.flags.safe_path and os.path.exists(sys.path[0]) and os.path.samefile(sys.path[0], os.curdir):
     del sys.path[0]
 
-from wisp.cli import main
+from wisp.system import install
+
+install.leave_checkout()
+
+from wisp.cli import main  # noqa: E402
 
 raise SystemExit(main())

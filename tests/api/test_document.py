@@ -1,6 +1,7 @@
 """The OpenAPI document against itself, against the source, and against the CLI."""
 
 import ast
+import re
 import shlex
 import threading
 from contextlib import closing
@@ -200,3 +201,22 @@ def test_every_request_of_every_client_command_is_in_the_document(wisp, relay, p
 def test_the_check_of_requests_can_fail(method, target, body):
     with pytest.raises(AssertionError):
         check_request(method, target, body)
+
+
+def test_every_route_behind_a_token_refuses_a_field_that_it_does_not_know(wisp):
+    outcome = wisp.run()
+    webhook = wisp.post("/v1/webhooks", {"url": wisp.url, "events": ["run.failed"]})
+    wisp.post("/v1/connectors", {"name": "known", "url": wisp.url})
+    ids = {"sessions": outcome["sessionId"], "runs": outcome["runId"], "webhooks": webhook["id"]}
+    ignored = {}
+    for template, item in DOCUMENT["paths"].items():
+        path = re.sub(r"\{\w+\}", ids.get(template.split("/")[2], "known"), template)
+        for method, spec in item.items():
+            if spec.get("security") == []:
+                continue
+            required = [each for each in map(resolve, spec.get("parameters", [])) if each.get("required")]
+            query = {each["name"]: wisp.project for each in required if each["in"] == "query"}
+            answer = wisp.request(method.upper(), path, {"stray": "x"}, **query)
+            if answer.status != 400 or answer.json["code"] != "invalid_request":
+                ignored[spec["operationId"]] = answer.data
+    assert ignored == {}

@@ -14,6 +14,7 @@ pytest.importorskip("telethon")
 from telethon import functions, types
 
 from tests.support.telegram import API_HASH, API_ID, CODE, HANG_UP, Telegram
+from wisp.system.process import wisp_command
 
 # A blank session would dial Telegram itself, so here it starts out with the stand-in's address and key.
 REDIRECT = """
@@ -63,7 +64,7 @@ def test_signing_in_gives_a_connector_that_works(telegram, tmp_path):
     (asked,) = telegram.received(functions.auth.SendCodeRequest)
     assert (asked.phone_number, asked.api_id, asked.api_hash) == ("15550100", API_ID, API_HASH)
     call = json.dumps({"id": 1, "method": "tools/call", "params": {"name": "list_chats"}})
-    command = [connector["command"], *connector["args"]]
+    command = [*wisp_command(), *connector["args"]]
     answer = subprocess.check_output(command, env=connector["env"], input=call, text=True, cwd=tmp_path)
     assert len(json.loads(answer)["result"]["structuredContent"]["chats"]) == 3
 
@@ -137,3 +138,14 @@ def test_a_terminal_shows_no_secret_and_ctrl_c_ends_a_prompt(telegram):
             child.kill()
             os.close(screen)
     assert "+15550100" in shown and API_HASH not in shown and CODE not in shown
+
+
+@pytest.mark.parametrize("installer", ["import wisp.install", "from wisp.system import install"])
+def test_a_connector_that_an_earlier_release_stored_is_migrated(wisp, telegram, installer):
+    args = ["-P", "-c", installer, "/gone/site-packages", "wisp.connectors.telegram"]
+    old = {"name": "telegram", "command": "/gone/python", "args": args, "env": telegram.env, "cwd": "/"}
+    old |= {"projects": [str(wisp.project)], "trusted": True}
+    (file := wisp.home / "connectors.json").write_text(json.dumps({"format": 1, "connectors": [old]}))
+    assert len(wisp.restart().get("/v1/connectors/telegram/tools")["tools"]) == 4
+    new = old | {"command": "wisp", "args": ["connectors", "serve", "telegram"]}
+    assert json.loads(file.read_text())["connectors"] == [new]

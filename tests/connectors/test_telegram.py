@@ -13,7 +13,7 @@ from telethon import functions, types
 from tests.support.telegram import FRIEND, GROUP, HANG_UP, ME, NEWS, NOON, SILENCE, Telegram, dialog, message
 from wisp.system import process
 
-COMMAND = process.python("wisp.connectors.telegram")
+COMMAND = [*process.wisp_command(), "connectors", "serve", "telegram"]
 SEND = functions.messages.SendMessageRequest
 HISTORY = functions.messages.GetHistoryRequest
 DIALOGS = functions.messages.GetDialogsRequest

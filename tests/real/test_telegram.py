@@ -15,7 +15,7 @@ need(importlib.util.find_spec("telethon"), "the telegram extra is not installed"
 
 from tests.support.telegram import FRIEND, Telegram, functions, message  # noqa: E402
 
-COMMAND, *ARGS = process.python("wisp.connectors.telegram")
+COMMAND, *ARGS = [*process.wisp_command(), "connectors", "serve", "telegram"]
 SDK_CLIENT = """
 import json, sys, anyio
 from mcp import Client, StdioServerParameters

@@ -62,3 +62,13 @@ def test_a_child_imports_nothing_that_was_dropped_into_a_checkout(tmp_path):
     command = subprocess.check_output([sys.executable, "-c", ask], cwd=tmp_path, env=environment(), text=True)
     plant(tmp_path, {f"{name}.py": "print('planted')" for name in ("json", "h11", "absent", "pkgutil")})
     assert subprocess.check_output(command.splitlines(), env={}, text=True) == "ok\n"
+
+
+def test_a_shim_names_no_module_and_imports_nothing_that_was_dropped_into_a_checkout(tmp_path):
+    copy_wisp(tmp_path, "schemas")
+    ask = "from wisp.system import process; print(process.shim_script('/home', None))"
+    shim = subprocess.check_output([sys.executable, "-c", ask], cwd=tmp_path, env=environment(), text=True)
+    assert "wisp." not in shim
+    plant(tmp_path, {f"{name}.py": "print('planted')" for name in ("argparse", "runpy", "pkgutil", "typing")})
+    version = subprocess.check_output(["/bin/sh", "-c", shim, "wisp", "--version"], env={}, text=True)
+    assert version.startswith("wisp ")

@@ -111,7 +111,9 @@ class App:
     ) -> Response | Deferred:
         # A health probe may add a query of its own, to get past a cache.
         query = {} if caller is ANONYMOUS else operation.parse_query(request.query)
-        body = parse_body(await request.body()) if operation.takes_body else None
+        body = None if caller is ANONYMOUS else parse_body(await request.body())
+        if not operation.takes_body and caller is not ANONYMOUS:
+            operation.check_body(body)  # it has no fields, so any is unknown
         call = Call(caller, operation, path, query, request.headers, body, remote)
         try:
             return await self._handlers[operation.id](self._parts, call)

@@ -5,6 +5,7 @@ Every Runtime imports this as it starts, so the rest of the package is imported 
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from wisp.concurrency.threads import in_thread
 from wisp.config import Config
+from wisp.connectors.migration import migrated
 from wisp.connectors.tool import RemoteTool
 from wisp.failures import Refusal, StorageError, invalid, not_found
 from wisp.http.client import Client
@@ -40,13 +42,18 @@ class Connectors:
         self._servers: dict[str, McpServer] = {}
         self._logins: dict[str, ConnectorLogin] = {}
         try:
-            stored = map(_parse, self._file.read().get("connectors", []))
-            self.by_name = {connector.name: connector for connector in stored}
+            stored = self._file.read().get("connectors", [])
+            current = [migrated(each) for each in stored]
+            self._is_outdated = current != stored
+            self.by_name = {connector.name: connector for connector in map(_parse, current)}
         except (Refusal, LookupError, TypeError, AttributeError):
             raise self._file.damaged() from None
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         """Own the servers' tasks. Cancelling this stops every server."""
+        if self._is_outdated:
+            with suppress(StorageError):  # it is replaced whole or not at all, and the next start retries
+                await self._commit(self.by_name)
         async with anyio.create_task_group() as self._tasks:
             task_status.started()
             await anyio.sleep_forever()

@@ -52,7 +52,7 @@ class StderrTail:
 async def connect(program: Program, stderr: StderrTail) -> AsyncIterator["StdioTransport"]:
     """Run the server for the length of the block. If it exits first, the block ends with an McpError."""
     env = {name: os.environ[name] for name in INHERITED if name in os.environ} | program.env
-    argv = [await in_thread(program.cwd, _find_program, program, env), *program.args]
+    argv = [*await in_thread(program.cwd, _find_program, program, env), *program.args]
     async with AsyncExitStack() as stack:
         try:
             child = await stack.enter_async_context(process.spawn(argv, env=env, cwd=program.cwd, stdin=PIPE))
@@ -188,13 +188,15 @@ class StdioTransport:
         return False
 
 
-def _find_program(program: Program, env: dict[str, str]) -> str:
+def _find_program(program: Program, env: dict[str, str]) -> list[str]:
     if not os.path.isdir(program.cwd):  # `spawn` would blame the program
         raise McpError(f"its cwd, {program.cwd}, is not a folder")
     command = program.command
+    if command == "wisp":  # this copy, wherever it is installed now: a service has no `wisp` on its PATH
+        return process.wisp_command()
     path = os.pathsep.join(filter(os.path.isabs, os.get_exec_path(env)))  # never the current folder
     if found := paths.find_program(command, path):
-        return found
+        return [found]
     if os.path.isabs(command):
         raise McpError(f"{command} does not exist or is not executable")
     raise McpError(f"{command} was not found on PATH ({path})")

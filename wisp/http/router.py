@@ -54,6 +54,8 @@ class Operation:
 
     @cached_property
     def _body(self) -> Checker:
+        if not self.takes_body:
+            return Checker({"type": "object", "properties": {}, "additionalProperties": False}, "The body")
         schema = self._spec["requestBody"]["content"]["application/json"]["schema"]
         return Checker(self._inline(schema), "The body")
 

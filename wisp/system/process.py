@@ -153,16 +153,30 @@ class _Child(Process):
 
 
 def python(module: str) -> list[str]:
-    """The command that runs one of Wisp's modules, from this very copy and never from the current folder."""
-    flags = ["-I", "-S"] if sys.flags.no_site else ["-P"]
-    # Shims and the Telegram Connector store this text on disk, so the names in it must stay importable.
+    """The command that runs one of Wisp's modules, from this very copy and never from the current folder.
+
+    It is never stored, since modules move between releases.
+    """
     start = (
         "import sys; home, module = sys.argv[1:3]; del sys.argv[1:3]; "
         "home in sys.path or sys.path.insert(0, home); "
         "from wisp.system import install; install.leave_checkout(); "
         "import runpy; runpy.run_module(module, run_name='__main__', alter_sys=True)"
     )
-    return [sys.executable, *flags, "-c", start, os.path.dirname(PACKAGE_DIR), module]
+    return [*_interpreter(), "-c", start, os.path.dirname(PACKAGE_DIR), module]
+
+
+def wisp_command() -> list[str]:
+    """`python -m wisp` for this very copy. It names no module inside the package, so a shim may store it."""
+    start = (
+        "import runpy, sys; home = sys.argv.pop(1); home in sys.path or sys.path.insert(0, home); "
+        "runpy.run_module('wisp', run_name='__main__', alter_sys=True)"
+    )
+    return [*_interpreter(), "-c", start, os.path.dirname(PACKAGE_DIR)]
+
+
+def _interpreter() -> list[str]:
+    return [sys.executable, "-I", "-S"] if sys.flags.no_site else [sys.executable, "-P"]
 
 
 def python_environment() -> dict[str, str]:
@@ -180,7 +194,7 @@ def start_detached(argv: Sequence[str], env: Mapping[str, str], pipe_stdin: bool
 
 def shim_script(home: str, config_file: str | None) -> str:
     """A script that runs this copy of Wisp on `home`, unless its caller sets WISP_HOME."""
-    program, *arguments = python("wisp")
+    program, *arguments = wisp_command()
     return _SHIM.format(
         home=shlex.quote(home),
         config=f'\n    set -- --config {shlex.quote(config_file)} "$@"' if config_file else "",

@@ -54,9 +54,9 @@ class Unit:
     """The unit file under the user's config folder, which need not exist."""
 
     def __init__(self) -> None:
-        self.path = Path(
-            os.path.abspath(os.path.expanduser(user.config_folder())), "systemd", "user", UNIT_NAME
-        )
+        import platformdirs  # here, since client commands import this file
+
+        self.path = platformdirs.user_config_path().absolute() / "systemd" / "user" / UNIT_NAME
 
     def write(self, script: Path, arguments: Sequence[str], stop_seconds: int) -> None:
         command = " ".join(map(_quote, [str(script), *arguments]))

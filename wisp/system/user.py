@@ -34,12 +34,6 @@ def name() -> str | None:
     return None
 
 
-def config_folder() -> str:
-    """Where other programs keep this user's settings. It may start with `~`."""
-    folder = os.environ.get("XDG_CONFIG_HOME", "")
-    return folder if os.path.isabs(folder) else "~/.config"
-
-
 def owns(descriptor: int) -> bool:
     """Whether an open file belongs to this account."""
     if sys.platform == "win32":

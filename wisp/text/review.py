@@ -13,7 +13,7 @@ from typing import Any
 
 _MAX_MARKS = 2  # accents on one letter; a taller pile would cover the rows above
 # Python calls these printable, but they have no ink: fillers, variation selectors and the empty Braille cell.
-BLANK = r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+_BLANK = r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
 
 
 def call_rows(confirmation: Any, root: str, width: int) -> list[str]:
@@ -61,16 +61,20 @@ def wrap(line: str, width: int, margin: str = "") -> list[str]:
     return rows
 
 
+def is_hidden(char: str) -> bool:
+    """Whether a terminal would obey the character or not show it, though a model reads it."""
+    return not char.isprintable() or bool(re.match(_BLANK, char))
+
+
 def _spell_out(line: str) -> Iterator[str]:
     marks = 0
     for index, char in enumerate(line):
         marks = marks + 1 if unicodedata.category(char).startswith("M") else 0
-        is_hidden = not char.isprintable() or marks > _MAX_MARKS or re.match(BLANK, char)
         is_last_space = char == " " and index == len(line) - 1
         looks_spelled_out = line.startswith(("<U+", "<TAB>"), index)
         if char == "\t":
             yield "<TAB>"
-        elif is_hidden or is_last_space or looks_spelled_out:
+        elif is_hidden(char) or marks > _MAX_MARKS or is_last_space or looks_spelled_out:
             yield f"<U+{ord(char):04X}>"
         else:
             yield char

@@ -1,7 +1,6 @@
 """`wisp projects`: what a Project's shell may reach, and which of its instructions are trusted."""
 
 import os
-import re
 import shlex
 import shutil
 import sys
@@ -18,7 +17,7 @@ from wisp.cli.terminal.output import note, print_result, table
 from wisp.client.api import Client
 from wisp.system.paths import has_link_in, is_in, real_path
 from wisp.system.terminal import Terminal
-from wisp.text.review import BLANK
+from wisp.text.review import is_hidden
 
 
 def define_projects(parser: ArgumentParser) -> None:
@@ -186,5 +185,4 @@ def _quote(lines: list[str]) -> Iterator[str]:
 
 
 def _visible(text: object) -> str:
-    """Spell out each character that a terminal would obey or not show, since a model still reads it."""
-    return "".join(c if c.isprintable() and not re.match(BLANK, c) else ascii(c)[1:-1] for c in str(text))
+    return "".join(ascii(char)[1:-1] if is_hidden(char) else char for char in str(text))

@@ -50,7 +50,7 @@ def _start(args: Namespace, flags: dict[str, Any], standalone: bool) -> subproce
     paths += ["--config", settings.file] * os.path.exists(settings.file)
     # The Runtime logs to the file, so its stderr holds only the reason for a failed start.
     return process.start_detached(
-        [*process.python("wisp"), "serve", *paths, *["--standalone"] * standalone], env, standalone
+        [*process.wisp_command(), "serve", *paths, *["--standalone"] * standalone], env, standalone
     )
 
 

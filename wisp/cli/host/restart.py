@@ -18,6 +18,7 @@ from wisp.cli.host.background import (
     has_booted,
     stoppable_owner,
 )
+from wisp.cli.host.trial import prepare
 from wisp.cli.options import reject_url_and_token
 from wisp.cli.terminal.models import format_models, model_warnings
 from wisp.cli.terminal.output import note
@@ -71,31 +72,6 @@ def restart(args: Namespace, flags: dict[str, Any]) -> int:
             drain(location.home, owner)
         ensure_running(args, location.home, flags)
     return report_start(args)
-
-
-def prepare(settings: config.Config) -> None:
-    """Raise ConfigError for settings that a Runtime would refuse, and download an embedded model."""
-    import anyio
-
-    from wisp.http.client import Client as HttpClient
-    from wisp.http.connection import Origin
-    from wisp.proxy.channel import Channel
-    from wisp.proxy.login.account import Login
-
-    async def build() -> None:  # the constructors check the login and attestation settings, and send nothing
-        client, origin = HttpClient(), Origin.of(settings.proxy_url) if settings.proxy_url else None
-        Channel(settings, client, Login(settings, client, origin))
-
-    anyio.run(build)
-    if settings.remote_listen:
-        from wisp.api import remote
-
-        remote.check(settings)
-    if settings.local_model:
-        from wisp.proxy.local import model as local
-
-        local.LocalModel(settings)
-        local.fetch(settings.local_model)
 
 
 def _service_settings(location: home.Location) -> config.Config:

@@ -9,7 +9,8 @@ from wisp import config, home
 from wisp.cli.exits import USAGE, Exit
 from wisp.cli.host import config_file, init, provider_key
 from wisp.cli.host.background import stoppable_owner
-from wisp.cli.host.restart import prepare, restart
+from wisp.cli.host.restart import restart
+from wisp.cli.host.trial import prepare
 from wisp.cli.host.up import up
 from wisp.cli.options import reject_url_and_token
 from wisp.cli.terminal.output import note, print_result

@@ -8,10 +8,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from wisp.cli.terminal.output import note
-from wisp.connectors import telegram
 from wisp.connectors.telegram.server import NO_EXTRA
 from wisp.failures import WispError
-from wisp.system import process
 from wisp.text.jsontext import Json
 
 MAX_ATTEMPTS = 3
@@ -61,9 +59,8 @@ def sign_in() -> Json:
             raise WispError(_ERROR_MESSAGES.get(type(error).__name__) or account.explain(error)) from None
         finally:
             run(disconnect())
-    command, *args = process.python(telegram.__name__)
     env = {account.API_ID: api_id, account.API_HASH: api_hash, account.SESSION: session}
-    return {"command": command, "args": args, "env": env}
+    return {"command": "wisp", "args": ["connectors", "serve", "telegram"], "env": env}
 
 
 def _submit_credentials(submit: Callable[..., None]) -> None:

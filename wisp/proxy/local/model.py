@@ -36,7 +36,7 @@ from wisp.text.jsontext import Json
 STALL_SECONDS = 60
 LOAD_SECONDS = 600
 
-_LIBRARIES = ("xllamacpp", "huggingface_hub", "gguf", "platformdirs")
+_LIBRARIES = ("xllamacpp", "huggingface_hub", "gguf")
 # A child inherits the variables whose whole names match these patterns, in any case.
 _SYSTEM = "HOME|PATH|LANG|TMPDIR|LD_LIBRARY_PATH|(LC_|PYTHON|DYLD_).*"
 _COMPUTE = "(GGML|OMP|CUDA|HIP|ROCR|HSA|VK)_.*"

@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import platformdirs
+
 from wisp import home
 from wisp.failures import ConfigError
 
@@ -35,8 +37,6 @@ class HubModel:
     @property
     def folder(self) -> Path:
         """A finished download is renamed to this, so a file in it is never partial."""
-        import platformdirs  # of the `local` extra
-
         name = f"{self.repo}/{self.quant}".replace("/", "--").lower()
         return platformdirs.user_cache_path("wisp", appauthor=False).absolute() / "models" / name
 

@@ -38,6 +38,8 @@ def define_connectors(parser: ArgumentParser) -> None:
     for action in (add, enable, disable, trust, distrust, show, remove):
         add_operand(action, "name", "the Connector: up to 24 of a-z, 0-9 and -")
     define_login_actions(actions)
+    serve = actions.add("serve", _serve, "be a built-in MCP server on stdio; the Runtime runs this itself")
+    serve.add_argument("server", choices=("telegram",), help="which one")
 
     repeatable: Json = {"action": "append", "default": []}
     transport = add.add_mutually_exclusive_group()
@@ -152,6 +154,12 @@ def _telegram_fields(args: Namespace) -> Json:
     if missing := [root for root in args.project if not os.path.isdir(root)]:
         raise Exit(FAILED, f"{missing[0]} is not a folder")
     return sign_in()
+
+
+def _serve(_: Namespace) -> None:
+    from wisp.connectors.telegram import server
+
+    server.main()
 
 
 def _list(args: Namespace) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from getpass import getpass
 
 from wisp.cli.commands.connectors import server_list
+from wisp.cli.commands.connectors.masks import mask, mask_arguments
 from wisp.cli.commands.connectors.programs import absolute_if_path, search_path
 from wisp.cli.commands.connectors.server_list import Entry, ServerList
 from wisp.cli.connection import connect
@@ -29,23 +30,6 @@ _TYPES = (None, "stdio", "local", "http", "streamable-http", "streamableHttp")
 _USED_KEYS = {"type", "command", "args", "cwd", "env", "envFile", "url", "headers", "disabled", "enabled"}
 _OWN_HEADERS = ("accept", "accept-encoding", "connection", "content-type", "mcp-protocol-version")
 _VARIABLE = re.compile(r"\$\{([^}]{0,4096})\}")
-
-_SECRET_NAME = (
-    r"(?:key|token|secret|pass(?:word|wd|phrase)?|pwd|auth(?:orization)?|credentials?|cookie|\bpat)"
-)
-_SECRET_FLAG = rf"(?<!\S)(?!--no-)-[\w-]{{0,40}}{_SECRET_NAME}"
-# In each, what follows the first group is hidden.
-_SECRETS = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        r"(://)[^\s/]+(?=@)",  # a URL's user and password
-        r"([?&][\w.-]++=)[^\s&]+",  # a value in its query
-        rf"""({_SECRET_NAME}["']?[=:]\s*+)(?:"[^"]*"|'[^']*'|(?:(?:bearer|basic|token) )?[^\s;&]+)""",
-        rf"((?:{_SECRET_FLAG}|bearer) +)\S+",  # within a shell's command
-        r"(^|[^a-z\d])(?=[a-z]*+\d)[a-z\d]{16}[\w-]*",  # a long run of letters and digits
-        r"(\b)[\da-f]{8}(?:-[\da-f]{4}){4}[\da-f]{8}",  # a UUID
-    )
-]
 
 
 class Skipped(Exception):
@@ -158,7 +142,7 @@ class _Converter:
             for name, value in self._fields["headers"].items()
             if value is not None and name.lower() not in _OWN_HEADERS
         }
-        shown = _mask(self._expand(written, private=False))
+        shown = mask(self._expand(written, private=False))
         return {"url": url, "headers": headers}, [shown, *_exposure([url], [shown])]
 
     def _program(self) -> tuple[Json, list[str]]:
@@ -185,13 +169,13 @@ class _Converter:
             with suppress(ValueError):
                 command, *words = split_command(command) + words
         if not (found := find(command)):
-            raise Skipped(f"{_mask(command)} was not found: install it, or give its full path")
+            raise Skipped(f"{mask(command)} was not found: install it, or give its full path")
         body: Json = {
             "command": os.path.abspath(found),
             "args": [argument(w, True) for w in words],
             "env": env,
         }
-        shown = _mask_arguments([argument(word, False) for word in words])
+        shown = mask_arguments([argument(word, False) for word in words])
         lines = [shlex.join([body["command"], *shown]), *_exposure(body["args"], shown)]
         if cwd:
             body["cwd"] = cwd
@@ -254,27 +238,6 @@ class _Converter:
                 )
             self._answers[id] = answer
         return self._answers[id]
-
-
-def _mask(text: str, *, is_script: bool = False) -> str:
-    """In a shell's script, what could run a command stays in view, since the person is to agree to it."""
-
-    def hide(found: re.Match[str]) -> str:
-        hidden = found[0].removeprefix(found[1])
-        return found[0] if is_script and re.search("[$`;|&<>]", hidden) else f"{found[1]}***"
-
-    for pattern in _SECRETS:
-        text = pattern.sub(hide, text)
-    return text
-
-
-def _mask_arguments(words: list[str]) -> list[str]:
-    return [
-        "***"
-        if re.fullmatch(_SECRET_FLAG, before, re.IGNORECASE) and word[:2] != "--"
-        else _mask(word, is_script=bool(re.fullmatch("-[a-z]*c|/[cCkK]", before)))
-        for before, word in zip(["", *words], words, strict=False)
-    ]
 
 
 def _exposure(stored: list[str], shown: list[str]) -> list[str]:
