@@ -233,12 +233,11 @@ def _ended(process):
 )
 def test_a_runtime_that_stops_under_a_run_is_reported(start, proxy, how, code, cause):
     wisp = start(shutdownDrainTimeoutMs=0)
-    proxy.script(Hold(first="Once upon"))
-    (terminal := Terminal(wisp, "run", "hello")).expect("Once upon")
+    proxy.script(hold := Hold())
+    waiting = launch(wisp, "run", "hello")
+    hold.wait()
     wisp.stop(how)
-    done = terminal.finish()
-    assert done.returncode == code
-    assert cause in done.screen[-2]
+    refused(finish(waiting), code, cause)
 
 
 def test_no_command_passes_on_an_escape_sequence(wisp, proxy):

@@ -85,7 +85,7 @@ def test_nginxs_limits_are_named_and_a_run_outlives_its_timeout(shared, nginx):
     env = {"WISP_URL": url, "WISP_TOKEN": TOKEN}
     refused(wisp.cli("run", "-", input="x" * 2**21, env=env), 1, "413", "client_max_body_size")
     proxy.script(hold := Hold())
-    refused(wisp.cli("run", "hi", "--key", "slow", env=env), 4, "wisp runs show", "proxy_read_timeout")
+    refused(wisp.cli("run", "hi", "--key", "slow", env=env), 4, "504", "proxy_read_timeout")
     hold.release()
     assert wisp.cli("run", "hi", "--key", "slow", env=env).stdout == "held\n" and len(proxy.requests) == 1
 

@@ -25,5 +25,4 @@ def stream_events(client: Client, run_id: str) -> Iterator[tuple[int | None, str
                 yield event_id, event.name, json.loads(event.data)
                 if event.name in _FINAL_EVENTS:
                     return
-    cause = "no Runtime answers any more, or a reverse proxy stopped waiting (nginx's proxy_read_timeout)"
-    raise Unreachable(f"{cause}; for what became of the Run, see `wisp runs show {run_id}`")
+    raise Unreachable(f"the Runtime went away; once it is back, see `wisp runs show {run_id}`")

@@ -16,14 +16,14 @@ _QUEUE_POLL_SECONDS = 1
 
 
 @contextmanager
-def watch_queue(client: Client, receipt: Any, spinner: Spinner) -> Iterator[None]:
+def watch_queue(client: Client, session_id: str, run_id: str | None, spinner: Spinner) -> Iterator[None]:
     """Say so if another Run of the Session is parked, or parks later, since that wait may last for hours."""
     done = threading.Event()
 
     def watch() -> None:
         with suppress(ClientError):  # the main thread's request fails in the same way, and reports it
             while not done.wait(_QUEUE_POLL_SECONDS):
-                if (notice := parked_ahead(client, receipt)) and not done.is_set():
+                if (notice := parked_ahead(client, session_id, run_id)) and not done.is_set():
                     spinner.note(notice)
                     return
 
@@ -34,9 +34,9 @@ def watch_queue(client: Client, receipt: Any, spinner: Spinner) -> Iterator[None
         done.set()
 
 
-def parked_ahead(client: Client, receipt: Any) -> str | None:
-    for run in client.call("GET", "/v1/runs", sessionId=receipt["sessionId"], status="parked")["runs"]:
-        if run["runId"] != receipt["runId"]:
+def parked_ahead(client: Client, session_id: str, run_id: str | None) -> str | None:
+    for run in client.call("GET", "/v1/runs", sessionId=session_id, status="parked")["runs"]:
+        if run["runId"] != run_id:
             return (
                 f"This Run is queued behind {run['runId']}, which waits for a decision: see `wisp confirm`."
             )

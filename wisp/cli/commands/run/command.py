@@ -4,8 +4,8 @@ import hashlib
 import os
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -76,59 +76,91 @@ def _send(args: Namespace, cleanup: ExitStack) -> int:
             from wisp.cli.host import standalone
 
             interruption.ends_runtime = cleanup.enter_context(standalone.runtime(args))
-        client, root = connect(args), args.project
-        is_shared = bool(session_id or args.resume)  # the Session may have other Runs
-        if session_id:
-            root = client.call("GET", f"/v1/sessions/{quote_segment(session_id)}")["projectRoot"]
-        elif args.key:
-            # The Runtime binds a key to the way its Session was named. Homes hold keys that were bound by
-            # id, and through `POST /v1/runs` the same line would be a conflict in place of a replay.
-            session_id = _in_folder(args, partial(client.call, "POST", "/v1/sessions"))["id"]
-        interruption.sending()
-        receipt = _start(client, args, session_id, request | {"wait": False})
-        interruption.accepted(client, receipt["runId"])
-        if args.detach and not interruption.cause:
-            print_result(args, receipt, receipt["runId"])
-            if receipt["status"] == "queued" and (notice := parked_ahead(client, receipt)):
-                note(notice)
+        message = _address(connect(args), args, session_id, request)
+        client = message.client
+        interruption.watch(client, lambda: message.receipt()["runId"])
+        if args.detach and message.receipt() and not interruption.cause:
+            _print_receipt(args, message)
             return 0
-        on_park = partial(ask_decisions, client, Terminal.find() if args.interactive else None, root=root)
-        with (
-            Spinner("working") as spinner,
-            watch_queue(client, receipt, spinner) if is_shared else nullcontext(),
-        ):
-            outcome = follow(client, receipt["runId"], spinner, live, on_park)
+        outcome = _wait(args, message, live)
     print_result(args, outcome, "" if live or outcome["status"] != "completed" else answer_of(outcome))
     if outcome["status"] == "parked":
         note(describe_waiting(client, outcome))
         return PARKED
-    return report_outcome(client, outcome, root, args.strict, interruption.cause)
+    return report_outcome(client, outcome, message.root, args.strict, interruption.cause)
 
 
-def _start(client: Client, args: Namespace, session_id: str | None, request: dict[str, Any]) -> Any:
+@dataclass
+class _Message:
+    """A request for a Run. It always has a key, so sending it again meets the same Run."""
+
+    client: Client
+    path: str
+    body: dict[str, Any]
+    root: str
+    session_id: str | None = None  # None if the request makes its Session
+    _receipt: Any = None
+
+    def receipt(self) -> Any:
+        self._receipt = self._receipt or self.client.call("POST", self.path, self.body | {"wait": False})
+        return self._receipt
+
+
+def _address(client: Client, args: Namespace, session_id: str | None, request: dict[str, Any]) -> _Message:
+    body = {"idempotencyKey": f"wisp-run:{os.urandom(16).hex()}"} | request
+    fields = {"projectRoot": args.project, "origin": "cli"}
     if session_id:
-        return client.call("POST", f"/v1/sessions/{quote_segment(session_id)}/runs", request)
-    return _in_folder(args, lambda session: client.call("POST", "/v1/runs", request | {"session": session}))
+        session = client.call("GET", f"/v1/sessions/{quote_segment(session_id)}")
+    elif args.resume or args.key:
+        # A key is bound with the way that its Session was named, and the keys that homes hold name it by id.
+        session = _folder_session(client, args, fields)
+    else:
+        return _Message(client, "/v1/runs", body | {"session": fields}, args.project)
+    return _Message(client, f"/v1/sessions/{session['id']}/runs", body, session["projectRoot"], session["id"])
 
 
-def _in_folder(args: Namespace, post: Callable[[dict[str, Any]], Any]) -> Any:
-    """Post the fields of the folder's Session. --continue and --key find theirs by an external key."""
-    root, key = args.project, None
+def _folder_session(client: Client, args: Namespace, fields: dict[str, Any]) -> Any:
+    """--continue and --key each find their Session on the folder again by an external key."""
     if args.resume:
-        key = f"wisp-cli:{_digest(root)}"
-    elif args.key:
-        key = f"wisp-run:{_digest(root + chr(0) + args.key)}"
-    session, number = {"projectRoot": root, "origin": "cli", "externalKey": key}, 1
+        key = f"wisp-cli:{_digest(args.project)}"
+    else:
+        key = f"wisp-run:{_digest(args.project + chr(0) + args.key)}"
+    body, number = fields | {"externalKey": key}, 1
     while True:
         try:
-            return post(session)
+            return client.call("POST", "/v1/sessions", body)
         except ApiError as error:
             # --continue moves on to a numbered key. --key must not, since its message would run again.
             if not (error.code == "session_deleted" and args.resume):
                 raise
         number += 1
-        session["externalKey"] = f"{key}:{number}"
+        body["externalKey"] = f"{key}:{number}"
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()
+
+
+def _print_receipt(args: Namespace, message: _Message) -> None:
+    receipt = message.receipt()
+    print_result(args, receipt, receipt["runId"])
+    if receipt["status"] == "queued" and (
+        notice := parked_ahead(message.client, receipt["sessionId"], receipt["runId"])
+    ):
+        note(notice)
+
+
+def _wait(args: Namespace, message: _Message, live: bool) -> Any:
+    """The outcome, or the parked Run if nobody is there to decide."""
+    client = message.client
+    with ExitStack() as waiting:
+        spinner = waiting.enter_context(Spinner("working"))
+        run_id = message.receipt()["runId"] if live or args.interactive else None
+        if message.session_id:
+            waiting.enter_context(watch_queue(client, message.session_id, run_id, spinner))
+        if not run_id:
+            # One request both sends and waits, since a Runtime that has begun to drain takes no second one.
+            return client.call("POST", message.path, message.body, timeout=None)
+        terminal = Terminal.find() if args.interactive else None
+        on_park = partial(ask_decisions, client, terminal, root=message.root)
+        return follow(client, run_id, spinner, live, on_park)
