@@ -11,7 +11,7 @@ from wisp.http.client import Client
 from wisp.proxy.attestation import attestor as attestor_module
 from wisp.proxy.attestation.attestor import Attestor
 from wisp.proxy.attestation.gate import Proof, QuoteScope, Rejection
-from wisp.proxy.attestation.mode import Ledger
+from wisp.proxy.attestation.ledger import Ledger
 from wisp.proxy.attestation.verifier import Verifier
 from wisp.records.states import Verdict
 

@@ -3,7 +3,7 @@ import ssl
 import anyio
 import pytest
 
-from wisp.proxy.attestation.mode import Ledger, OriginRecord
+from wisp.proxy.attestation.ledger import Ledger, OriginRecord
 
 pytest_plugins = ["tests.support.enclave"]
 

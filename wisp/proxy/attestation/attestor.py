@@ -23,7 +23,7 @@ from wisp.failures import ProxyError, Reason, RunFailure, StorageError
 from wisp.http.client import Client
 from wisp.proxy import exchange
 from wisp.proxy.attestation.gate import Finding, Gate, Proof, QuoteScope, Rejection
-from wisp.proxy.attestation.mode import Ledger, OriginRecord
+from wisp.proxy.attestation.ledger import Ledger, OriginRecord
 from wisp.proxy.attestation.verifier import MODEL_LIST, Verifier, WithLogin, key_of, verifiable_models
 from wisp.proxy.exchange import Route
 from wisp.records.clock import now, rfc3339

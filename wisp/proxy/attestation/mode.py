@@ -1,26 +1,20 @@
 """Whether a config may start with its `attestationMode`, given what the home remembers of the proxy.
 
-attestation.json records, for each origin, whether it has ever shown a quote and whether it stands rejected.
-So neither a restart nor an edit of the config can turn a proxy that failed attestation into a trusted one.
-Every Runtime imports this file; the rest of the package is imported only for `enforce`.
+Every Runtime imports this file and the ledger; the rest of the package is imported only for `enforce`.
 """
 
-import ipaddress
-from contextlib import suppress
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from wisp.config import Config, is_loopback
+from wisp.config import Config
 from wisp.failures import ConfigError
 from wisp.http.client import Client
 from wisp.http.connection import Origin
-from wisp.store.secrets import SecretFile
+from wisp.proxy.attestation.ledger import Ledger
 
 if TYPE_CHECKING:
     from wisp.proxy.attestation.attestor import Attestor
     from wisp.proxy.attestation.verifier import WithLogin
-
-FILE = "attestation.json"
 
 
 def attestor_for(config: Config, client: Client, with_login: "WithLogin") -> "Attestor | None":
@@ -41,44 +35,3 @@ def attestor_for(config: Config, client: Client, with_login: "WithLogin") -> "At
     from wisp.proxy.attestation.attestor import Attestor
 
     return Attestor(config, client, Ledger(config.wisp_home, url), with_login)
-
-
-class OriginRecord(NamedTuple):
-    quoted: bool = False  # it has shown a quote, valid or not
-    rejection: str | None = None  # why it was rejected, until a later quote verifies
-
-
-class Ledger:
-    """The proxy's record in attestation.json. Those of other origins stay, in case `proxyUrl` goes back."""
-
-    def __init__(self, home: str, proxy_url: str) -> None:
-        self._origin = _canonical(Origin.of(proxy_url))
-        self._file = SecretFile(home, FILE)
-        try:
-            origins = self._file.read().get("origins", {})
-            self._records = {origin: OriginRecord(**fields) for origin, fields in origins.items()}
-            for quoted, rejection in self._records.values():
-                if not isinstance(quoted, bool) or not isinstance(rejection, str | None):
-                    raise TypeError
-        except (TypeError, AttributeError):
-            raise self._file.damaged() from None
-
-    @property
-    def record(self) -> OriginRecord:
-        """As it is on disk."""
-        return self._records.get(self._origin, OriginRecord())
-
-    async def save(self, record: OriginRecord) -> None:
-        """Raises StorageError."""
-        if record != self.record:
-            records = self._records | {self._origin: record}
-            await self._file.write({"origins": {origin: each._asdict() for origin, each in records.items()}})
-            self._records = records
-
-
-def _canonical(origin: Origin) -> str:
-    """One name for every spelling of an origin, so that respelling `proxyUrl` does not shed its record."""
-    host = origin.host.rstrip(".")
-    with suppress(ValueError):
-        host = str(ipaddress.ip_address(host))
-    return str(Origin(origin.scheme, "localhost" if is_loopback(host) else host, origin.port))
