@@ -62,7 +62,7 @@ def test_every_error_in_the_source_is_documented_under_its_status():
 
 
 def test_the_documented_events_are_those_in_the_source():
-    emitted = {arguments[0] for arguments in literal_arguments(("events.emit", "self.emit"))}
+    emitted = {arguments[0] for arguments in literal_arguments(("_event",)) if arguments}
     assert EVENTS.keys() == emitted | {"gap", "run.completed", "run.failed", "run.cancelled"}
 
 
