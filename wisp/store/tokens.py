@@ -38,18 +38,16 @@ class Tokens:
                 token_id, frozenset(stored.pop("scopes")), stored.pop("projects"), stored.pop("trusted")
             )
             self.by_id[token_id], self._spent[token_id] = Token(caller, **stored), (day, spent)
-        self._index()
-
-    def _index(self) -> None:
-        tokens = self.by_id.values()
-        self._by_digest = {each: token for token in tokens for each in (token.digest, token.old_digest)}
 
     def named(self, name: str) -> Token | None:
         return next((token for token in self.by_id.values() if token.caller.name == name), None)
 
     def with_secret(self, secret: str) -> Token | None:
-        token = self._by_digest.get(presented := digest(secret))
-        return token if token and (presented == token.digest or now() < token.old_until) else None
+        presented = digest(secret)
+        for token in self.by_id.values():
+            if presented == token.digest or (presented == token.old_digest and now() < token.old_until):
+                return token
+        return None
 
     async def save(self, token: Token) -> None:
         stored = token._asdict() | token.caller._asdict() | {"scopes": sorted(token.caller.scopes)}
@@ -57,7 +55,6 @@ class Tokens:
         sql = "INSERT INTO tokens (id, document) VALUES (?1, ?2) ON CONFLICT (id) DO UPDATE SET document = ?2"
         await self._db.write((sql, (token.caller.id, json.dumps(stored))))
         self.by_id[token.caller.id] = token
-        self._index()
 
     async def delete(self, token_id: str) -> None:
         """After a StorageError the token is refused all the same, and the write is retried."""
@@ -66,7 +63,6 @@ class Tokens:
         finally:
             del self.by_id[token_id]
             self._spent.pop(token_id, None)
-            self._index()
 
     # The daily budget.
 

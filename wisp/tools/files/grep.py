@@ -11,7 +11,6 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterator
-from itertools import compress, count
 from typing import NamedTuple
 
 from wisp.failures import ToolError
@@ -29,10 +28,6 @@ LONG_LINE_CHARS = 2**20  # a longer line is searched in pieces
 OVERLAP_CHARS = 2**12  # of those pieces, so a match up to this long is found wherever it lies
 EXIT_TOOL_ERROR, EXIT_MISSING = 3, 4
 PROGRESS, PROGRESS_CHARS = b"\xff", 2**22  # UTF-8 never has this byte
-
-# A pattern of plain words has no anchors or lookarounds. If it matches a line it also matches the whole
-# text, so one search of the text can rule out many lines, which is much faster than a search of each.
-_PLAIN_WORDS = re.compile(r"(?:\(\?i\))?(?:[\w .|:=/-]|\\[.(b])++")
 
 Block = tuple[list[str], dict[int, str]]  # some lines, and an excerpt for the index of each that matches
 
@@ -56,7 +51,6 @@ class Search:
             advice = "Put \\ before a character that is meant as it is."
             raise ToolError(f"pattern is not a valid regular expression: {error}. {advice}") from None
         self._request = request
-        self._is_plain = _PLAIN_WORDS.fullmatch(request.pattern)
         self._matches = self._written = self._unreported = 0
 
     def run(self) -> Iterator[str]:
@@ -130,11 +124,8 @@ class Search:
         lines = text.split("\n")
         if "\r" in text:
             lines = [line.rstrip("\r") for line in lines]
-        if self._is_plain and not self._find(text):
-            return lines, {}
-        matches = [*map(self._find, lines)]
-        found = zip(compress(count(), matches), filter(None, matches), strict=True)
-        return lines, {index: _excerpt(match.string, match.start()) for index, match in found}
+        matches = enumerate(map(self._find, lines))
+        return lines, {index: _excerpt(match.string, match.start()) for index, match in matches if match}
 
     def _search_long_line(self, piece: str, chunks: Iterator[str]) -> tuple[Block, str]:
         """Takes the rest of the line from `chunks`. Also gives the text that came after its end."""

@@ -21,7 +21,6 @@ class Ignored:
         # What was asked for, as plain paths: `logs/**/*.txt` gives `logs` and `logs/*.txt`.
         asked = ([part for part in (*start.split("/"), *each) if part not in ("", "**")] for each in patterns)
         self._asked = {path for parts in asked for path in accumulate(parts, posixpath.join)}
-        self._is_asked_for: dict[tuple[str, Rule], bool] = {}
         # The files that apply in each folder, the nearest first. None inside a folder that is ignored.
         self._files_in: dict[str, list[IgnoreFile] | None] = {"": self._read_files("", [])}
         for path in accumulate(filter(None, start.split("/")), posixpath.join):
@@ -35,10 +34,8 @@ class Ignored:
                     break
                 if not (named or self._asks_for(file, rule)):
                     self._skipped += 1
-                    if (
-                        sum(map(len, self._examples)) + len(entry.path) < MAX_NOTED_CHARS
-                        and self._skipped <= 5
-                    ):
+                    noted_chars = sum(map(len, self._examples)) + len(entry.path)
+                    if self._skipped <= 5 and noted_chars < MAX_NOTED_CHARS:
                         self._examples.append(entry.path + "/" * is_folder)
                     return True
                 files = None
@@ -56,15 +53,13 @@ class Ignored:
 
     def _asks_for(self, file: IgnoreFile, rule: Rule) -> bool:
         """Whether the rule covers the request itself, as `*.log` covers a search for `**/*.log`."""
-        if (key := (file.prefix, rule)) not in self._is_asked_for:
-            paths = [path.removeprefix(file.prefix) for path in self._asked if path.startswith(file.prefix)]
-            # The rule `?` matches the text of a request for `*`, but covers far less.
-            if posixpath.basename(rule.pattern).strip(b"*"):
-                paths = [path for path in paths if posixpath.basename(path) != "*"]
-            # A `*` at the top covers every request, and is followed by the exceptions that are wanted.
-            covers_all = not (file.prefix or rule.pattern.strip(b"*/"))
-            self._is_asked_for[key] = not covers_all and any(map(rule.matches, paths))
-        return self._is_asked_for[key]
+        paths = [path.removeprefix(file.prefix) for path in self._asked if path.startswith(file.prefix)]
+        # The rule `?` matches the text of a request for `*`, but covers far less.
+        if posixpath.basename(rule.pattern).strip(b"*"):
+            paths = [path for path in paths if posixpath.basename(path) != "*"]
+        # A `*` at the top covers every request, and is followed by the exceptions that are wanted.
+        covers_all = not (file.prefix or rule.pattern.strip(b"*/"))
+        return not covers_all and any(map(rule.matches, paths))
 
     def _read_files(self, prefix: str, above: list[IgnoreFile]) -> list[IgnoreFile]:
         if self._folder.exists(prefix + ".git"):  # a repository takes no rules from the folders around it
