@@ -33,7 +33,7 @@ def test_output_is_whole_or_counts_exactly_what_it_cut_however_it_is_split(seed,
         output.add(data[:size])
         data = data[size:]
     if len(text) <= limit:
-        assert output.sample() == text
+        assert output.sample == text
     else:
         shown = output.cut(limit, "advice")
         head, cut, tail = re.split(r"\n\[\.\.\. (\d+) characters cut \.\.\.\]\n\[advice\]\n", shown)

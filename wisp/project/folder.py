@@ -228,17 +228,11 @@ class Folder(NamedTuple):
             raise FolderError(f"Cannot write {path or '.'}: it names a folder.", advice="Add a file's name.")
         with self.translate_errors("write", path):
             if bounds.is_within_any(real, bounds.instruction_paths(self.root, self.skill_paths)):
-                raise FolderError(
-                    f"{path} is protected: the agent cannot change its instructions or skills.", advice=_DRAFT
-                )
+                raise _protected(path, "the agent cannot change its instructions or skills")
             if bounds.is_within_any(real, install.code_places(self.root)):
-                raise FolderError(
-                    f"{path} is protected: it is part of Wisp, or of the Python that runs it.", advice=_DRAFT
-                )
+                raise _protected(path, "it is part of Wisp, or of the Python that runs it")
             if self._belongs_to_git(resolved) or "/.git/" in bounds.normcase("/" + os.path.normpath(path)):
-                raise FolderError(
-                    f"{path} is protected: the agent cannot change git's own files.", advice=_DRAFT
-                )
+                raise _protected(path, "the agent cannot change git's own files")
             with _write_locks_guard:
                 lock = _write_locks.setdefault(bounds.normcase(real), threading.Lock())
             with lock:
@@ -285,6 +279,10 @@ class Folder(NamedTuple):
                 missing=True,
                 advice="Say so in your answer.",
             )
+
+
+def _protected(path: str, reason: str) -> FolderError:
+    return FolderError(f"{path} is protected: {reason}.", advice=_DRAFT)
 
 
 def _kind(item: os.DirEntry[str]) -> Kind:

@@ -10,7 +10,7 @@ from wisp.text.jsontext import Json
 class Rules:
     def __init__(self, database: Database) -> None:
         self._db = database
-        self.all = self._read()
+        self.reload()
 
     async def put(self, rule: Rule) -> None:
         values = (rule.project_root or "", rule.tool, _encode(rule.args), rule.decision, rule.trusted_only)
@@ -31,12 +31,9 @@ class Rules:
 
     def reload(self) -> None:
         """For a caller that has committed a change to the Rules."""
-        self.all = self._read()
-
-    def _read(self) -> tuple[Rule, ...]:
         sql = """SELECT tool, decision, project_root, args, trusted_only FROM rules
             ORDER BY project_root, tool, args"""
-        return tuple(
+        self.all = tuple(
             Rule(tool, Decision(decision), root or None, json.loads(args or "null"), bool(trusted_only))
             for tool, decision, root, args, trusted_only in self._db.rows(sql)
         )

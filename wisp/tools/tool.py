@@ -42,3 +42,13 @@ class Tool(ToolSpec):
     @cached_property
     def checker(self) -> Checker:
         return Checker(self.parameters, "the arguments")
+
+
+def parameters(required: Json, **optional: Json) -> Json:
+    """The schema of a built-in tool's arguments, from the schema of each."""
+    return {
+        "type": "object",
+        "properties": required | optional,
+        "required": list(required),
+        "additionalProperties": False,
+    }

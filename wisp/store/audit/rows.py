@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import anyio
 
@@ -23,7 +23,7 @@ from wisp.failures import StorageError
 from wisp.records.calls import Call
 from wisp.records.clock import rfc3339
 from wisp.store.audit.files import GENESIS, AuditFiles, BadRow, Line, digest, parse
-from wisp.store.database import Change, Database, Page, Row, lost_commits
+from wisp.store.database import Change, Database, Page, lost_commits
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
 
@@ -32,18 +32,7 @@ T = TypeVar("T")
 _INSERT = "INSERT INTO audit VALUES (?, ?, ?)"
 _SET_WRITTEN = "UPDATE audit_written SET seq = ?"
 _NEWEST = "SELECT seq, line FROM audit ORDER BY seq DESC LIMIT 1"
-
-
-class _ChainEnd(NamedTuple):
-    seq: int
-    hash: str
-
-    @classmethod
-    def at(cls, newest: Row | None) -> "_ChainEnd":
-        if newest is None:
-            return cls(0, GENESIS)
-        seq, line = newest
-        return cls(seq, digest(line.encode()))
+_LAST_SEQ = "SELECT coalesce(max(seq), 0) FROM audit"
 
 
 class Audit:
@@ -61,7 +50,7 @@ class Audit:
         No crash leaves rows that only the files have, so those prove that the database has lost commits.
         """
         in_files = await self._in_thread(self._files.newest_seq)
-        in_database = _ChainEnd.at(self._db.row(_NEWEST)).seq
+        in_database = self._db.rows(_LAST_SEQ)[0][0]
         if in_files > in_database:
             if not accept_loss:
                 evidence = f"the audit's files reach row {in_files}, and its own copy row {in_database}"
@@ -121,7 +110,7 @@ class Audit:
             sql = "SELECT line FROM audit WHERE seq <= ? ORDER BY seq"
             with closing(connection.execute(sql, (rows,))) as copies:
                 bad = self._files.first_bad_row(line.encode() for (line,) in copies)
-            committed = _ChainEnd.at(connection.execute(_NEWEST).fetchone()).seq
+            (committed,) = connection.execute(_LAST_SEQ).fetchone()
             was_appended_meanwhile = bad and rows < bad.seq <= committed
             return None if was_appended_meanwhile else bad
 
@@ -165,12 +154,11 @@ class Audit:
 
 
 def _extend_chain(session_id: str, calls: Sequence[Call], connection: sqlite3.Connection) -> None:
-    end = _ChainEnd.at(connection.execute(_NEWEST).fetchone())
     for call in calls:
-        seq = end.seq + 1
-        line = jsontext.dumps({"seq": seq, **_describe(session_id, call), "prevHash": end.hash})
-        connection.execute(_INSERT, (seq, session_id, line))
-        end = _ChainEnd.at((seq, line))
+        seq, last_line = connection.execute(_NEWEST).fetchone() or (0, None)
+        previous = GENESIS if last_line is None else digest(last_line.encode())
+        line = jsontext.dumps({"seq": seq + 1, **_describe(session_id, call), "prevHash": previous})
+        connection.execute(_INSERT, (seq + 1, session_id, line))
 
 
 def _describe(session_id: str, call: Call) -> Json:

@@ -5,7 +5,7 @@ from wisp.records.calls import Result
 from wisp.text.jsontext import Json
 from wisp.tools.files import read, search, write
 from wisp.tools.files.globs import SKIPPED
-from wisp.tools.tool import Tool, Workspace
+from wisp.tools.tool import Tool, Workspace, parameters
 
 
 async def _load_skill(workspace: Workspace, arguments: Json) -> Result:
@@ -13,15 +13,6 @@ async def _load_skill(workspace: Workspace, arguments: Json) -> Result:
     if skill := skills.get(arguments["name"]):
         return Result(skill.text)
     raise ToolError(f"There is no such skill. This Project has: {', '.join(skills)}.")
-
-
-def _parameters(required: Json, **optional: Json) -> Json:
-    return {
-        "type": "object",
-        "properties": required | optional,
-        "required": list(required),
-        "additionalProperties": False,
-    }
 
 
 # These have no maxLength, because llama.cpp expands it into grammar rules and fails if it is large. The tools
@@ -34,7 +25,7 @@ FILE_TOOLS = (
         "fs_read",
         "Read a text file, or look at an image or a PDF. Usually path is all you need. "
         "A long file comes in parts, and each says how to go on.",
-        _parameters(
+        parameters(
             {"path": _FILE},
             offset={"type": "integer", "description": "The first line, from 1. -20 gives the last 20 lines."},
             limit={"type": "integer", "minimum": 1, "description": "Only this many lines."},
@@ -46,7 +37,7 @@ FILE_TOOLS = (
     Tool(
         "fs_list",
         "List what is in a folder. Folders end in / and links in @.",
-        _parameters({}, path={"type": "string", "description": "Such as src. Leave out for the top folder."}),
+        parameters({}, path={"type": "string", "description": "Such as src. Leave out for the top folder."}),
         search.list_folder,
         read_only=True,
     ),
@@ -54,7 +45,7 @@ FILE_TOOLS = (
         "fs_glob",
         "Find files by name, with a pattern such as **/*.py or src/*.{js,ts}. Only ** goes into subfolders. "
         "Skips what fs_grep skips.",
-        _parameters({"pattern": _PATTERN}),
+        parameters({"pattern": _PATTERN}),
         search.glob_paths,
         read_only=True,
     ),
@@ -62,7 +53,7 @@ FILE_TOOLS = (
         "fs_grep",
         f"Search inside files, and get path:line:text. Skips {', '.join(SKIPPED)} "
         "and what .gitignore lists, unless you name it.",
-        _parameters(
+        parameters(
             {"pattern": _PATTERN | {"description": "A Python regular expression. (?i) first ignores case."}},
             path={"type": "string", "description": "A file or folder. Leave out to search all."},
             glob={"type": "string", "description": "Only files like this, such as *.py."},
@@ -74,13 +65,13 @@ FILE_TOOLS = (
     Tool(
         "fs_write",
         "Create a file or replace all of it. Missing folders are created.",
-        _parameters({"path": _FILE, "content": {"type": "string"}}),
+        parameters({"path": _FILE, "content": {"type": "string"}}),
         write.write_file,
     ),
     Tool(
         "fs_edit",
         "Replace the exact text old with new in a file. old must occur once, unless replaceAll is true.",
-        _parameters(
+        parameters(
             {"path": _FILE, "old": {"type": "string", "minLength": 1}, "new": {"type": "string"}},
             replaceAll={"type": "boolean"},
         ),
@@ -91,7 +82,7 @@ FILE_TOOLS = (
 SKILL_LOAD = Tool(
     "skill_load",
     "Get the instructions of one of the Project's skills.",
-    _parameters({"name": {"type": "string"}}),
+    parameters({"name": {"type": "string"}}),
     _load_skill,
     read_only=True,
 )

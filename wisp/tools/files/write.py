@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import TypeVar
 
 import anyio
 
@@ -16,8 +14,6 @@ from wisp.text.jsontext import Json, fix_surrogates
 from wisp.text.sanitize import has_look_alike, restore
 from wisp.tools.files import edit, paths
 from wisp.tools.tool import Workspace
-
-T = TypeVar("T")
 
 
 async def write_file(workspace: Workspace, arguments: Json) -> Result:
@@ -45,12 +41,15 @@ async def edit_file(workspace: Workspace, arguments: Json) -> Result:
             data, old, new, replace_all=arguments.get("replaceAll", False), limit=MAX_FILE_BYTES
         )
 
+    def write(atomic: AtomicWrite) -> Result:
+        path = fix_surrogates(folder.edit(arguments["path"], change, atomic))
+        return Result(f"Edited {path}.", artifact=path)
+
     async with paths.with_advice(workspace.project, arguments["path"]):
-        path = await _write_in_thread(folder.root, partial(folder.edit, arguments["path"], change))
-    return Result(f"Edited {fix_surrogates(path)}.", artifact=fix_surrogates(path))
+        return await _write_in_thread(folder.root, write)
 
 
-async def _write_in_thread(root: str, write: Callable[[AtomicWrite], T]) -> T:
+async def _write_in_thread(root: str, write: Callable[[AtomicWrite], Result]) -> Result:
     """Once this has raised a cancellation, the thread that is left behind can no longer change anything."""
     atomic = AtomicWrite()
     try:

@@ -2,12 +2,12 @@
 
 import codecs
 import os
+import shutil
 import zlib
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile
 
 from wisp.text.sanitize import cut_mark
-from wisp.tools.shell import scratch
 
 MAX_SAVED_BYTES = 32 * 2**20
 
@@ -19,12 +19,11 @@ class Capture:
         self._limit = limit
         self._folder = folder
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        self._parts: list[str] = []
-        self._buffered = 0
         self._bytes = 0
         self._checksum = 0
         self._whole = SpooledTemporaryFile(2**20, dir=folder)  # noqa: SIM115
         self.chars = 0
+        self.sample = ""  # all of the output, or at least what the model will see of it
 
     def close(self) -> None:
         with suppress(OSError):
@@ -39,23 +38,21 @@ class Capture:
                 self.close()
         self._bytes += len(data)
         text = self._decode(data, final)
-        self._parts.append(text)
-        self._buffered += len(text)
+        self.sample += text
         self.chars += len(text)
-        if self._buffered > 2 * self._limit:
-            self._parts = self._ends(self._limit)
-            self._buffered = self._limit
-
-    def sample(self) -> str:
-        """All of the output, or at least what the model will see of it."""
-        return "".join(self._parts)
+        if len(self.sample) > 2 * self._limit:
+            self.sample = "".join(self._ends(self._limit))
 
     def save(self, seen_as: str) -> str:
         """Blocks. Put the output in the folder, which commands know as `seen_as`, and say where it is."""
         name = f"output-{self._checksum:08x}.txt"  # the same each time, so that a repeated call is noticed
+        path = os.path.join(self._folder, name)
         try:
             self._whole.seek(0)
-            scratch.save(self._folder, name, self._whole)
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+            with open(path, "xb") as file:  # "x" never writes through a link
+                shutil.copyfileobj(self._whole, file)
         except (OSError, ValueError):
             return "The output could not be saved: print less."
         part = (
@@ -71,6 +68,6 @@ class Capture:
         head, tail = self._ends(room - len(cut_mark(self.chars)) - len(advice))
         return head + cut_mark(self.chars - len(head) - len(tail)) + advice + tail
 
-    def _ends(self, room: int) -> list[str]:
-        text, half = self.sample(), max(0, room // 2)
-        return [text[:half], text[len(text) - half :]]
+    def _ends(self, room: int) -> tuple[str, str]:
+        half = max(0, room // 2)
+        return self.sample[:half], self.sample[len(self.sample) - half :]

@@ -52,12 +52,14 @@ class Runner:
                 "bashSandbox is off. The owner must change one of the two."
             )
         try:
-            tmp = workspace.scratch = workspace.scratch or self._make_scratch(workspace)
+            if not (tmp := workspace.scratch):
+                tmp = workspace.scratch = scratch.create(self._config.wisp_home)
+                workspace.cleanup.push_async_callback(run_sync, scratch.remove, tmp)
             with closing(Capture(workspace.max_result_chars, tmp)) as output:
                 problems, hints = await self._execute(workspace, command, timeout_ms, output)
                 notes = fix_surrogates("".join(f"\n[{n}]" for n in ("; ".join(problems), *hints) if n))
                 room = workspace.max_result_chars - len(f"Error: {notes}")  # or the toolbox would cut again
-                text = output.sample()
+                text = output.sample
                 if text and output.chars > room:
                     text = output.cut(room, await run_sync(output.save, HOME if self._bwrap else tmp))
         except OSError as error:
@@ -66,11 +68,6 @@ class Runner:
         if problems:
             raise ToolError(text)
         return Result(text or "[no output]")
-
-    def _make_scratch(self, workspace: Workspace) -> str:
-        tmp = scratch.create(self._config.wisp_home)
-        workspace.cleanup.push_async_callback(run_sync, scratch.remove, tmp)
-        return tmp
 
     async def _execute(
         self, workspace: Workspace, command: bytes, timeout_ms: int, output: Capture
@@ -100,10 +97,9 @@ class Runner:
         if changed := versions.items() - earlier.items():
             hints.append(wording.untrusted(sorted(path for path, _ in changed), root, home))
         if self._bwrap:
-            text = output.sample()
+            text, settings = output.sample, workspace.settings
             hints.append(wording.missing_program(text, status, root, home))
-            missing_repository = partial(wording.missing_repository, text, workspace.settings, root, home)
-            hints.append(await in_thread(root, missing_repository))
+            hints.append(await in_thread(root, wording.missing_repository, text, settings, root, home))
         return problems, hints
 
     @asynccontextmanager

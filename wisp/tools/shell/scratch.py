@@ -7,12 +7,9 @@ follow no link, so they do the walking. Only `is_full` may be called while a com
 
 import glob
 import os
-import shutil
 import subprocess
 import tempfile
-from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 from wisp import log
 from wisp.system.paths import SYSTEM_BIN
@@ -61,14 +58,6 @@ def clear_way(folder: str, relative: Path) -> bool:
             path.unlink(missing_ok=True)
             return True
     return False
-
-
-def save(folder: str, name: str, source: IO[bytes]) -> None:
-    path = os.path.join(folder, name)
-    with suppress(FileNotFoundError):
-        os.unlink(path)
-    with open(path, "xb") as file:  # "x" never writes through a link
-        shutil.copyfileobj(source, file)
 
 
 def _open_up(folder: str) -> None:

@@ -13,7 +13,7 @@ from wisp.records.rules import ProjectSettings
 from wisp.system.paths import NO_SHELL
 from wisp.tools.shell import sandbox, scratch, wording
 from wisp.tools.shell.command import Runner
-from wisp.tools.tool import Tool
+from wisp.tools.tool import Tool, parameters
 
 MAX_TIMEOUT_MS = 3_600_000
 REPROBE_SECONDS = 30
@@ -61,15 +61,8 @@ class Shell:
             return None
         default = self._config.bash_timeout_ms
         timeout = {"type": "integer", "minimum": 1, "maximum": max(default, MAX_TIMEOUT_MS)}
-        parameters = {
-            "type": "object",
-            "properties": {
-                "command": {"type": "string"},
-                "timeoutMs": timeout | {"description": f"The time limit; {default} if not given."},
-            },
-            "required": ["command"],
-            "additionalProperties": False,
-        }
+        timeout["description"] = f"The time limit; {default} if not given."
+        schema = parameters({"command": {"type": "string"}}, timeoutMs=timeout)
         description = wording.describe(settings, sandboxed=self._sandboxed)
         run, has_network = Runner(self._config, self._bwrap).run, settings.bash_network or not self._sandboxed
-        return Tool("bash_run", description, parameters, run, taints=lambda: has_network)
+        return Tool("bash_run", description, schema, run, taints=lambda: has_network)
