@@ -11,6 +11,8 @@ from wisp.records.runs import Status
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BUCKET_BOUNDS = (0.005, 0.025, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 
+RECORDED: list["Counter | Histogram"] = []  # each adds itself
+
 
 class Counter:
     """Each of its `series` is there from the start, since an alert misses one that first appears at 1."""
@@ -24,6 +26,7 @@ class Counter:
     ) -> None:
         self._name, self._description, self._labels = name, description, labels
         self._counts = dict.fromkeys(series, 0)
+        RECORDED.append(self)
 
     def add(self, *values: str, amount: int = 1) -> None:
         self._counts[values] = self._counts.get(values, 0) + amount
@@ -39,6 +42,7 @@ class Histogram:
         self._name, self._description = name, description
         self._counts = [0] * (len(_BUCKET_BOUNDS) + 1)
         self._sum = 0.0
+        RECORDED.append(self)
 
     def observe(self, seconds: float) -> None:
         self._counts[bisect_left(_BUCKET_BOUNDS, seconds)] += 1
@@ -100,14 +104,4 @@ WEBHOOK_DELIVERIES = Counter(
     "What became of deliveries.",
     ["result"],
     product(["delivered", "postponed", "failed"]),
-)
-RECORDED = (
-    RUNS,
-    RUN_SECONDS,
-    MODEL_SECONDS,
-    TOKENS,
-    TOOL_CALLS,
-    CONFIRMATIONS,
-    LOG_LINES_DROPPED,
-    WEBHOOK_DELIVERIES,
 )

@@ -25,7 +25,7 @@ from wisp.http.client import Client
 from wisp.http.connection import Origin
 from wisp.project.projects import Projects
 from wisp.proxy.channel import Channel
-from wisp.proxy.login.account import Login
+from wisp.proxy.login import Login
 from wisp.records.runs import Mode
 from wisp.runs.executor import Executor
 from wisp.runs.recovery import recover
@@ -40,6 +40,7 @@ from wisp.store.store import Store
 from wisp.system import limits, lock, shutdown
 from wisp.text import schema
 from wisp.tools.registry import ToolRegistry
+from wisp.webhooks.sender import send_all
 
 if TYPE_CHECKING:
     from wisp.api.remote import RemoteListener
@@ -117,7 +118,7 @@ def _background_jobs(wisp: Parts) -> dict[str, Job]:
         "updates": wisp.updates.run,
         "retention": partial(sweep, config, wisp.store, wisp.executor),
         "integrity": partial(health.keep_checking, wisp.store.db),
-        "webhooks": partial(_send_webhooks, config, wisp.store),
+        "webhooks": partial(send_all, wisp.store, config.webhook_retry_base_ms),
     }
     if wisp.executor.parked or set(config.confirmation_modes) != {Mode.POLICY}:
         jobs["confirmations"] = partial(wisp.waits.expire, config.confirm_timeout_ms)
@@ -128,15 +129,6 @@ def _background_jobs(wisp: Parts) -> dict[str, Job]:
 
         jobs["local"] = partial(LocalModel(config).run, channel)
     return jobs
-
-
-async def _send_webhooks(config: Config, store: Store) -> None:
-    while not store.webhooks.all:
-        await store.webhooks.changed.wait()
-    from wisp.webhooks.sender import send_all
-
-    async with aclosing(Client()) as client:
-        await send_all(store, client, config.webhook_retry_base_ms)
 
 
 async def _answer_until(

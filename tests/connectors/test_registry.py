@@ -1,13 +1,9 @@
 import json
-import os
-import subprocess
-import sys
 
 import anyio
 import pytest
 
 from tests.support.mcp import alive, caller, callers, journal, registry, scripted
-from wisp import PACKAGE_DIR
 from wisp.failures import ConfigError, Refusal, StorageError, ToolError
 
 pytestmark = pytest.mark.anyio
@@ -159,10 +155,3 @@ async def test_a_damaged_list_stops_the_start(tmp_path, stored):
     with pytest.raises(ConfigError, match=r"connectors\.json is damaged"):
         async with registry(tmp_path):
             pass
-
-
-def test_the_registry_alone_loads_neither_the_protocol_nor_a_connectors_checks():
-    probe = "import sys, wisp.connectors.registry; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", probe], cwd=os.path.dirname(PACKAGE_DIR))
-    ours = {name for name in loaded.decode().split() if name.startswith("wisp.connectors.")}
-    assert ours == {"wisp.connectors.registry"}

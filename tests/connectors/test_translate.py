@@ -14,12 +14,16 @@ from wisp.records import media
 from wisp.records.messages import File, Image
 
 
+def describe(connector, tools):
+    return translate.describe(connector, tools, "", print)
+
+
 def listed(name="find", **fields):
     return {"name": name, "description": None, "inputSchema": None, "annotations": None, **fields}
 
 
 def offer(**fields):
-    return translate.describe("docs", [listed(**fields)])[0]
+    return describe("docs", [listed(**fields)])[0]
 
 
 def test_a_name_that_providers_take_is_kept_and_any_other_gets_a_fixed_alias():
@@ -36,8 +40,8 @@ def test_aliases_are_fit_and_distinct():
 
 
 def test_the_order_is_stable_and_the_first_of_two_namesakes_wins():
-    described = translate.describe("docs", [listed("b", description="first"), listed("a"), listed("b")])
-    assert [(each.alias, each.description) for each in described] == [
+    described = describe("docs", [listed("b", description="first"), listed("a"), listed("b")])
+    assert [(each.name, each.description) for each in described] == [
         ("mcp__docs__a", ""),
         ("mcp__docs__b", "first"),
     ]
@@ -112,7 +116,7 @@ def test_what_is_offered_is_bounded():
     assert len(huge.description) < 4200
     assert huge.parameters == {"type": "object", "properties": {}, "additionalProperties": True}
     with pytest.raises(McpError, match="characters to describe"):
-        translate.describe("docs", [listed(str(number), description="d" * 4000) for number in range(300)])
+        describe("docs", [listed(str(number), description="d" * 4000) for number in range(300)])
 
 
 @pytest.mark.parametrize(
@@ -247,9 +251,7 @@ def test_a_choice_at_the_top_of_a_schema_becomes_one_object(keyword, required):
         return {"properties": {"kind": {"const": kind}, name: {"type": "string"}}, "required": ["kind", name]}
 
     schema = {keyword: [branch(1, "id"), {"$ref": "#/$defs/b"}], "$defs": {"b": branch(2, "url")}, "not": {}}
-    (tool,) = translate.describe(
-        "demo", [{"name": "t", "description": "", "inputSchema": schema, "annotations": None}]
-    )
+    (tool,) = describe("demo", [{"name": "t", "description": "", "inputSchema": schema, "annotations": None}])
     assert tool.parameters.keys() == {"type", "properties", "required"}
     assert (list(tool.parameters["properties"]), tool.parameters["required"]) == (
         ["kind", "id", "url"],
@@ -266,5 +268,5 @@ def test_a_choice_inside_a_branch_is_kept_and_no_pointer_is_left_dangling():
         "allOf": [choice, {"properties": {"n": {}}}, {"$ref": "#/$defs/a"}],
         "$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}]}},
     }
-    (tool,) = translate.describe("demo", [listed(inputSchema=schema)])
+    (tool,) = describe("demo", [listed(inputSchema=schema)])
     assert tool.parameters["properties"] == {"id": {}, "url": {}, "n": {}}

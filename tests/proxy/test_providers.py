@@ -287,7 +287,7 @@ def test_one_run_in_every_30_seconds_tries_a_rejected_login(prepare, proxy, tmp_
     skipped = tmp_path / "skipped"  # its size is the number of seconds that the login's clock is ahead
     skipped.touch()
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, time, types, wisp.proxy.login.account as login\n"
+        "import os, time, types, wisp.proxy.login as login\n"
         f"ahead = lambda: time.monotonic() + os.path.getsize({str(skipped)!r})\n"
         "login.time = types.SimpleNamespace(monotonic=ahead)"
     )

@@ -1,13 +1,12 @@
 """The outbox and its sender in this process, for the moments that a whole Runtime cannot be stopped at."""
 
 import threading
-from contextlib import aclosing, closing
+from contextlib import closing
 
 import anyio
 import pytest
 
 from wisp.failures import StorageError
-from wisp.http.client import Client
 from wisp.records.runs import Session
 from wisp.store.store import Store
 from wisp.store.webhooks import Webhook
@@ -30,8 +29,8 @@ async def store(tmp_path, receiver):
 
 
 async def send_until(store, condition):
-    async with aclosing(Client()) as client, anyio.create_task_group() as group:
-        group.start_soon(send_all, store, client, 1)
+    async with anyio.create_task_group() as group:
+        group.start_soon(send_all, store, 1)
         await anyio.wait_all_tasks_blocked()
         await store.db.write_with_retry(*store.webhooks.announce(EVENT, SESSION, {"runId": "run_1"})).wait()
         with anyio.fail_after(30):

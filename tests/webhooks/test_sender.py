@@ -282,12 +282,3 @@ def test_nothing_private_reaches_the_log_the_metrics_or_the_last_error(start, pr
     assert wisp.log.count("webhook.try_failed") == 2
     for private in ("private-", receiver.secret.removeprefix("whsec_"), ANSWER):
         assert private not in wisp.log + metrics
-
-
-def test_the_sender_is_imported_only_once_a_webhook_exists(prepare, receiver):
-    wisp = prepare(env={"PYTHONPROFILEIMPORTTIME": 1}).start()
-    wisp.run()
-    assert "wisp.store.webhooks" in wisp.log
-    assert "wisp.webhooks" not in wisp.log
-    receiver.subscribe(wisp)
-    eventually(lambda: "wisp.webhooks.sender" in wisp.log)

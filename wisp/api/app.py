@@ -19,7 +19,7 @@ from wisp.http.router import Operation, Router, parse_body
 from wisp.http.server import Deferred, Request, Response, json_response
 from wisp.project.projects import Projects
 from wisp.proxy.channel import Channel
-from wisp.proxy.login.account import Login
+from wisp.proxy.login import Login
 from wisp.records.callers import ANONYMOUS, OWNER, Caller
 from wisp.runs.executor import Executor
 from wisp.runs.sessions import Sessions

@@ -13,11 +13,10 @@ from wisp.project.roots import resolve_root
 from wisp.records.clock import new_id, now, rfc3339
 from wisp.store.webhooks import Webhook, payload
 from wisp.text.jsontext import Json
+from wisp.webhooks.request import new_secret, post
 
 
 async def add_webhook(wisp: Parts, call: Call) -> Response:
-    from wisp.webhooks.request import new_secret
-
     body = call.body()
     _check_url(body["url"])
     root = await resolve_root(body["projectRoot"]) if "projectRoot" in body else None
@@ -54,8 +53,6 @@ async def delete_webhook(wisp: Parts, call: Call) -> Response:
 async def test_webhook(wisp: Parts, call: Call) -> Response:
     """Goes past the outbox, so that the answer tells of the receiver as it is now, whatever its backlog."""
     webhook = _find(wisp, call)
-    from wisp.webhooks.request import post
-
     async with aclosing(Client()) as client:
         body = payload("webhook.test", {"webhookId": webhook.id})
         failure = await post(client, webhook, new_id("msg"), body)

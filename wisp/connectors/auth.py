@@ -25,10 +25,10 @@ from wisp.failures import Refusal, WispError, invalid
 from wisp.http.client import Client
 from wisp.http.connection import Origin
 from wisp.oauth.client import Issuer, OAuthError, Settings
-from wisp.oauth.credential import REFRESH_DRAIN_SECONDS, Credential, StoredLogin
+from wisp.oauth.credential import Credential, StoredLogin
 from wisp.oauth.discovery import Challenge, ProtectedResource, find_resource, listed, valid_scopes
 from wisp.oauth.fetch import Fetcher, IssuerUnavailable, is_secure
-from wisp.oauth.refresh import Refresher
+from wisp.oauth.refresh import REFRESH_DRAIN_SECONDS, Refresher
 from wisp.oauth.sign_in import SignIn, is_redirect_uri
 from wisp.text.jsontext import Json
 

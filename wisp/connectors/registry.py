@@ -1,32 +1,26 @@
-"""The home's Connectors: the list, and the servers that are in use.
-
-Every Runtime imports this as it starts, so the rest of the package is imported only for a first Connector.
-"""
+"""The home's Connectors: the list, and the servers that are in use."""
 
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from wisp.concurrency.threads import in_thread
 from wisp.config import Config
+from wisp.connectors.auth import ConnectorLogin
+from wisp.connectors.connector import Connector
 from wisp.connectors.migration import migrated
-from wisp.connectors.tool import RemoteTool
+from wisp.connectors.server import McpServer
+from wisp.connectors.translate import RemoteTool
 from wisp.failures import Refusal, StorageError, invalid, not_found
 from wisp.http.client import Client
 from wisp.records.model import ToolSpec
 from wisp.store.secrets import SecretFile
 from wisp.system.paths import resolved
 from wisp.text.jsontext import Json
-
-if TYPE_CHECKING:
-    from wisp.connectors.auth import ConnectorLogin
-    from wisp.connectors.connector import Connector
-    from wisp.connectors.server import McpServer
 
 _FILE = "connectors.json"
 
@@ -45,7 +39,7 @@ class Connectors:
             stored = self._file.read().get("connectors", [])
             current = [migrated(each) for each in stored]
             self._is_outdated = current != stored
-            self.by_name = {connector.name: connector for connector in map(_parse, current)}
+            self.by_name = {connector.name: connector for connector in map(Connector.from_json, current)}
         except (Refusal, LookupError, TypeError, AttributeError):
             raise self._file.damaged() from None
 
@@ -88,9 +82,7 @@ class Connectors:
         server = self._servers.get(name)
         return self._view(name) | {"stderr": server.stderr.text() if server else ""}
 
-    def login(self, name: str) -> "ConnectorLogin":
-        from wisp.connectors.auth import ConnectorLogin
-
+    def login(self, name: str) -> ConnectorLogin:
         async def save(document: Json | None) -> None:
             async with self._changing:
                 if self._logins.get(name) is not login:
@@ -106,7 +98,7 @@ class Connectors:
         return login
 
     async def add(self, body: Json) -> Json:
-        connector = _parse(body | await _resolved(body, known=[]))
+        connector = Connector.from_json(body | await _resolved(body, known=[]))
         async with self._changing:
             if connector.name in self.by_name:
                 raise invalid("name is in use by another Connector")
@@ -122,10 +114,10 @@ class Connectors:
             if changes_transport:
                 fields = {"projects": old.projects}
             fields |= body | {"name": name}
-            new = _parse(fields)
+            new = Connector.from_json(fields)
             if "headers" not in body and new.origin != old.origin:  # credentials must not follow the URL
                 fields.pop("headers", None)
-                new = _parse(fields)
+                new = Connector.from_json(fields)
             new = replace(new, login=old.login if new.url == old.url else None)  # a token is for one URL
             await self._commit(self.by_name | {name: new})
             return self._view(name)
@@ -135,7 +127,7 @@ class Connectors:
             gone = self._find(name)
             await self._commit({key: each for key, each in self.by_name.items() if each is not gone})
 
-    async def _commit(self, connectors: dict[str, "Connector"]) -> None:
+    async def _commit(self, connectors: dict[str, Connector]) -> None:
         """Store the list, then use it, and stop each server whose Connector is gone or has a new target."""
         with anyio.CancelScope(shield=True):
             await self._file.write({"connectors": [each.to_json() for each in connectors.values()]})
@@ -152,7 +144,7 @@ class Connectors:
             for login in ended:
                 login.close()
 
-    def _find(self, name: str) -> "Connector":
+    def _find(self, name: str) -> Connector:
         if name not in self.by_name:
             raise not_found("Connector")
         return self.by_name[name]
@@ -162,21 +154,13 @@ class Connectors:
         view["loginRequired"] = name in self._logins and self._logins[name].required
         return view | {"status": server.status if server else "idle", "error": server and server.error}
 
-    def _server(self, name: str) -> "McpServer":
-        from wisp.connectors.server import McpServer
-
+    def _server(self, name: str) -> McpServer:
         connector = self._find(name)
         if name not in self._servers:
             login = self.login(name) if connector.url else None
             self._servers[name] = McpServer(name, connector.target, self._client, self._call_timeout, login)
             self._tasks.start_soon(self._servers[name].run)
         return self._servers[name]
-
-
-def _parse(fields: Json) -> "Connector":
-    from wisp.connectors.connector import Connector
-
-    return Connector.from_json(fields)
 
 
 async def _resolved(body: Json, known: list[str]) -> Json:

@@ -12,8 +12,7 @@ Runs that begin together share a Listing and its deadline, so a silent server de
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import anyio
 
@@ -21,16 +20,14 @@ from wisp import log
 from wisp.concurrency.tasks import backoff, supervise
 from wisp.concurrency.threads import run_abandonable
 from wisp.connectors import resources, stdio, streamable_http, translate
+from wisp.connectors.auth import ConnectorLogin
 from wisp.connectors.connector import Endpoint, Program
 from wisp.connectors.mcp import Busy, ErrorReply, McpClient, McpError, SessionLost, Transport, Undelivered
-from wisp.connectors.tool import RemoteTool
+from wisp.connectors.translate import RemoteTool
 from wisp.failures import ToolError, first_cause
 from wisp.http.client import Client
 from wisp.records.calls import Result
 from wisp.text.jsontext import Json
-
-if TYPE_CHECKING:
-    from wisp.connectors.auth import ConnectorLogin
 
 # How long a caller waits for a Listing, in seconds. The Listing goes on without it.
 START_WAIT = 10.0  # a Run, for a server that is starting
@@ -145,7 +142,7 @@ class McpServer:
         target: Program | Endpoint,
         client: Client,
         call_timeout: float,
-        login: "ConnectorLogin | None",
+        login: ConnectorLogin | None,
     ) -> None:
         self.target: Program | Endpoint | None = target  # None once it is stopped
         self.error: str | None = None
@@ -258,20 +255,10 @@ class McpServer:
     async def _list(self, mcp: McpClient) -> None:
         listed = await mcp.list_tools() + self._resource_tools  # of two with one name, the first is kept
         if (listed, mcp.instructions) != self._listed:
-            definitions = await anyio.to_thread.run_sync(translate.describe, self._name, listed)
-            self._tools = [*map(partial(self._bind, translate.prose(mcp.instructions)), definitions)]
+            self._tools = await anyio.to_thread.run_sync(
+                translate.describe, self._name, listed, mcp.instructions, self._call
+            )
             self._listed = listed, mcp.instructions
-
-    def _bind(self, instructions: str, tool: translate.ToolDefinition) -> RemoteTool:
-        return RemoteTool(
-            tool.alias,
-            tool.description,
-            tool.parameters,
-            partial(self._call, tool.source),
-            instructions,
-            connector=self._name,
-            read_only=tool.read_only,
-        )
 
     def _finish_listing(self) -> None:
         if self._listing:

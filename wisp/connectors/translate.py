@@ -6,8 +6,10 @@ A server's schemas are untrusted, so none is ever used to validate, and no `$ref
 import base64
 import hashlib
 import re
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from wisp.connectors.mcp import ErrorReply, McpError
 from wisp.connectors.parameters import portable_parameters, without_unused
@@ -15,6 +17,7 @@ from wisp.failures import ToolError
 from wisp.records import media
 from wisp.records.calls import Result
 from wisp.records.messages import File, Image
+from wisp.records.model import ToolSpec
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
 from wisp.text.sanitize import sanitize, sanitize_json
@@ -32,19 +35,20 @@ MAX_ATTACHMENTS = 8
 _NOT_RUN_CODES = frozenset({-32700, -32600, -32601, -32602, -32020, -32021, -32022})
 _INVALID_IN_ALIAS = re.compile(r"[^A-Za-z0-9_-]")
 
-
-@dataclass(frozen=True, slots=True)
-class ToolDefinition:
-    alias: str
-    description: str
-    parameters: Json
-    read_only: bool
-    source: Json  # the tool as the server listed it
+_Call = Callable[[Json, Json], Awaitable[Result]]  # takes a tool as the server listed it, and arguments
 
 
-def describe(connector: str, listed: list[Json]) -> list[ToolDefinition]:
+@dataclass(frozen=True, eq=False)
+class RemoteTool(ToolSpec):
+    call: Callable[[Json], Awaitable[Result]]  # raises ToolError when the call fails
+    instructions: str  # what the server says about all of its tools
+
+
+def describe(connector: str, listed: list[Json], instructions: str, call: _Call) -> list[RemoteTool]:
     """Sorted by alias, so that a server which shuffles its list does not spoil the model's prompt cache."""
-    tools = {each.alias: each for each in (_describe(connector, tool) for tool in reversed(listed))}
+    instructions = _prose(instructions)
+    described = [_describe(connector, tool, instructions, call) for tool in listed]
+    tools = {each.name: each for each in reversed(described)}
     size = sum(len(each.description) + len(jsontext.dumps(each.parameters)) for each in tools.values())
     if size > MAX_TOTAL_CHARS:
         raise McpError(f"its tools take more than {MAX_TOTAL_CHARS} characters to describe")
@@ -60,23 +64,29 @@ def alias(connector: str, tool: str) -> str:
     return f"{_INVALID_IN_ALIAS.sub('_', name[: MAX_ALIAS - 9])}_{digest}"
 
 
-def prose(text: object) -> str:
+def _prose(text: object) -> str:
     """A tool's description or a server's instructions, sanitised and cut to size."""
     if not isinstance(text, str):
         return ""
     return sanitize(text if len(text) <= MAX_DESCRIPTION_CHARS else text[: MAX_DESCRIPTION_CHARS - 1] + "…")
 
 
-def _describe(connector: str, tool: Json) -> ToolDefinition:
-    description = prose(tool["description"])
+def _describe(connector: str, tool: Json, instructions: str, call: _Call) -> RemoteTool:
+    description = _prose(tool["description"])
     schema = without_unused(tool["inputSchema"]) if isinstance(tool["inputSchema"], dict) else {}
     if len(jsontext.dumps(schema)) > MAX_SCHEMA_CHARS:
         schema = {"additionalProperties": True}
         description += "\n(The schema of its arguments is too large to show.)"
-    parameters = portable_parameters(schema)
     hints = tool["annotations"]
-    read_only = isinstance(hints, dict) and hints.get("readOnlyHint") is True
-    return ToolDefinition(alias(connector, tool["name"]), description, parameters, read_only, tool)
+    return RemoteTool(
+        alias(connector, tool["name"]),
+        description,
+        portable_parameters(schema),
+        partial(call, tool),
+        instructions,
+        connector=connector,
+        read_only=isinstance(hints, dict) and hints.get("readOnlyHint") is True,
+    )
 
 
 # Results.

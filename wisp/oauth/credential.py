@@ -1,7 +1,4 @@
-"""The result of a login, which is an API key or an issuer's tokens, and how it is kept.
-
-This is apart from client.py so that a Runtime with only an API key never imports the OAuth client.
-"""
+"""The result of a login, which is an API key or an issuer's tokens, and how it is kept."""
 
 import math
 import re
@@ -18,7 +15,6 @@ from wisp.text.jsontext import Json
 T = TypeVar("T")
 
 MAX_TOKEN_CHARS = 16384
-REFRESH_DRAIN_SECONDS = 3  # how long a stopping Runtime waits for a refresh, so as to store its result
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -21,6 +21,7 @@ from wisp.oauth.credential import Credential, StoredLogin
 from wisp.oauth.fetch import IssuerUnavailable
 
 EARLY_REFRESH_TIMEOUT = 3  # seconds that a Run waits for a refresh while its token is still good
+REFRESH_DRAIN_SECONDS = 3  # how long a stopping Runtime waits for a refresh, so as to store its result
 
 
 class _Refresh:

@@ -21,7 +21,7 @@ from wisp.http.client import Client
 from wisp.proxy import exchange
 from wisp.proxy.attestation import mode
 from wisp.proxy.exchange import Route
-from wisp.proxy.login.account import Login
+from wisp.proxy.login import Login
 from wisp.proxy.monitor import Catalog, Monitor
 from wisp.proxy.wire import api as wire
 from wisp.proxy.wire import catalog, errors

@@ -13,7 +13,7 @@ from wisp import log
 from wisp.concurrency.tasks import backoff, contain
 from wisp.config import Config
 from wisp.failures import Reason, RunFailure
-from wisp.proxy.login.account import Login
+from wisp.proxy.login import Login
 from wisp.proxy.providers import listed_as
 from wisp.proxy.wire.api import Api
 from wisp.records.model import Limits, Model

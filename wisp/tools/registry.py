@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from wisp.concurrency.tasks import contain
 from wisp.config import Config
 from wisp.connectors.registry import Connectors
-from wisp.connectors.tool import RemoteTool
+from wisp.connectors.translate import RemoteTool
 from wisp.failures import invalid
 from wisp.project.instructions import Project
 from wisp.project.projects import Projects

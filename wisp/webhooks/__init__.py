@@ -1,1 +1,1 @@
-"""Sends what the outbox holds. Nothing here is imported until a webhook exists."""
+"""Sends what the outbox holds."""

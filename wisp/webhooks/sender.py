@@ -11,6 +11,7 @@ Only a failed try gives anything up, so what waited while the Runtime was stoppe
 """
 
 import math
+from contextlib import aclosing
 from functools import partial
 from itertools import count
 
@@ -33,7 +34,7 @@ _MAX_PAUSE_BASES = 12  # a minute by default, so that a receiver which is back i
 _JITTER = 0.1
 
 
-async def send_all(store: Store, client: Client, retry_base_ms: int) -> None:
+async def send_all(store: Store, retry_base_ms: int) -> None:
     """Keep one worker running for each webhook, as they are added and removed."""
     workers: dict[str, _Worker] = {}
 
@@ -42,7 +43,7 @@ async def send_all(store: Store, client: Client, retry_base_ms: int) -> None:
             workers[webhook_id].enqueued.set()
 
     store.webhooks.on_enqueued(wake)
-    async with anyio.create_task_group() as group:
+    async with aclosing(Client()) as client, anyio.create_task_group() as group:
         while True:
             wanted = {webhook.id: webhook for webhook in store.webhooks.all}
             for removed in workers.keys() - wanted.keys():

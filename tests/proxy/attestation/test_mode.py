@@ -20,7 +20,7 @@ def test_off_says_so_and_loads_no_verifier_nor_other_unused_parts(start):
     assert wisp.post("/v1/attestation/refresh")["verdict"] == "off"
     assert "wisp.proxy.channel" in wisp.log
     assert "dcap_qvl" not in wisp.log and "wisp.proxy.attestation.attestor" not in wisp.log
-    assert "wisp.oauth.client" not in wisp.log and "wisp.tools.files.grep" not in wisp.log
+    assert "wisp.tools.files.grep" not in wisp.log
 
 
 def test_enforce_needs_https(prepare, enclave):

@@ -19,7 +19,7 @@ from wisp.http import tcp
 from wisp.http.client import Client
 from wisp.http.connection import Origin, TransportError
 from wisp.oauth import client as oauth
-from wisp.proxy.login.account import Login
+from wisp.proxy.login import Login
 
 pytestmark = pytest.mark.anyio
 
@@ -399,7 +399,7 @@ async def test_a_rotated_token_outlives_a_cancelled_run_and_a_stopping_runtime(s
 
 async def test_a_silent_issuer_holds_up_neither_a_usable_token_nor_the_stop(start, issuer, age, monkeypatch):
     monkeypatch.setattr("wisp.oauth.refresh.EARLY_REFRESH_TIMEOUT", 0.05)
-    monkeypatch.setattr("wisp.proxy.login.account.REFRESH_DRAIN_SECONDS", 0.05)
+    monkeypatch.setattr("wisp.proxy.login.REFRESH_DRAIN_SECONDS", 0.05)
     async with start() as login:
         await log_in(login, issuer)
     age("refreshAt")

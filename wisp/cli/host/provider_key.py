@@ -27,7 +27,7 @@ def store(settings: Config, *, replace: bool) -> bool:
 
     from wisp.http.connection import Origin
     from wisp.oauth.credential import Credential, is_sendable
-    from wisp.proxy.login.account import load_login
+    from wisp.proxy.login import load_login
 
     key, origin = os.environ.get(variable, "").strip(), Origin.of(provider.url)
     disk.make_private_folder(settings.wisp_home)

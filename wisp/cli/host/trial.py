@@ -10,7 +10,7 @@ def prepare(settings: config.Config) -> None:
     from wisp.http.client import Client as HttpClient
     from wisp.http.connection import Origin
     from wisp.proxy.channel import Channel
-    from wisp.proxy.login.account import Login
+    from wisp.proxy.login import Login
 
     async def build() -> None:  # the constructors check the login and attestation settings, and send nothing
         client, origin = HttpClient(), Origin.of(settings.proxy_url) if settings.proxy_url else None

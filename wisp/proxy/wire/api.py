@@ -14,7 +14,6 @@ from wisp.text.jsontext import Json
 
 
 class Api(Protocol):
-    NAME: str
     PATH: str  # where requests are posted, after proxyUrl
 
     def headers(self, token: str | None) -> dict[str, str]:

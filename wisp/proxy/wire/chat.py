@@ -3,13 +3,13 @@
 A reply's native items are its reasoning fields, as one object, and then each tool call's `extra_content`.
 """
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Set
 from io import StringIO
 from itertools import chain, zip_longest
 from typing import Any
 
 from wisp.proxy.wire import claude
-from wisp.proxy.wire.calls import ChatCalls, finish_calls
+from wisp.proxy.wire.calls import ChatCalls, Draft
 from wisp.proxy.wire.parser import MALFORMED, AnswerParser, count, make_usage
 from wisp.proxy.wire.request import Rendered, Workaround, encode, portable, positive
 from wisp.records.messages import Image, Message, Native, Part, Role, ToolCall
@@ -126,10 +126,9 @@ class ChatParser(AnswerParser):
 
     def __init__(self, request: ModelRequest, rendered: Rendered) -> None:
         super().__init__(request, rendered)
-        self._calls: ChatCalls | None = None
+        self._calls = ChatCalls(request.max_calls)
         self._reasoning: dict[str, StringIO] = {}
         self._details: list[list[Json]] = []
-        self._counts: Json = {}
 
     def _take_event(self, event: Json) -> None:
         for choice in self._choices(event):
@@ -179,18 +178,16 @@ class ChatParser(AnswerParser):
                 self._details.append([{**detail}])
         for fragment in delta.get("tool_calls") or ():
             self._produced += len(str(fragment))
-            self._calls = self._calls or ChatCalls(self._request.max_calls)
             self._calls.feed(fragment)
 
-    def _calls_and_items(self, cut_off: bool) -> tuple[Sequence[ToolCall], Sequence[Any]]:
+    def _drafts_and_items(self) -> tuple[list[Draft], list[Any]]:
         reasoning: Json = {field: thought.getvalue() for field, thought in self._reasoning.items()}
         if self._details:  # OpenRouter repeats their text in `reasoning`
             reasoning.pop("reasoning", None)
             reasoning["reasoning_details"] = [_join_details(fragments) for fragments in self._details]
-        drafts = self._calls.drafts if self._calls else []
+        drafts = self._calls.drafts
         extras = [draft.extra for draft in drafts]
-        calls = finish_calls(drafts, cut_off, self._request.tools) if drafts else []
-        return calls, [reasoning, *extras] if reasoning or any(extras) else []
+        return drafts, [reasoning, *extras] if reasoning or any(extras) else []
 
     def _usage(self) -> Usage:
         stated = self._counts

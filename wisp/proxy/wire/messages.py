@@ -6,12 +6,12 @@ and is filled in from the message's calls.
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Set
 from typing import Any
 
 from wisp.failures import ProxyError, Reason
 from wisp.proxy.wire import claude
-from wisp.proxy.wire.calls import Draft, finish_calls
+from wisp.proxy.wire.calls import Draft
 from wisp.proxy.wire.parser import AnswerParser, count, make_usage
 from wisp.proxy.wire.request import Rendered, encode, portable, positive
 from wisp.records.messages import Image, Message, Part, Role, ToolCall
@@ -113,7 +113,6 @@ class MessagesParser(AnswerParser):
         super().__init__(request, rendered)
         self._blocks: dict[int, Json] = {}  # as each started, by index
         self._pieces: dict[int, dict[str, list[str]]] = {}  # what has been streamed into its fields since
-        self._counts: Json = {}
 
     def _take_event(self, event: Json) -> None:
         match event.get("type"):
@@ -156,7 +155,7 @@ class MessagesParser(AnswerParser):
             else:
                 self._produced += len(delta[field])
 
-    def _calls_and_items(self, cut_off: bool) -> tuple[Sequence[ToolCall], Sequence[Any]]:
+    def _drafts_and_items(self) -> tuple[list[Draft], list[Any]]:
         drafts: list[Draft] = []
         items: list[Json] = []
         intact, has_gap = True, False
@@ -178,7 +177,7 @@ class MessagesParser(AnswerParser):
         while items and items[-1]["type"] in _THINKING:  # a message may not end with thinking
             items.pop()
         needed = intact and any(item["type"] in _THINKING for item in items)
-        return finish_calls(drafts, cut_off, self._request.tools), items if needed else []
+        return drafts, items if needed else []
 
     def _usage(self) -> Usage:
         stated = self._counts

@@ -10,6 +10,7 @@ from typing import Any
 from wisp.failures import ProxyError, Reason
 from wisp.http import sse
 from wisp.proxy.wire import errors
+from wisp.proxy.wire.calls import Draft, finish_calls
 from wisp.proxy.wire.request import Rendered
 from wisp.records.messages import Native, ToolCall
 from wisp.records.model import Finish, ModelRequest, Reply, Usage
@@ -60,6 +61,7 @@ class AnswerParser(ABC):
         self._text = TextBuffer()
         self._refused = False  # the text is a refusal
         self._model: object = None
+        self._counts: Json = {}  # of tokens, as the provider states them
         self._events: sse.Parser | None = None
         self._whole = bytearray()
 
@@ -72,7 +74,7 @@ class AnswerParser(ABC):
     def _take_document(self, document: Json) -> None: ...
 
     @abstractmethod
-    def _calls_and_items(self, cut_off: bool) -> tuple[Sequence[ToolCall], Sequence[Any]]:
+    def _drafts_and_items(self) -> tuple[list[Draft], list[Any]]:
         """The reply's calls, and its native items if it needs any."""
 
     @abstractmethod
@@ -137,7 +139,8 @@ class AnswerParser(ABC):
             raise ProxyError(Reason.CONTEXT_OVERFLOW, _WINDOW_FULL)
         with _reading():
             filtered = reason.startswith(_FILTERS)  # Gemini adds its cause
-            calls, items = ([], []) if filtered else self._calls_and_items(reason not in _NORMAL)
+            drafts, items = ([], []) if filtered else self._drafts_and_items()
+            calls = finish_calls(drafts, reason not in _NORMAL, self._request.tools)
             usage = self._usage()
         text, model, native = self._text.whole(), self._request.model, None
         if items:

@@ -4,10 +4,10 @@ A reply's native items are its output items, in order. A function call among the
 item id, and the rest is filled in from the message's calls.
 """
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Set
 from typing import Any
 
-from wisp.proxy.wire.calls import Draft, finish_calls
+from wisp.proxy.wire.calls import Draft
 from wisp.proxy.wire.chat import headers as headers
 from wisp.proxy.wire.parser import AnswerParser, count, make_usage
 from wisp.proxy.wire.request import Rendered, Workaround, encode, portable, positive
@@ -90,7 +90,6 @@ class ResponsesParser(AnswerParser):
         self._items: list[tuple[int, Json]] = []  # each with its place, since they may finish out of order
         self._streamed_chars = 0  # of the message under way
         self._has_text = False
-        self._counts: Json = {}
 
     def _take_event(self, event: Json) -> None:
         match kind := event.get("type", "").removeprefix("response."):
@@ -135,7 +134,7 @@ class ResponsesParser(AnswerParser):
             self._add_text(piece)
             self._streamed_chars, self._has_text = self._streamed_chars + len(piece), True
 
-    def _calls_and_items(self, cut_off: bool) -> tuple[Sequence[ToolCall], Sequence[Any]]:
+    def _drafts_and_items(self) -> tuple[list[Draft], list[Any]]:
         drafts: list[Draft] = []
         items: list[Json] = []
         for _, item in sorted(self._items, key=lambda placed: placed[0]):
@@ -150,7 +149,7 @@ class ResponsesParser(AnswerParser):
         while items and items[-1]["type"] == "reasoning":  # refused without the item that it led to
             items.pop()
         needed = any(item["type"] == "reasoning" or item.get("phase") for item in items)
-        return finish_calls(drafts, cut_off, self._request.tools), items if needed else []
+        return drafts, items if needed else []
 
     def _usage(self) -> Usage:
         stated = self._counts

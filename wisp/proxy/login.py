@@ -3,35 +3,28 @@
 The token is the stored login's (an API key, or an issuer's access token), or else WISP_API_KEY. A 401 from
 the proxy marks it as rejected but does not erase it, since the fault may be the proxy's; the mark goes when
 the proxy accepts it again. Only a logout, a new login or the issuer's refusal to refresh erases a login.
-
-What needs an issuer is in issuer.py, which is imported only when `loginIssuer` is set.
 """
 
 import os
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import anyio
 from anyio.abc import TaskStatus
 
 from wisp import log
 from wisp.config import Config
-from wisp.failures import ConfigError, invalid
+from wisp.failures import ConfigError, Reason, RunFailure, WispError, invalid
 from wisp.http.client import Client
 from wisp.http.connection import Origin
-from wisp.oauth.credential import (
-    MAX_TOKEN_CHARS,
-    REFRESH_DRAIN_SECONDS,
-    Credential,
-    StoredLogin,
-    is_sendable,
-)
+from wisp.oauth.client import Issuer, OAuthError, Settings
+from wisp.oauth.credential import MAX_TOKEN_CHARS, Credential, StoredLogin, is_sendable
+from wisp.oauth.fetch import Fetcher, IssuerUnavailable, is_secure
+from wisp.oauth.refresh import REFRESH_DRAIN_SECONDS, Refresher
+from wisp.oauth.sign_in import SignIn, is_redirect_uri
 from wisp.store.secrets import SecretFile
 from wisp.text.jsontext import Json
-
-if TYPE_CHECKING:
-    from wisp.proxy.login.issuer import IssuerLogin
 
 FILE = "login.json"
 TRIAL_SECONDS = 30  # how often one Run may try a token that the proxy has rejected
@@ -52,13 +45,9 @@ class Login:
         self._next_trial = 0.0
         self._on_trial: int | None = None  # the id of the task that may try the rejected token
         self._tasks = anyio.create_task_group()
-        self._oauth = None
-        if config.login_issuer is not None:
-            from wisp.proxy.login.issuer import IssuerLogin
-
-            self._oauth = IssuerLogin(
-                config, client, self._stored, self._tasks, self._switch_to, self._reject
-            )
+        self._issuer = None if config.login_issuer is None else _issuer(config, client)
+        self._sign_in = SignIn(self._tasks, "wisp login", "loginRedirectUri")
+        self._refresher = Refresher(self._stored, self._tasks, self._reject)
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         """Own the tasks that refresh tokens and wait for redirects, until cancelled."""
@@ -67,8 +56,7 @@ class Login:
             try:
                 await anyio.sleep_forever()
             finally:
-                if self._oauth:
-                    self._oauth.refresher.cancel_all(after=REFRESH_DRAIN_SECONDS)
+                self._refresher.cancel_all(after=REFRESH_DRAIN_SECONDS)
 
     @property
     def missing(self) -> bool:
@@ -90,8 +78,9 @@ class Login:
 
     async def token(self) -> str | None:
         """The bearer to send now. Raises RunFailure if it needed a refresh that failed."""
-        if self._oauth and (stored := self._stored.credential):
-            await self._oauth.refresh_if_due(stored)
+        if self._issuer and (stored := self._stored.credential):
+            with _as_run_failure():
+                await self._refresher.refresh_if_due(self._issuer, stored)
         return self._bearer
 
     async def refused(self, token: str | None) -> bool:
@@ -101,8 +90,9 @@ class Login:
         """
         stored = self._stored.credential
         # If the proxy has rejected a freshly refreshed token too, refreshing at every 401 would not help.
-        if self._oauth and stored and stored.token == token and not self._rejected:
-            await self._oauth.refresh(stored)
+        if self._issuer and stored and stored.token == token and not self._rejected:
+            with _as_run_failure(), suppress(OAuthError):  # the refresher has called `_reject`
+                await self._refresher.refresh(self._issuer, stored)
         self.lost(token)
         return self._bearer is not None and not self._rejected
 
@@ -134,7 +124,7 @@ class Login:
             "loggedIn": usable is not None,
             "method": usable.method if usable else None,
             "issuer": self._config.login_issuer,
-            **(self._oauth.sign_in.status() if self._oauth else {"pending": False}),
+            **self._sign_in.status(),
         }
 
     async def use_key(self, api_key: str) -> None:
@@ -145,16 +135,18 @@ class Login:
 
     async def begin(self, manual: bool) -> str:
         """Start a login at the issuer, in place of any that is pending, and give the URL to open."""
-        return await self._require_issuer().begin(manual)
+        issuer, redirect = self._require_issuer(), self._config.login_redirect_uri
+        return await self._sign_in.begin(issuer, redirect, manual, lambda _, tokens: self._switch_to(tokens))
 
     async def complete(self, redirect_url: str) -> None:
-        await self._require_issuer().sign_in.complete(redirect_url)
+        self._require_issuer()
+        await self._sign_in.complete(redirect_url)
 
     async def logout(self) -> None:
         stored = self._stored.newest
         await self._switch_to(None)
-        if self._oauth and stored and stored.refresh_token:
-            await self._oauth.issuer.revoke(stored)
+        if self._issuer and stored and stored.refresh_token:
+            await self._issuer.revoke(stored)
 
     def _require_proxy(self) -> None:
         if self._config.local_model:
@@ -162,20 +154,19 @@ class Login:
         if self._origin is None:
             raise invalid("There is no proxy to log in to: set proxyUrl, as `wisp use` does.")
 
-    def _require_issuer(self) -> "IssuerLogin":
+    def _require_issuer(self) -> Issuer:
         self._require_proxy()
-        if not self._oauth:
+        if not self._issuer:
             raise invalid("apiKey is required, since no loginIssuer is configured.")
-        return self._oauth
+        return self._issuer
 
     # Changes of state.
 
     async def _switch_to(self, credential: Credential | None) -> None:
         """Store a new login, or None for a logout, and stop all work on earlier ones."""
         await self._stored.save(credential, self._origin)
-        if self._oauth:
-            self._oauth.sign_in.cancel()
-            self._oauth.refresher.cancel_all()
+        self._sign_in.cancel()
+        self._refresher.cancel_all()
         self._changed("login.gained" if credential else "login.ended")
 
     def _reject(self) -> None:
@@ -206,6 +197,34 @@ def load_login(config: Config, origin: Origin | None) -> StoredLogin[Origin | No
     return StoredLogin(
         persist, credential if credential.issuer in (None, config.login_issuer) else None, origin
     )
+
+
+def _issuer(config: Config, client: Client) -> Issuer:
+    """Raises ConfigError."""
+    if not is_secure(config.login_issuer):
+        raise ConfigError("loginIssuer must use https, unless it is on loopback")
+    if not is_redirect_uri(config.login_redirect_uri):
+        raise ConfigError("loginRedirectUri must be an http:// URL on loopback")
+    settings = Settings(
+        issuer_url=config.login_issuer,
+        label="loginIssuer",
+        client_id=config.login_client_id,
+        client_secret=config.login_client_secret,
+        scopes=config.login_scopes,
+    )
+    return Issuer(settings, Fetcher(client))
+
+
+@contextmanager
+def _as_run_failure() -> Iterator[None]:
+    try:
+        yield
+    except IssuerUnavailable as error:
+        raise RunFailure(Reason.NETWORK, str(error)) from None
+    except OAuthError as error:
+        raise RunFailure(Reason.NOT_ENTITLED, f"{error}; run `wisp login`") from None
+    except WispError as error:
+        raise RunFailure(Reason.INTERNAL, str(error)) from None
 
 
 def _parse_key(text: str) -> Credential | None:
