@@ -8,7 +8,7 @@ import pytest
 from tests.support.mcp import alive, answers, journal, scripted
 from tests.support.proxy import Hold, call, calls
 from tests.support.runtime import eventually, in_background
-from wisp.context.history import connectors_section
+from wisp.context.prompt import connectors_section
 
 
 @pytest.fixture
