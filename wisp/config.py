@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import re
+import zoneinfo
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import tzinfo
@@ -101,8 +102,6 @@ class Config:
         """None for the system's. Raises ConfigError."""
         if not self.timezone:
             return None
-        import zoneinfo  # slow to import
-
         try:
             return zoneinfo.ZoneInfo(self.timezone)
         except (ValueError, LookupError, OSError):

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from wisp.client.api import Client
 from wisp.client.errors import ApiError, ClientError, Unreachable
-from wisp.client.events import stream_events
 
 RESTART_TIMEOUT_SECONDS = 30
 _POLL_SECONDS = 0.1
@@ -52,7 +51,7 @@ class Api:
         last_id = 0
         while True:
             try:
-                for event_id, name, data in stream_events(self._host.connect(), run_id):
+                for event_id, name, data in self._host.connect().events(run_id):
                     # A new stream starts over. A gap counts if it reaches past what the last one gave.
                     if (reached := event_id or data["nextId"] - 1) > last_id:
                         last_id = reached

@@ -53,7 +53,10 @@ async def list_models(wisp: Parts, call: Call) -> Response:
     ]
     default = catalog.default if catalog else wisp.config.model
     reason = str(error) if error else None
-    return listing_by("id", call, "models", models, defaultModel=default, stateReason=reason)
+    has_proxy = bool(wisp.config.proxy_url or wisp.config.local_model)
+    return listing_by(
+        "id", call, "models", models, defaultModel=default, stateReason=reason, hasProxy=has_proxy
+    )
 
 
 async def get_metrics(wisp: Parts, _: Call) -> Response:

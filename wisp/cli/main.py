@@ -8,11 +8,13 @@ import argparse
 import io
 import os
 import sys
+from difflib import get_close_matches
 from importlib import import_module
 from typing import Any, NoReturn
 
 from wisp import __version__
 from wisp.cli.exits import FAILED, USAGE, Exit, exit_code
+from wisp.cli.options import reject_url_and_token
 from wisp.cli.terminal.output import note
 from wisp.failures import WispError
 from wisp.system import user
@@ -24,7 +26,7 @@ COMMANDS = {
     "run": ("commands.run.command", "send a message and print the answer"),
     "confirm": ("commands.confirm", "list the calls that wait for a decision, or answer one"),
     "status": ("host.status", "say which state the Runtime is in"),
-    "stop": ("host.stop", "drain the Runtime and wait until it has stopped"),
+    "stop": ("host.restart", "drain the Runtime and wait until it has stopped"),
     "restart": ("host.restart", "drain the Runtime and start it again, as a service too"),
     "use": ("host.use", "change the provider or the model, and restart a running Runtime"),
     "config": ("host.settings", "show or change a setting"),
@@ -32,29 +34,28 @@ COMMANDS = {
     "acp": ("commands.acp", "be an editor's agent, over the Agent Client Protocol on stdio"),
     "init": ("host.init", "write runtime.json with a new token"),
     "sessions": ("commands.sessions", "create, list, show or delete Sessions"),
-    "cancel": ("commands.cancel", "cancel one Run, or all of a Session's"),
+    "cancel": ("commands.runs", "cancel one Run, or all of a Session's"),
     "runs": ("commands.runs", "list Runs, or show one or its events"),
-    "models": ("commands.models", "list the proxy's models"),
+    "models": ("commands.proxy", "list the proxy's models"),
     "projects": ("commands.projects", "set what a Project's shell may reach, and trust its instructions"),
-    "skills": ("commands.skills", "list a Project's skills"),
+    "skills": ("commands.projects", "list a Project's skills"),
     "permissions": ("commands.permissions", "show or change the Rules that say which tools may run"),
     "connectors": ("commands.connectors.command", "add and manage MCP servers"),
     "tokens": ("commands.tokens", "create, list, rotate or revoke Service Tokens"),
     "usage": ("commands.usage", "show what Runs have cost"),
-    "webhooks": (
-        "commands.webhooks",
-        "add, list, test or remove the addresses told when a Run ends",
-    ),
+    "webhooks": ("commands.webhooks", "add, list, test or remove the addresses told when a Run ends"),
     "audit": ("commands.audit", "list tool calls, or verify their record"),
-    "login": ("commands.login", "log in to the proxy"),
-    "logout": ("commands.login", "forget the login"),
-    "attestation": ("commands.attestation", "show what the proxy has proved about itself"),
+    "login": ("commands.proxy", "log in to the proxy"),
+    "logout": ("commands.proxy", "forget the login"),
+    "attestation": ("commands.proxy", "show what the proxy has proved about itself"),
     "backup": ("host.backup", "save the home, with its secrets, to one file while Runs go on"),
     "restore": ("host.backup", "fill an empty home from a backup"),
     "install": ("host.service", "write the cron shim and the systemd unit or launchd agent"),
     "uninstall": ("host.service", "remove the shim and the unit, and keep the data"),
     "doctor": ("host.doctor", "check the whole setup, and say how to fix each fault"),
 }
+# These work on a home's files, and so cannot reach a Runtime by its address.
+_ON_A_HOME = ("up", "stop", "restart", "use", "config", "serve", "init", "restore", "install", "uninstall")
 # Commands of similar programs, for the "did you mean" hint.
 _SYNONYMS = {"start": "up", "down": "stop", "ask": "run", "help": "--help", "version": "--version"}
 _EPILOG = """\
@@ -67,16 +68,11 @@ exit codes: 0 done, 1 failed or refused, 2 bad command line,
   78 bad config or damaged home"""
 
 
-class _Formatter(argparse.RawDescriptionHelpFormatter):
-    def __init__(self, prog: str) -> None:
-        super().__init__(prog, width=80)  # without a width, argparse imports shutil, which is slow
-
-
 class _CommandLine(argparse.ArgumentParser):
     """Takes the common options at every level, so that they may stand anywhere on the line."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options, allow_abbrev=False, formatter_class=_Formatter)
+        super().__init__(**options, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
         common = self.add_argument_group("common options", argument_default=argparse.SUPPRESS)
         common.add_argument("--home", metavar="DIR", help="the data directory (WISP_HOME; default ~/.wisp)")
         common.add_argument("--config", metavar="FILE", help="the config (default: runtime.json in the home)")
@@ -97,8 +93,6 @@ class _CommandLine(argparse.ArgumentParser):
 
 
 def _closest_match(word: str, known: list[str]) -> str | None:
-    from difflib import get_close_matches
-
     return next(iter(get_close_matches(word, known, 1)), None)
 
 
@@ -112,7 +106,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             raise Exit(USAGE, 'to send a message: wisp run "PROMPT"')
     parser = _CommandLine(prog="wisp", description="A headless agent runtime.", epilog=_EPILOG)
     parser.add_argument("--version", action="version", version=f"wisp {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
     for name in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:
         module, summary = COMMANDS[name]
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
@@ -129,6 +123,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if "handler" not in args:
         args.parser.print_help(sys.stderr)
         parser.exit(USAGE)
+    if args.command in _ON_A_HOME:
+        reject_url_and_token(args)
     return args
 
 

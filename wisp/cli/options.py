@@ -44,7 +44,6 @@ def add_local(parser: ArgumentParser) -> None:
 
 
 def reject_url_and_token(args: Namespace) -> None:
-    """For commands that work on a home's files, and so cannot reach a Runtime by its address."""
     if args.url or args.token:
         hint = "; the model's address goes in --proxy" if args.url and "proxy" in args else ""
         raise Exit(USAGE, f"this command acts on a home: name it with --home, not --url or --token{hint}")

@@ -3,12 +3,12 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
+from wisp.records.rules import Decision, Rule
+from wisp.tools.rules import decide
+
 
 def decision_for(tool: str, listed: list[Any], root: str | None, tainted: bool = False) -> str:
     """The Decision for a call whose arguments no Rule names."""
-    from wisp.records.rules import Decision, Rule
-    from wisp.tools.rules import decide
-
     rules = [
         Rule(r["tool"], Decision(r["decision"]), r.get("projectRoot"), r.get("args"), "trustedOnly" in r)
         for r in listed

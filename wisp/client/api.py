@@ -2,6 +2,7 @@
 
 import json
 import ssl
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache
@@ -10,12 +11,14 @@ from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from wisp.client.errors import ApiError, ClientError, OverGatewayLimit, Unreachable, Unsendable
+from wisp.http import sse
 from wisp.http.roots import tls_context
 from wisp.system import shutdown
 
 MAX_BODY_BYTES = 32 * 2**20
 _CONNECT_TIMEOUT_SECONDS = 10
 _MAX_PAGE_ROWS = 500
+_FINAL_EVENTS = ("run.completed", "run.failed", "run.cancelled")
 _GATEWAY_FAULTS = {  # what a reverse proxy means by a status of its own
     413: "the request is over its limit, which in nginx is client_max_body_size",
     502: "it cannot reach the Runtime",
@@ -50,6 +53,19 @@ class Client:
             rows += page[field]
             if not (cursor := page["nextCursor"]) or len(rows) == limit:
                 return page | {field: rows}
+
+    def events(self, run_id: str) -> Iterator[tuple[int | None, str, Any]]:
+        """The id, name and data of each of a Run's events, up to the final one."""
+        parser = sse.Parser(limit=sys.maxsize)
+        path = f"/v1/runs/{quote_segment(run_id)}/events"
+        with self.open("GET", path, None, None, {}) as response, suppress(OSError, HTTPException):
+            while chunk := response.read1(2**16):
+                for event in parser.feed(chunk):
+                    event_id = int(event.id) if event.id and event.name != "gap" else None
+                    yield event_id, event.name, json.loads(event.data)
+                    if event.name in _FINAL_EVENTS:
+                        return
+        raise Unreachable(f"the Runtime went away; once it is back, see `wisp runs show {run_id}`")
 
     @contextmanager
     def open(

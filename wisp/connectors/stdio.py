@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from subprocess import PIPE
 
 import anyio
-from anyio.abc import Process
 
 from wisp.concurrency.threads import in_thread
 from wisp.connectors import mcp
 from wisp.connectors.connector import Program
 from wisp.connectors.mcp import McpError, ReplyTooLarge, Undelivered
 from wisp.system import paths, process
+from wisp.system.process import Child
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
 from wisp.text.sanitize import sanitize
@@ -81,7 +81,7 @@ class _PendingRequest:
 class StdioTransport:
     """Messages go out through a queue, so that a cancelled caller never leaves half a line behind."""
 
-    def __init__(self, child: Process) -> None:
+    def __init__(self, child: Child) -> None:
         self.revision: str | None = None
         self.on_notification: Callable[[Json], None] = lambda _: None
         self._child = child
@@ -202,14 +202,14 @@ def _find_program(program: Program, env: dict[str, str]) -> list[str]:
     raise McpError(f"{command} was not found on PATH ({path})")
 
 
-async def _read_stderr(child: Process, tail: StderrTail) -> None:
+async def _read_stderr(child: Child, tail: StderrTail) -> None:
     assert child.stderr
     async for chunk in child.stderr:
         tail.add(chunk)
         await anyio.sleep(0.002)  # a server that never stops writing must not keep the event loop busy
 
 
-async def _shut_down(child: Process) -> None:
+async def _shut_down(child: Child) -> None:
     """Close the server's stdin, then send SIGTERM. `process.spawn` kills whatever is left after that."""
     assert child.stdin
     with anyio.move_on_after(EXIT_WAIT, shield=True):

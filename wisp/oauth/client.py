@@ -255,4 +255,7 @@ def _is_refusal(code: str | None, grant_type: str) -> bool:
 
 
 def _oauth_error(code: str | None) -> OAuthError:
+    if code == "invalid_scope":
+        fix = "name the scopes that it grants: a Connector's with --scope, the proxy's in loginScopes"
+        return OAuthError(f"the issuer refused: {code}; {fix}")
     return OAuthError(f"the issuer refused: {code}" if code else "the issuer refused")

@@ -9,18 +9,13 @@ import select
 import stat
 import sys
 from contextlib import suppress
-from functools import partial
 
 from wisp.failures import ConfigError
 
 if sys.platform == "win32":
     from wisp.system.windows import account, files
-
-    lexists = os.path.lexists
 else:
     import fcntl
-
-    lexists = partial(os.access, mode=os.F_OK, follow_symlinks=False)  # without the cost of an exception
 
 
 def make_folder(path: str, mode: int = 0o777) -> None:

@@ -17,7 +17,7 @@ from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 import anyio
-from anyio.abc import ByteReceiveStream, ByteSendStream, Process
+from anyio.abc import Process
 
 from wisp import PACKAGE_DIR
 
@@ -31,6 +31,35 @@ if sys.platform == "win32":
     from wisp.system.windows.selector import Selector
 
     LOOP_OPTIONS["loop_factory"] = lambda: SelectorEventLoop(Selector())
+    Child = windows.Child
+else:
+
+    class Child:
+        """A child, reached through its keeper, which shares its pipes and exit code and forwards signals."""
+
+        def __init__(self, pid: int, keeper: Process, control: socket.socket) -> None:
+            self.pid = pid
+            self.stdin, self.stdout, self.stderr = keeper.stdin, keeper.stdout, keeper.stderr
+            self._keeper = keeper
+            self._control = control
+
+        @property
+        def returncode(self) -> int | None:
+            return self._keeper.returncode
+
+        async def wait(self) -> int:
+            return await self._keeper.wait()
+
+        def terminate(self) -> None:
+            self._send(signal.SIGTERM)
+
+        def kill(self) -> None:
+            self._send(signal.SIGKILL)
+
+        def _send(self, number: int) -> None:
+            with suppress(OSError):  # it has ended already
+                self._control.send(bytes([number]))
+
 
 _KEEPER = [sys.executable, "-I", "-S", os.path.join(PACKAGE_DIR, "system", "keeper.py")]
 # A process that is stuck in the kernel, as on a dead network share, survives SIGKILL, so waits are bounded.
@@ -58,7 +87,7 @@ async def spawn(
     stdin: int = DEVNULL,
     stderr: int = PIPE,
     pass_fds: Sequence[int] = (),
-) -> AsyncIterator[Process]:
+) -> AsyncIterator[Child]:
     """Run `argv`. It and all it started are killed when it exits or the block ends. Stdout is a pipe.
 
     Raises OSError if the program cannot be started.
@@ -87,7 +116,7 @@ async def spawn(
             pid, start_errno = await _request_start(control, marshal.dumps(request))
             if start_errno:
                 raise OSError(start_errno, os.strerror(start_errno), argv[0])
-            yield _Child(pid, keeper, control)
+            yield Child(pid, keeper, control)
         finally:
             control.close()
             with anyio.move_on_after(_EXIT_TIMEOUT_SECONDS, shield=True):
@@ -102,54 +131,6 @@ async def _request_start(control: socket.socket, request: bytes) -> tuple[int, i
     await anyio.wait_readable(control)
     pid, start_errno = map(int, control.recv(64).split() or (0, errno.ECHILD))
     return pid, start_errno
-
-
-class _Child(Process):
-    """The child, reached through its keeper, which shares its pipes and exit code and forwards signals."""
-
-    def __init__(self, pid: int, keeper: Process, control: socket.socket) -> None:
-        self._pid = pid
-        self._keeper = keeper
-        self._control = control
-
-    async def wait(self) -> int:
-        return await self._keeper.wait()
-
-    async def aclose(self) -> None:
-        self.kill()
-        with anyio.move_on_after(_EXIT_TIMEOUT_SECONDS, shield=True):
-            await self._keeper.aclose()
-
-    def terminate(self) -> None:
-        self.send_signal(signal.SIGTERM)
-
-    def kill(self) -> None:
-        if sys.platform != "win32":
-            self.send_signal(signal.SIGKILL)
-
-    def send_signal(self, signal: int) -> None:
-        with suppress(OSError):  # it has ended already
-            self._control.send(bytes([signal]))
-
-    @property
-    def pid(self) -> int:
-        return self._pid
-
-    @property
-    def returncode(self) -> int | None:
-        return self._keeper.returncode
-
-    @property
-    def stdin(self) -> ByteSendStream | None:
-        return self._keeper.stdin
-
-    @property
-    def stdout(self) -> ByteReceiveStream | None:
-        return self._keeper.stdout
-
-    @property
-    def stderr(self) -> ByteReceiveStream | None:
-        return self._keeper.stderr
 
 
 def python(module: str) -> list[str]:

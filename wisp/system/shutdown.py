@@ -99,13 +99,6 @@ def set_alarm(seconds: float, handler: Callable[[], None]) -> None:
     signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
-def clear_alarm() -> None:
-    if sys.platform == "win32":
-        windows.clear_alarm()
-    else:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-
-
 def interruptible(connection: socket.socket) -> socket.socket:
     """`connection`, such that the handlers above run while it waits to receive."""
     if sys.platform == "win32" and type(connection) is socket.socket:  # over TLS they wait for the next data

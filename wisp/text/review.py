@@ -9,6 +9,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator
+from difflib import SequenceMatcher
 from typing import Any
 
 _MAX_MARKS = 2  # accents on one letter; a taller pile would cover the rows above
@@ -38,8 +39,6 @@ def call_rows(confirmation: Any, root: str, width: int) -> list[str]:
 
 def _diff(old: str, new: str) -> Iterator[tuple[str, str]]:
     """Every line of both texts, with its sign."""
-    from difflib import SequenceMatcher
-
     before, after = old.split("\n"), new.split("\n")
     for change, start, end, new_start, new_end in SequenceMatcher(None, before, after).get_opcodes():
         yield from (("|" if change == "equal" else "-", line) for line in before[start:end])

@@ -4,9 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from wisp.cli.connection import connect
 from wisp.cli.exits import USAGE, Exit
-from wisp.cli.terminal.outcome import report_outcome
 from wisp.cli.terminal.output import note, print_result
-from wisp.cli.terminal.runs import answer_of, describe_waiting, project_of
+from wisp.cli.terminal.runs import answer_of, describe_waiting, project_of, report_outcome
 from wisp.cli.terminal.spinner import Spinner
 from wisp.client.api import quote_segment
 

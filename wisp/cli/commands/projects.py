@@ -1,8 +1,7 @@
-"""`wisp projects`: what a Project's shell may reach, and which of its instructions are trusted."""
+"""`wisp projects` and `wisp skills`: what a Project's shell may reach, and what its Runs are told."""
 
 import os
 import shlex
-import shutil
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -13,11 +12,11 @@ from wisp.cli.commands.toolchain import Toolchain
 from wisp.cli.connection import connect
 from wisp.cli.exits import FAILED, USAGE, Exit
 from wisp.cli.options import Actions, add_operand, add_project, nonempty, project_root
-from wisp.cli.terminal.output import note, print_result, table
+from wisp.cli.terminal.output import note, print_result, screen_width, table
 from wisp.client.api import Client
 from wisp.system.paths import has_link_in, is_in, real_path
 from wisp.system.terminal import Terminal
-from wisp.text.review import is_hidden
+from wisp.text.review import is_hidden, wrap
 
 
 def define_projects(parser: ArgumentParser) -> None:
@@ -176,13 +175,21 @@ def _difference(untrusted: Any) -> str:
 
 def _quote(lines: list[str]) -> Iterator[str]:
     """Put a margin before each row of the screen, so that no text can pass for this command's own."""
-    columns = max(20, shutil.get_terminal_size().columns - 4)
     for line in lines:
-        text = _visible(line.expandtabs(4))
-        width = columns if text.isascii() else columns // 2  # some characters take two columns
-        yield f"| {text[:width]}"
-        yield from (f": {text[start : start + width]}" for start in range(width, len(text), width))
+        yield from wrap(_visible(line.expandtabs(4).rstrip(" ")), screen_width(), margin="| ")
 
 
 def _visible(text: object) -> str:
     return "".join(ascii(char)[1:-1] if is_hidden(char) else char for char in str(text))
+
+
+def define_skills(parser: ArgumentParser) -> None:
+    action = Actions(parser).add("list", _list_skills, "list the skills, and report broken ones")
+    add_project(action, "default: the current folder", default=".")
+
+
+def _list_skills(args: Namespace) -> None:
+    found = connect(args).get_all("/v1/skills", "skills", projectRoot=args.project)
+    print_result(args, found, table((skill["name"], skill["description"]) for skill in found["skills"]))
+    for skill in found["broken"]:
+        note(f"{skill['path']} is broken: {skill['error']}")

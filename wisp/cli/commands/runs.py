@@ -1,4 +1,4 @@
-"""`wisp runs`."""
+"""`wisp runs` and `wisp cancel`."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from wisp.cli.connection import connect
-from wisp.cli.options import Actions, add_limit, add_operand
-from wisp.cli.terminal.output import format_time, print_page, print_result, print_text, table
+from wisp.cli.options import Actions, add_limit, add_operand, nonempty
+from wisp.cli.terminal.output import format_time, note, print_page, print_result, print_text, table
 from wisp.cli.terminal.runs import answer_of, describe_decision, describe_waiting
 from wisp.client.api import quote_segment
-from wisp.client.events import stream_events
 
 _STATUSES = ("queued", "running", "parked", "completed", "failed", "cancelled")
 _SHOWN_FIELDS = ("runId", "sessionId", "status", "createdAt", "retryOf", "model")
@@ -71,7 +70,7 @@ def _describe_usage(usage: dict[str, Any]) -> str:
 
 
 def _events(args: Namespace) -> None:
-    stream = stream_events(connect(args), args.run)
+    stream = connect(args).events(args.run)
     if args.json:
         print_result(
             args, {"events": [{"id": id, "event": name, "data": data} for id, name, data in stream]}, ""
@@ -79,3 +78,16 @@ def _events(args: Namespace) -> None:
     else:
         for id, name, data in stream:
             print_text(f"{id or '-'}  {name}  {json.dumps(data, ensure_ascii=False)}")
+
+
+def define_cancel(parser: ArgumentParser) -> None:
+    parser.add_argument("target", type=nonempty, metavar="SESSION|RUN", help="its id")
+    parser.set_defaults(handler=_cancel)
+
+
+def _cancel(args: Namespace) -> None:
+    kind = "runs" if args.target.startswith("run_") else "sessions"
+    stopped = connect(args).call("POST", f"/v1/{kind}/{quote_segment(args.target)}/cancel") or {"runIds": []}
+    print_result(args, stopped, "\n".join(f"cancelled {run_id}" for run_id in stopped["runIds"]))
+    if not stopped["runIds"]:
+        note("There was nothing to cancel.")

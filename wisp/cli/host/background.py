@@ -1,35 +1,34 @@
-"""Starts a home's Runtime in the background, and drains it.
+"""Starts a home's Runtime in the background, to stay or for one command.
 
-Client commands import this, so the Runtime's own modules are imported where they are used.
+Client commands import this, so modules that need anyio are imported where they are used.
 """
 
 import json
 import os
+import secrets
 import subprocess
 import time
 from argparse import Namespace
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from wisp import home
+from wisp import config, home
 from wisp.cli.connection import connect
 from wisp.cli.exits import EX_CONFIG, EX_TEMPFAIL, FAILED, Exit
 from wisp.cli.host import status
+from wisp.cli.options import reject_url_and_token
 from wisp.cli.terminal.output import note
 from wisp.cli.terminal.spinner import Spinner
 from wisp.client.errors import ClientError
 from wisp.proxy.providers import PROVIDERS
-from wisp.system import lock, shutdown
-
-if TYPE_CHECKING:
-    pass
+from wisp.system import lock
 
 BOOT_TIMEOUT_SECONDS = 300
 POLL_SECONDS = 0.02
 
 
 def _start(args: Namespace, flags: dict[str, Any], standalone: bool) -> subprocess.Popen[bytes]:
-    from wisp import config
     from wisp.system import process
 
     settings = config.load(args.home, args.config, flags)
@@ -106,16 +105,19 @@ def has_booted(args: Namespace) -> bool:
     return False
 
 
-def stoppable_owner(home_dir: str) -> dict[str, Any] | None:
-    """The home's Runtime, if there is one. A desktop app's is refused, since the app decides when it ends."""
-    if (owner := lock.owner(home_dir)) and owner["kind"] != "serve":
-        served = f"{home_dir} is served by a Runtime of kind {owner['kind']}"
-        raise Exit(FAILED, f"{served}: quit the app that started it")
-    return owner
-
-
-def drain(home_dir: str, owner: dict[str, Any]) -> None:
-    shutdown.request_stop(owner["pid"])
-    with Spinner("draining"):
-        while lock.owner(home_dir) == owner:
-            time.sleep(POLL_SECONDS)
+@contextmanager
+def standalone_runtime(args: Namespace) -> Iterator[bool]:
+    """Make sure that the home has a Runtime. Gives whether it is this command's own."""
+    reject_url_and_token(args)
+    if os.environ.get("WISP_URL"):
+        yield False
+        return
+    location = home.locate(args.home, args.config)
+    if not (os.environ.get("WISP_AGENT_TOKEN") or home.read_config(location.config_file).get("agentToken")):
+        os.environ["WISP_AGENT_TOKEN"] = secrets.token_urlsafe(32)  # so that a CI job needs no config
+    child = ensure_running(args, location.home, {}, standalone=True)
+    try:
+        yield bool(child)
+    finally:
+        if child:
+            child.communicate()  # it drains when its stdin closes, as it would if this command were killed

@@ -9,7 +9,7 @@ from itertools import chain
 from wisp import home
 from wisp.cli.connection import connect
 from wisp.cli.exits import FAILED, USAGE, Exit
-from wisp.cli.options import add_operand, reject_url_and_token
+from wisp.cli.options import add_operand
 from wisp.cli.terminal.output import note, print_result
 from wisp.cli.terminal.spinner import Spinner
 from wisp.client.api import Client
@@ -68,7 +68,6 @@ def _download(client: Client, path: str) -> Iterator[bytes]:
 def _restore(args: Namespace) -> None:
     from wisp.runs.restore import restore
 
-    reject_url_and_token(args)
     home_dir = home.locate(args.home, args.config).home
     had_config = os.path.exists(os.path.join(home_dir, home.CONFIG_FILE))
     with open(home.absolute(args.file), "rb") as file, Spinner("restoring"):

@@ -1,21 +1,15 @@
-"""Changing the config file, and showing its values without their secrets."""
+"""Changing the config file."""
 
 import json
 import os
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from wisp import config, home
+from wisp import home
 from wisp.cli.exits import FAILED, Exit
 from wisp.system import disk, lock
 from wisp.text.jsontext import Json
-
-HIDDEN = "(hidden)"
-# By name, so that it also covers a credential that was put into proxyHeaders or modelParams.
-_SECRET_NAME = re.compile(r"(?i)(token|key)$|secret|password|auth|cookie")
 
 
 @contextmanager
@@ -42,25 +36,3 @@ def editing(file: str) -> Iterator[Json]:
         yield values
         if (after := json.dumps(values, indent=2)) != before:
             disk.write_private(target, after + "\n")
-
-
-def redact(values: Json) -> Json:
-    """`values` as they may be printed. An unknown key is hidden too, since it may be a misspelt secret's."""
-    return {
-        key: _redact(key, value) if key in config.KEYS or key == "$schema" else HIDDEN
-        for key, value in values.items()
-    }
-
-
-def _redact(name: str, value: Any) -> Any:
-    if value is None or isinstance(value, bool):
-        return value
-    if _SECRET_NAME.search(name):
-        return HIDDEN
-    if isinstance(value, dict):
-        return {key: _redact(key, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_redact(name, item) for item in value]
-    if isinstance(value, str) and "://" in value:  # an address's password and query
-        return re.sub(r"(?<=://).*(?=@)|(?<=\?).+", HIDDEN, value)
-    return value

@@ -123,7 +123,7 @@ def _check_runtime(client: Client, settings: config.Config | None) -> Iterator[C
 
     catalog = client.get_all("/v1/models", "models")
     state = status.health(client)["status"]  # read again, since listing the models probes the proxy
-    no_proxy = status.lacks_proxy(catalog["stateReason"])
+    no_proxy = not catalog.get("hasProxy", True)
     if state == "login_required" and not no_proxy:
         yield Check("login", "fail", catalog["stateReason"] or state, status.FIXES[state])
     else:

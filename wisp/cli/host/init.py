@@ -7,9 +7,9 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from wisp import home
+from wisp import config, home
 from wisp.cli.exits import FAILED, USAGE, Exit
-from wisp.cli.options import add_local, reject_url_and_token
+from wisp.cli.options import add_local
 from wisp.cli.terminal.output import note, print_result
 from wisp.failures import ConfigError
 from wisp.proxy.providers import PROVIDERS
@@ -41,8 +41,6 @@ def add_model_options(parser: ArgumentParser) -> None:
 
 def flag_settings(args: Namespace) -> dict[str, Any]:
     """The settings that were given as flags, by their keys in the config."""
-    from wisp import config
-
     values = {
         "proxyUrl": args.proxy and args.proxy.rstrip("/"),
         "proxyApi": args.api,
@@ -61,7 +59,6 @@ def flag_settings(args: Namespace) -> dict[str, Any]:
 
 
 def _init(args: Namespace) -> None:
-    reject_url_and_token(args)
     location = home.locate(args.home, args.config)
     if not write_config(args, location):
         raise Exit(
@@ -85,8 +82,6 @@ def _init(args: Namespace) -> None:
 
 def write_config(args: Namespace, location: home.Location) -> bool:
     """Write a new config. Returns False, and changes nothing, if the file exists."""
-    from wisp import config
-
     if os.path.lexists(location.config_file):
         return False
     values = {"agentToken": secrets.token_urlsafe(32), **flag_settings(args)}

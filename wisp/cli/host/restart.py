@@ -1,4 +1,4 @@
-"""`wisp restart`."""
+"""`wisp stop` and `wisp restart`, which tries the settings before it stops a Runtime for them."""
 
 import os
 import time
@@ -7,31 +7,35 @@ from contextlib import suppress
 from typing import Any
 
 from wisp import config, home
-from wisp.cli.connection import connect
-from wisp.cli.exits import FAILED, Exit
+from wisp.cli.connection import connect, find_home
+from wisp.cli.exits import FAILED, NO_RUNTIME, Exit
 from wisp.cli.host import service, status
-from wisp.cli.host.background import (
-    BOOT_TIMEOUT_SECONDS,
-    POLL_SECONDS,
-    drain,
-    ensure_running,
-    has_booted,
-    stoppable_owner,
-)
-from wisp.cli.host.trial import prepare
-from wisp.cli.options import reject_url_and_token
+from wisp.cli.host.background import BOOT_TIMEOUT_SECONDS, POLL_SECONDS, ensure_running, has_booted
 from wisp.cli.terminal.models import format_models, model_warnings
-from wisp.cli.terminal.output import note
+from wisp.cli.terminal.output import note, print_result
 from wisp.cli.terminal.spinner import Spinner
 from wisp.client.errors import ClientError
+from wisp.system import lock, shutdown
 from wisp.system.service import manager
+
+
+def define_stop(parser: ArgumentParser) -> None:
+    parser.set_defaults(handler=_stop)
+
+
+def _stop(args: Namespace) -> None:
+    home_dir = find_home(args)
+    if not (owner := stoppable_owner(home_dir)):
+        raise Exit(NO_RUNTIME, f"no Runtime is serving {home_dir}")
+    _drain(home_dir, owner)
+    print_result(args, {"stopped": True, "pid": owner["pid"]}, "stopped")
 
 
 def define_restart(parser: ArgumentParser) -> None:
     parser.epilog = (
         "The config is checked before anything is stopped. If no Runtime is running, it starts one."
     )
-    parser.set_defaults(handler=_restart)
+    parser.set_defaults(handler=lambda args: restart(args, {}))
 
 
 def ignore_other_runtimes() -> None:
@@ -52,13 +56,7 @@ def report_start(args: Namespace) -> int:
     return code
 
 
-def _restart(args: Namespace) -> int:
-    reject_url_and_token(args)
-    return restart(args, {})
-
-
 def restart(args: Namespace, flags: dict[str, Any]) -> int:
-
     ignore_other_runtimes()
     location = home.locate(args.home, args.config)
     owner = stoppable_owner(location.home)
@@ -69,14 +67,13 @@ def restart(args: Namespace, flags: dict[str, Any]) -> int:
     else:
         prepare(config.load(args.home, args.config, flags))
         if owner:
-            drain(location.home, owner)
+            _drain(location.home, owner)
         ensure_running(args, location.home, flags)
     return report_start(args)
 
 
 def _service_settings(location: home.Location) -> config.Config:
     """The service sees none of this shell's variables, though its unit may give it the token."""
-
     for key in config.KEYS.keys() - {"wispHome"}:
         os.environ.pop(config.variable(key), None)
     values = home.read_config(location.config_file)
@@ -92,3 +89,43 @@ def _restart_service(args: Namespace) -> None:
             alive = manager.is_active()
     if not alive:
         raise Exit(FAILED, f"the service did not start again: see `{manager.LOG_COMMAND}`")
+
+
+def prepare(settings: config.Config) -> None:
+    """Raise ConfigError for settings that a Runtime would refuse, and download an embedded model."""
+    import anyio
+
+    from wisp.http.client import Client as HttpClient
+    from wisp.http.connection import Origin
+    from wisp.proxy.channel import Channel
+    from wisp.proxy.login import Login
+
+    async def build() -> None:  # the constructors check the login and attestation settings, and send nothing
+        client, origin = HttpClient(), Origin.of(settings.proxy_url) if settings.proxy_url else None
+        Channel(settings, client, Login(settings, client, origin))
+
+    anyio.run(build)
+    if settings.remote_listen:
+        from wisp.api import remote
+
+        remote.check(settings)
+    if settings.local_model:
+        from wisp.proxy.local import model as local
+
+        local.LocalModel(settings)
+        local.fetch(settings.local_model)
+
+
+def stoppable_owner(home_dir: str) -> dict[str, Any] | None:
+    """The home's Runtime, if there is one. A desktop app's is refused, since the app decides when it ends."""
+    if (owner := lock.owner(home_dir)) and owner["kind"] != "serve":
+        served = f"{home_dir} is served by a Runtime of kind {owner['kind']}"
+        raise Exit(FAILED, f"{served}: quit the app that started it")
+    return owner
+
+
+def _drain(home_dir: str, owner: dict[str, Any]) -> None:
+    shutdown.request_stop(owner["pid"])
+    with Spinner("draining"):
+        while lock.owner(home_dir) == owner:
+            time.sleep(POLL_SECONDS)

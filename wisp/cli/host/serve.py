@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
 from wisp.cli.exits import FAILED
-from wisp.cli.options import add_local, reject_url_and_token
+from wisp.cli.options import add_local
 from wisp.failures import WispError, first_cause
 from wisp.system import disk, install, lock, shutdown
 
@@ -35,7 +35,6 @@ def define_serve(parser: ArgumentParser) -> None:
 
 
 def _serve(args: Namespace) -> int:
-    reject_url_and_token(args)
     shutdown.exit_on_stop_signals()  # until the Runtime serves, there is nothing to drain
     install.leave_checkout()
 

@@ -7,10 +7,9 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from pathlib import Path
 
-from wisp import home
+from wisp import config, home
 from wisp.cli.connection import find_home
 from wisp.cli.exits import EX_CONFIG, EX_TEMPFAIL, FAILED, Exit
-from wisp.cli.options import reject_url_and_token
 from wisp.cli.terminal.output import note, print_result
 from wisp.system import disk, lock
 from wisp.system.service import NO_MANAGER, manager
@@ -36,9 +35,6 @@ def has_unit(home_dir: str) -> bool:
 
 
 def _install(args: Namespace) -> None:
-    from wisp import config
-
-    reject_url_and_token(args)
     if NO_MANAGER:
         raise Exit(FAILED, NO_MANAGER)
     # Installing needs no token, so a placeholder lets the config load. Starting the service does need one,
@@ -98,7 +94,7 @@ def _configures_runtime(variable: str) -> bool:
 
 
 def _shim_text(home_dir: str, config_file: str) -> str:
-    from wisp.system import process
+    from wisp.system import process  # which imports anyio
 
     # WISP_HOME is enough only if the config is the home's runtime.json and does not set wispHome.
     in_the_home = config_file == os.path.join(home_dir, home.CONFIG_FILE)
@@ -107,7 +103,6 @@ def _shim_text(home_dir: str, config_file: str) -> str:
 
 
 def _uninstall(args: Namespace) -> None:
-    reject_url_and_token(args)
     home_dir = find_home(args)
     shim, unit, removed = shim_path(home_dir), manager.Unit(), []
     if unit.starts(shim):

@@ -11,8 +11,9 @@ from typing import Any
 from wisp import config, home
 from wisp.cli.exits import FAILED, USAGE, Exit
 from wisp.cli.host import config_file, service
-from wisp.cli.options import Actions, add_operand, reject_url_and_token
+from wisp.cli.options import Actions, add_operand
 from wisp.cli.terminal.output import note, print_result
+from wisp.cli.terminal.redaction import HIDDEN, redact
 from wisp.failures import ConfigError
 from wisp.system import lock
 
@@ -29,13 +30,13 @@ def define_config(parser: ArgumentParser) -> None:
 
 
 def _get(args: Namespace) -> None:
-    values = home.read_config(file := _find_file(args))
+    values = home.read_config(file := home.find_config(args.home, args.config))
     if not (key := args.key):
-        print_result(args, shown := config_file.redact(values), _format(shown))
+        print_result(args, shown := redact(values), _format(shown))
         return
     _require_known(key)
     value = config.KEYS.get(key, {}).get("default") if values.get(key) is None else values[key]
-    if (shown := config_file.redact({key: value})[key]) == config_file.HIDDEN:
+    if (shown := redact({key: value})[key]) == HIDDEN:
         raise Exit(FAILED, f"{key} is a secret, and is never printed: it is in {file}")
     print_result(args, shown, "" if shown is None else _format(shown))
     if shown is None:
@@ -56,14 +57,16 @@ def _set(args: Namespace) -> None:
 
 
 def _unset(args: Namespace) -> None:
-    if args.key not in home.read_config(_find_file(args)):  # an unknown key has to be removable
+    if args.key not in home.read_config(
+        home.find_config(args.home, args.config)
+    ):  # an unknown key has to be removable
         _require_known(args.key)
     _change(args, None)
 
 
 def _change(args: Namespace, value: Any) -> None:
     """Set the key, or for None remove it."""
-    key, file, home_dir = args.key, _find_file(args), None
+    key, file, home_dir = args.key, home.find_config(args.home, args.config), None
     with suppress(ConfigError):  # wispHome itself may be what is being repaired
         home_dir = home.locate(args.home, args.config).home
     running = home_dir and lock.owner(home_dir)
@@ -95,11 +98,6 @@ def _change(args: Namespace, value: Any) -> None:
         note("Run `wisp install` again, so that the service waits for the new drain window.")
     if changed and running:
         note("The Runtime reads its config at the start. To apply this: wisp restart")
-
-
-def _find_file(args: Namespace) -> str:
-    reject_url_and_token(args)
-    return home.find_config(args.home, args.config)
 
 
 def _require_known(key: str) -> None:

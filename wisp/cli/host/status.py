@@ -36,14 +36,14 @@ def health(client: Client) -> dict[str, Any]:
 
 
 def storage_error(client: Client) -> str | None:
-    cause = _field(client, "/v1/ready", "storageError")
+    cause = _get_if_allowed(client, "/v1/ready").get("storageError")
     return f"No Run can be stored, because {cause}." if cause else None
 
 
 def report(args: Namespace) -> int:
     client = connect(args)
     found = health(client)
-    unattested = _field(client, "/v1/attestation", "mode") == "off"
+    unattested = _get_if_allowed(client, "/v1/attestation").get("mode") == "off"
     if unwritable := storage_error(client):
         found["storageFailed"] = True
     state = "storage_failed" if unwritable and found["status"] == "ready" else found["status"]
@@ -56,20 +56,21 @@ def report(args: Namespace) -> int:
         note(f"{unwritable}\n{STORAGE_FIX}")
     if found["status"] == "ready":
         return FAILED if unwritable else 0
-    if reason := _field(client, "/v1/models", "stateReason", limit=1):
+    catalog = _get_if_allowed(client, "/v1/models", limit=1)
+    if reason := catalog.get("stateReason"):
         note(reason)
-    note(NO_PROXY_FIX if lacks_proxy(reason) else FIXES.get(found["status"], ""))
+    note(FIXES.get(found["status"], "") if catalog.get("hasProxy", True) else NO_PROXY_FIX)
     return FAILED
 
 
-def _field(client: Client, path: str, name: str, **query: Any) -> Any:
-    """None without a token, or with a Service Token that lacks the route's scope."""
+def _get_if_allowed(client: Client, path: str, **query: Any) -> Any:
+    """Empty without a token, or with a Service Token that lacks the route's scope."""
     try:
-        return client.call("GET", path, **query).get(name) if client.token else None
+        return client.call("GET", path, **query) if client.token else {}
     except ApiError as error:
         if error.status != 403:
             raise
-        return None
+        return {}
 
 
 def config_has_changed(file: str, home_dir: str) -> bool:
@@ -79,11 +80,6 @@ def config_has_changed(file: str, home_dir: str) -> bool:
     except OSError:
         return False
     return saved > started and bool(lock.address(home_dir))
-
-
-def lacks_proxy(reason: str | None) -> bool:
-    """Whether the catalog's `stateReason` says that no proxy is set. The state is then `login_required`."""
-    return "no proxy is configured" in (reason or "")
 
 
 def reattest_if_failed(client: Client) -> None:

@@ -10,7 +10,6 @@ from wisp.cli.exits import USAGE, Exit
 from wisp.cli.host import init, provider_key, status
 from wisp.cli.host.background import ensure_running
 from wisp.cli.host.restart import ignore_other_runtimes, report_start, restart
-from wisp.cli.options import reject_url_and_token
 from wisp.cli.terminal.output import note
 from wisp.failures import ConfigError
 from wisp.system import lock
@@ -23,8 +22,6 @@ def define_up(parser: ArgumentParser) -> None:
 
 
 def up(args: Namespace) -> int:
-
-    reject_url_and_token(args)
     ignore_other_runtimes()
     location, flags = home.locate(args.home, args.config), init.flag_settings(args)
     owner = (found := lock.owner(location.home)) and found["kind"] != "standalone"
@@ -44,7 +41,6 @@ def up(args: Namespace) -> int:
 
 def _store_key_while_running(args: Namespace, flags: dict[str, Any]) -> bool:
     """Returns whether to restart now. A Runtime reads the stored key only at its start."""
-
     health = status.health(connect(args))
     needs_login = health["status"] == "login_required"
     if not (args.provider or needs_login):
@@ -66,7 +62,6 @@ def _store_key_while_running(args: Namespace, flags: dict[str, Any]) -> bool:
 def _reject_conflicting_flags(args: Namespace, location: home.Location) -> None:
     # An existing config is never rewritten, and ignoring a flag such as --proxy would send conversations
     # somewhere other than where the user has just asked.
-
     stored = config.resolve_paths(home.read_config(location.config_file), location.config_folder)
     conflicts = {
         key

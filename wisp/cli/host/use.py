@@ -8,12 +8,10 @@ from urllib.parse import urlsplit
 from wisp import config, home
 from wisp.cli.exits import USAGE, Exit
 from wisp.cli.host import config_file, init, provider_key
-from wisp.cli.host.background import stoppable_owner
-from wisp.cli.host.restart import restart
-from wisp.cli.host.trial import prepare
+from wisp.cli.host.restart import prepare, restart, stoppable_owner
 from wisp.cli.host.up import up
-from wisp.cli.options import reject_url_and_token
 from wisp.cli.terminal.output import note, print_result
+from wisp.cli.terminal.redaction import redact
 from wisp.failures import ConfigError
 from wisp.text.jsontext import Json
 
@@ -32,7 +30,6 @@ def define_use(parser: ArgumentParser) -> None:
 
 
 def _use(args: Namespace) -> int:
-    reject_url_and_token(args)
     if not (flags := init.flag_settings(args)):
         args.parser.error("say what to use, with --provider, --proxy, --local or --model")
     location = home.locate(args.home, args.config)
@@ -56,7 +53,7 @@ def _use(args: Namespace) -> int:
         prepare(settings)
 
     note(f"Wrote {location.config_file}.")
-    for key, value in config_file.redact(dropped).items():
+    for key, value in redact(dropped).items():
         note(f"Dropped {key}, which was {json.dumps(value, ensure_ascii=False)}.")
     provider_key.store(settings, replace=bool(args.provider))
     if running:

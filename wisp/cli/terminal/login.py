@@ -2,7 +2,10 @@
 
 import os
 import sys
+import threading
 import time
+import webbrowser
+from getpass import getpass
 
 from wisp.cli.exits import FAILED, USAGE, Exit
 from wisp.cli.terminal.output import note
@@ -17,8 +20,6 @@ _MAX_INPUT_BYTES = 2**15  # above the Runtime's own limit, so that the Runtime r
 
 def prompt(label: str, *, secret: bool = False) -> str:
     if secret and sys.stdin.isatty():
-        from getpass import getpass
-
         try:
             text = getpass(f"{label} (not shown): ")
         except EOFError:
@@ -59,9 +60,6 @@ def _complete_manually(client: Client, status_path: str, complete_path: str) -> 
 def _open_browser(url: str) -> None:
     # With no display, webbrowser would start a text browser in this very terminal.
     if os.environ.get("BROWSER") or (user.has_display() and sys.stderr.isatty()):
-        import threading
-        import webbrowser
-
         threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
 
 

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from wisp.cli.terminal.outcome import was_refused
 from wisp.cli.terminal.output import note, print_text
+from wisp.cli.terminal.runs import was_refused
 from wisp.cli.terminal.spinner import Spinner
 from wisp.client.api import Client
 from wisp.client.errors import ClientError
-from wisp.client.events import stream_events
 
 _QUEUE_POLL_SECONDS = 1
 
@@ -47,7 +46,7 @@ def follow(client: Client, run_id: str, spinner: Spinner, live: bool, on_park: C
     """Read a Run's events until it ends or is left parked. If `live`, also show them."""
     deltas: list[str] = []
     shown = ""
-    for _, name, data in stream_events(client, run_id):
+    for _, name, data in client.events(run_id):
         if not (live or name == "run.parked"):
             continue
         spinner.hide()

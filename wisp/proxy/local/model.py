@@ -18,7 +18,6 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
 import anyio
-from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from wisp import log
@@ -31,6 +30,7 @@ from wisp.proxy.channel import Channel, Endpoint
 from wisp.proxy.local import sources
 from wisp.proxy.local.sources import TINY, Source
 from wisp.system import limits, process
+from wisp.system.process import Child
 from wisp.text.jsontext import Json
 
 STALL_SECONDS = 60
@@ -161,7 +161,7 @@ async def _download(name: str, source: Source, show_progress: bool) -> Path:
 @asynccontextmanager
 async def _child(
     module: str, job: Json, inherited: str, stderr: int
-) -> AsyncIterator[tuple[Process, BufferedByteReceiveStream]]:
+) -> AsyncIterator[tuple[Child, BufferedByteReceiveStream]]:
     """Start one of this package's child programs. Its job goes by stdin, where `ps` cannot see it."""
     wanted = re.compile(f"{_SYSTEM}|{inherited}", re.IGNORECASE)
     env = {name: value for name, value in os.environ.items() if wanted.fullmatch(name)}
@@ -177,7 +177,7 @@ async def _child(
         yield child, BufferedByteReceiveStream(child.stdout)
 
 
-async def _read_report(child: Process, reports: BufferedByteReceiveStream) -> Json:
+async def _read_report(child: Child, reports: BufferedByteReceiveStream) -> Json:
     try:
         report: Json = json.loads(await reports.receive_until(b"\n", 2**16))
     except anyio.IncompleteRead:

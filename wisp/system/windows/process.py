@@ -10,12 +10,12 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from ctypes import create_unicode_buffer
 from typing import IO
 
 import anyio
-from anyio.abc import ByteReceiveStream, ByteSendStream, Process
+from anyio.abc import ByteReceiveStream, ByteSendStream
 
 from wisp.system.windows import api, command, jobs
 
@@ -35,12 +35,12 @@ _SYSTEM_VARIABLES = (
 @asynccontextmanager
 async def spawn(
     argv: Sequence[str], env: Mapping[str, str], cwd: str, stdin: int, stderr: int
-) -> AsyncIterator[Process]:
+) -> AsyncIterator["Child"]:
     job = jobs.kill_on_close()
     try:
         with anyio.CancelScope(shield=True):
-            child = _Child(await anyio.to_thread.run_sync(_start, job, argv, env, cwd, stdin, stderr), job)
-        async with child:
+            child = Child(await anyio.to_thread.run_sync(_start, job, argv, env, cwd, stdin, stderr), job)
+        async with aclosing(child):
             yield child
     finally:
         api.CloseHandle(job)
@@ -133,11 +133,13 @@ class _Pipe(ByteReceiveStream, ByteSendStream):
             self._thread.shutdown(wait=False)
 
 
-class _Child(Process):
+class Child:
     def __init__(self, child: subprocess.Popen[bytes], job: int) -> None:
+        self.pid = child.pid
         self._child = child
         self._job: int | None = job
         self._pipes = [_Pipe(file) if file else None for file in (child.stdin, child.stdout, child.stderr)]
+        self.stdin, self.stdout, self.stderr = self._pipes
         thread = ThreadPoolExecutor(1, "wait")
         self._exit = asyncio.wrap_future(thread.submit(child.wait))
         self._exit.add_done_callback(lambda _: self.kill())  # what it has left behind
@@ -161,25 +163,6 @@ class _Child(Process):
     def terminate(self) -> None:
         self.kill()  # Windows has no gentler way for a process without a window
 
-    def send_signal(self, signal: int) -> None:
-        self.kill()
-
-    @property
-    def pid(self) -> int:
-        return self._child.pid
-
     @property
     def returncode(self) -> int | None:
         return self._child.returncode
-
-    @property
-    def stdin(self) -> ByteSendStream | None:
-        return self._pipes[0]
-
-    @property
-    def stdout(self) -> ByteReceiveStream | None:
-        return self._pipes[1]
-
-    @property
-    def stderr(self) -> ByteReceiveStream | None:
-        return self._pipes[2]

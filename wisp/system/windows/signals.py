@@ -88,18 +88,14 @@ async def stdin_closed() -> None:
 
 def set_alarm(seconds: float, handler: Callable[[], None]) -> None:
     """There is no SIGALRM, and nothing else in a client command uses SIGABRT."""
-    clear_alarm()
+    while _alarms:
+        _alarms.pop().cancel()
     signal.signal(signal.SIGABRT, lambda *_: handler())
     if seconds:
         timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), _thread.interrupt_main, [signal.SIGABRT])
         timer.daemon = True
         _alarms.append(timer)
         timer.start()
-
-
-def clear_alarm() -> None:
-    while _alarms:
-        _alarms.pop().cancel()
 
 
 class InterruptibleSocket(socket.socket):

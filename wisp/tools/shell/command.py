@@ -7,7 +7,6 @@ from functools import partial
 from subprocess import PIPE, STDOUT
 
 import anyio
-from anyio.abc import Process
 from anyio.to_thread import run_sync
 
 from wisp.concurrency.threads import UNLIMITED, clean_up, in_thread, run_abandonable
@@ -17,6 +16,7 @@ from wisp.records.calls import Result
 from wisp.records.rules import ProjectSettings
 from wisp.system import process
 from wisp.system.paths import SYSTEM_BIN
+from wisp.system.process import Child
 from wisp.text.jsontext import Json, fix_surrogates
 from wisp.tools.shell import sandbox, scratch, wording
 from wisp.tools.shell.capture import Capture
@@ -103,7 +103,7 @@ class Runner:
         return problems, hints
 
     @asynccontextmanager
-    async def _start(self, workspace: Workspace, problems: list[str]) -> AsyncIterator[Process]:
+    async def _start(self, workspace: Workspace, problems: list[str]) -> AsyncIterator[Child]:
         spawn = partial(process.spawn, stdin=PIPE, stderr=STDOUT, env=self._env(workspace.settings))
         root = workspace.project.folder.root
         if not self._bwrap:
@@ -144,7 +144,7 @@ class Runner:
         return env | {"PATH": os.pathsep.join(path), "HOME": HOME, "GIT_CONFIG_SYSTEM": sandbox.GIT_CONFIG}
 
 
-async def _communicate(shell: Process, command: bytes, output: Capture) -> int:
+async def _communicate(shell: Child, command: bytes, output: Capture) -> int:
     assert shell.stdin and shell.stdout
     with suppress(anyio.BrokenResourceError, OSError):  # the shell has exited, and its output says why
         await shell.stdin.send(command + b"\0")
@@ -153,7 +153,7 @@ async def _communicate(shell: Process, command: bytes, output: Capture) -> int:
     return await shell.wait()
 
 
-async def _kill_when_full(shell: Process, tmp: str) -> None:
+async def _kill_when_full(shell: Child, tmp: str) -> None:
     while True:
         await anyio.sleep(MEASURE_SECONDS)
         with suppress(OSError):

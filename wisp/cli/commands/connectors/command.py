@@ -7,11 +7,12 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from functools import partial
 
-from wisp.cli.commands.connectors.login import define_login_actions
+from wisp.cli.commands.connectors.importing import import_servers
 from wisp.cli.commands.connectors.programs import absolute_if_path, search_path
 from wisp.cli.connection import connect
 from wisp.cli.exits import FAILED, USAGE, Exit
-from wisp.cli.options import Actions, add_operand, add_project, project_root
+from wisp.cli.options import Actions, add_operand, add_project, nonempty, project_root
+from wisp.cli.terminal.login import follow_link, prompt
 from wisp.cli.terminal.output import note, print_result, table
 from wisp.client.api import quote_segment
 from wisp.client.errors import ApiError
@@ -26,7 +27,7 @@ def define_connectors(parser: ArgumentParser) -> None:
     actions = Actions(parser)
     actions.add("list", _list, "list the Connectors")
     add = actions.add("add", _add, "add an MCP server; `add telegram` alone signs in to Telegram")
-    import_ = actions.add("import", _import, "add the servers that Claude, Cursor or VS Code lists in a file")
+    import_ = actions.add("import", import_servers, "add the servers that Claude, Cursor or VS Code lists")
     enable = actions.add("enable", partial(_set_projects, enabled=True), "offer its tools in a Project")
     disable = actions.add("disable", partial(_set_projects, enabled=False), "take it out of a Project")
     trust = actions.add(
@@ -35,9 +36,10 @@ def define_connectors(parser: ArgumentParser) -> None:
     distrust = actions.add("distrust", partial(_set_trusted, trusted=False), "let its results taint again")
     show = actions.add("show", _show, "start the server, and show its tools or why it is down")
     remove = actions.add("remove", _remove, "stop the server, and delete its secrets and its allow Rules")
-    for action in (add, enable, disable, trust, distrust, show, remove):
+    login = actions.add("login", _login, "log in to an HTTP server that asks for OAuth")
+    logout = actions.add("logout", _logout, "erase its login, and ask the issuer to revoke it")
+    for action in (add, enable, disable, trust, distrust, show, remove, login, logout):
         add_operand(action, "name", "the Connector: up to 24 of a-z, 0-9 and -")
-    define_login_actions(actions)
     serve = actions.add("serve", _serve, "be a built-in MCP server on stdio; the Runtime runs this itself")
     serve.add_argument("server", choices=("telegram",), help="which one")
 
@@ -62,6 +64,21 @@ def define_connectors(parser: ArgumentParser) -> None:
     for action in (enable, disable):
         add_project(action, "repeatable; default: the current folder", **repeatable)
 
+    method = login.add_mutually_exclusive_group()
+    method.add_argument(
+        "--manual", action="store_true", help="use a browser elsewhere, and paste its address"
+    )
+    method.add_argument(
+        "--client-credentials", action="store_true", help="use no browser; reads the secret from stdin"
+    )
+    login.add_argument(
+        "--client-id", type=nonempty, metavar="ID", help="a registered id, or a metadata document's URL"
+    )
+    login.add_argument("--client-secret-stdin", action="store_true", help="read its secret from stdin")
+    login.add_argument("--redirect-uri", metavar="URL", help="the client's redirect, on loopback")
+    login.add_argument("--scope", action="append", help="ask for this, not the server's choice; repeatable")
+    login.add_argument("--allow-private", action="store_true", help="its issuer is on a private network")
+
 
 def _add(args: Namespace) -> None:
     if (args.env or args.cwd) and args.stdio is None:
@@ -85,12 +102,6 @@ def _add(args: Namespace) -> None:
     if not args.project:
         note(f"Enable it in a Project's folder with `wisp connectors enable {args.name}`.")
     note(f"Its tools run only where a Rule allows them: see `wisp permissions allow-connector {args.name}`.")
-
-
-def _import(args: Namespace) -> int:
-    from wisp.cli.commands.connectors.importing import import_servers
-
-    return import_servers(args)
 
 
 def _stdio_fields(line: str, env: dict[str, str]) -> Json:
@@ -210,6 +221,36 @@ def _set_trusted(args: Namespace, *, trusted: bool) -> None:
 def _remove(args: Namespace) -> None:
     connect(args).call("DELETE", _path(args))
     print_result(args, {"name": args.name, "deleted": True}, "")
+
+
+def _login(args: Namespace) -> None:
+    has_secret = args.client_secret_stdin or args.client_credentials
+    if has_secret and not args.client_id:
+        raise Exit(USAGE, "--client-secret-stdin and --client-credentials go with --client-id")
+    client, path = connect(args), _path(args)
+    client.call("GET", f"{path}/login")  # so that nobody types a secret for a Connector that cannot use it
+    body: Json = {
+        "manual": args.manual,
+        "clientId": args.client_id,
+        "clientSecret": has_secret and prompt("client secret", secret=True),
+        "clientCredentials": args.client_credentials,
+        "redirectUri": args.redirect_uri,
+        "scopes": " ".join(args.scope or []).split(),
+        "allowPrivate": args.allow_private,
+    }
+    status = client.call("POST", f"{path}/login", {name: value for name, value in body.items() if value})
+    if "url" in status:
+        command = f"wisp connectors login {args.name}"
+        follow_link(client, status["url"], args.manual, command, f"{path}/login", f"{path}/login/complete")
+        status = client.call("GET", f"{path}/login")
+    client.call("GET", f"{path}/tools", limit=1)  # fails if the server does not take the new token
+    print_result(args, status, f"logged in at {status['issuer']}")
+    if status["scopes"]:
+        note(f"Scopes asked for: {' '.join(status['scopes'])}")
+
+
+def _logout(args: Namespace) -> None:
+    print_result(args, connect(args).call("DELETE", f"{_path(args)}/login"), "logged out")
 
 
 def _get_connectors(args: Namespace) -> Json:

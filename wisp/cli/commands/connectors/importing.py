@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from getpass import getpass
 
 from wisp.cli.commands.connectors import server_list
-from wisp.cli.commands.connectors.masks import mask, mask_arguments
 from wisp.cli.commands.connectors.programs import absolute_if_path, search_path
 from wisp.cli.commands.connectors.server_list import Entry, ServerList
 from wisp.cli.connection import connect
 from wisp.cli.exits import FAILED, USAGE, Exit
 from wisp.cli.options import project_root
 from wisp.cli.terminal.output import note, print_result, screen_width
+from wisp.cli.terminal.redaction import mask, mask_arguments
 from wisp.client.api import Client
 from wisp.client.errors import ApiError
 from wisp.system.paths import find_program, split_command

@@ -13,12 +13,12 @@ from wisp.cli.commands.run.interruption import Interruption
 from wisp.cli.commands.run.message import request_of
 from wisp.cli.connection import connect
 from wisp.cli.exits import FAILED, PARKED, USAGE, Exit
+from wisp.cli.host.background import standalone_runtime
 from wisp.cli.options import add_project, nonempty, positive_int, seconds
 from wisp.cli.terminal.decisions import ask_decisions
-from wisp.cli.terminal.outcome import report_outcome
 from wisp.cli.terminal.output import note, print_result
 from wisp.cli.terminal.progress import follow, parked_ahead, watch_queue
-from wisp.cli.terminal.runs import answer_of, describe_waiting
+from wisp.cli.terminal.runs import answer_of, describe_waiting, report_outcome
 from wisp.cli.terminal.spinner import Spinner
 from wisp.client.api import Client, quote_segment
 from wisp.client.errors import ApiError
@@ -73,9 +73,7 @@ def _send(args: Namespace, cleanup: ExitStack) -> int:
     with Interruption(args.timeout) as interruption:
         session_id, request = request_of(args)
         if args.standalone:
-            from wisp.cli.host import standalone
-
-            interruption.ends_runtime = cleanup.enter_context(standalone.runtime(args))
+            interruption.ends_runtime = cleanup.enter_context(standalone_runtime(args))
         message = _address(connect(args), args, session_id, request)
         client = message.client
         interruption.watch(client, lambda: message.receipt()["runId"])

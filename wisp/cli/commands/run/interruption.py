@@ -38,7 +38,7 @@ class Interruption:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        shutdown.clear_alarm()
+        shutdown.set_alarm(0, self._time_out)
         shutdown.on_ctrl_c(None)
         shutdown.on_terminate(None)
         # If the Run had just failed, asking for its id has continued the turn, so the cancel must go out.

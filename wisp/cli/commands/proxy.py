@@ -1,5 +1,6 @@
-"""`wisp login` and `wisp logout`."""
+"""The commands about the proxy: `wisp login`, `logout`, `models` and `attestation`."""
 
+import json
 import time
 from argparse import ArgumentParser, Namespace
 
@@ -7,10 +8,16 @@ from wisp.cli.connection import connect
 from wisp.cli.exits import FAILED, Exit
 from wisp.cli.host.status import reattest_if_failed
 from wisp.cli.terminal.login import follow_link, prompt
-from wisp.cli.terminal.output import note, print_result
+from wisp.cli.terminal.models import format_models
+from wisp.cli.terminal.output import note, print_result, table
 
 _PROBE_TIMEOUT_SECONDS = 20
 _POLL_SECONDS = 0.05
+_ATTESTATION_FIELDS = ("mode", "scope", "reason", "checkedAt", "transportFailures")
+_MEASUREMENTS_FIX = (
+    "To accept these measurements, check them against what the proxy's operator publishes,"
+    " add the set to attestationMeasurements with `wisp config set`, and run `wisp restart`."
+)
 
 
 def define_login(parser: ArgumentParser) -> None:
@@ -53,3 +60,36 @@ def _logout(args: Namespace) -> None:
     print_result(args, status, "logged out")
     if status["loggedIn"]:
         note("WISP_API_KEY in the Runtime's environment still serves as a login.")
+
+
+def define_models(parser: ArgumentParser) -> None:
+    parser.set_defaults(handler=_models)
+
+
+def _models(args: Namespace) -> int:
+    catalog = connect(args).get_all("/v1/models", "models")
+    print_result(args, catalog, format_models(catalog))
+    if catalog["stateReason"]:
+        note(catalog["stateReason"])
+    return FAILED if catalog["stateReason"] else 0
+
+
+def define_attestation(parser: ArgumentParser) -> None:
+    parser.add_argument("--refresh", action="store_true", help="attest now, and show the new verdict")
+    parser.set_defaults(handler=_attestation)
+
+
+def _attestation(args: Namespace) -> int:
+    method, path = ("POST", "/v1/attestation/refresh") if args.refresh else ("GET", "/v1/attestation")
+    found = connect(args).call(method, path)
+    text = table(
+        [("verdict", found["verdict"]), *((name, found[name]) for name in _ATTESTATION_FIELDS if found[name])]
+    )
+    if found["measurements"]:
+        text += "\n\nmeasurements last seen\n" + json.dumps(found["measurements"], indent=2)
+    print_result(args, found, text)
+    for warning in found["warnings"]:
+        note(warning)
+    if found["measurements"] and "attestationMeasurements" in (found["reason"] or ""):
+        note(_MEASUREMENTS_FIX)
+    return 0 if found["verdict"] in ("verified", "graced", "off") else FAILED
