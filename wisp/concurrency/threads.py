@@ -10,7 +10,8 @@ default limiter, which the audit and the store depend on.
 
 import math
 from collections.abc import Awaitable, Callable
-from typing import TypeVar, TypeVarTuple
+from dataclasses import dataclass
+from typing import Any, TypeVar, TypeVarTuple, cast
 from weakref import WeakValueDictionary
 
 import anyio
@@ -27,12 +28,43 @@ UNLIMITED = anyio.CapacityLimiter(math.inf)  # for cleaning up, which must not q
 _SHARED = anyio.CapacityLimiter(40)
 _project_limiters: WeakValueDictionary[str, anyio.CapacityLimiter] = WeakValueDictionary()
 _search_limiters: WeakValueDictionary[str, anyio.CapacityLimiter] = WeakValueDictionary()
+_looks: "WeakValueDictionary[object, _Look]" = WeakValueDictionary()
 
 
 async def in_thread(root: str, work: Callable[[*Args], T], *args: *Args) -> T:
     """Run `work`, which looks at the disk of the Project at `root`, in one of that Project's threads."""
     limiter = _project_limiters.setdefault(root, anyio.CapacityLimiter(THREADS_PER_PROJECT))
     return await run_abandonable(work, *args, limiter=limiter)
+
+
+@dataclass
+class _Look:
+    begun: int = 0  # how many times
+    ended: int = 0  # which of those gave `result`
+    result: Any = None
+    under_way: anyio.Event | None = None
+
+
+async def shared_look(root: str, work: Callable[[*Args], T], *args: *Args) -> T:
+    """As `in_thread`, for work that only reads. Callers that ask while it is under way share the next one.
+
+    So each gets a result that is no older than its request, and a busy Project is not read once for each.
+    """
+    look = _looks.setdefault((work, args), _Look())
+    begun_before = look.begun
+    while look.ended <= begun_before:
+        if look.under_way:
+            await look.under_way.wait()
+            continue
+        look.begun += 1
+        look.under_way = under_way = anyio.Event()
+        try:
+            look.result = await in_thread(root, work, *args)
+            look.ended = look.begun
+        finally:
+            look.under_way = None
+            under_way.set()
+    return cast(T, look.result)
 
 
 async def search_in_thread(root: str, work: Callable[[*Args], T], *args: *Args) -> T:

@@ -1,6 +1,7 @@
 """A Session's history as the model is shown it. Nothing here changes what is stored."""
 
 from datetime import datetime, tzinfo
+from functools import lru_cache
 
 from wisp.context.sizes import BYTES_PER_TOKEN, MESSAGE_BYTES, message_size, size
 from wisp.context.turns import opens_turn, well_formed, with_every_result
@@ -112,8 +113,7 @@ class Context:
         return "\n\n".join(sections)
 
     def _stamped(self, message: Message, preface: str = "") -> Message:
-        local = datetime.fromtimestamp(message.created_at // 1000, self._zone).astimezone(self._zone)
-        lead = f'<wisp:sent at="{local:%a} {local.isoformat(timespec="minutes").replace("+00:00", "Z")}"/>'
+        lead = _stamp(message.created_at // 60_000, self._zone)
         if preface:
             lead = f"{preface}\n{lead}"
         parts = [lead, *message.parts] if message.parts else ()
@@ -164,3 +164,9 @@ class Context:
             if opens_turn(self.messages, index):
                 abandoned = False
         return found
+
+
+@lru_cache(maxsize=4096)  # without it, a long Session spends a third of its time here
+def _stamp(minute: int, zone: tzinfo | None) -> str:
+    local = datetime.fromtimestamp(60 * minute, zone).astimezone(zone)
+    return f'<wisp:sent at="{local:%a} {local.isoformat(timespec="minutes").replace("+00:00", "Z")}"/>'

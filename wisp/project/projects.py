@@ -7,7 +7,7 @@ import os
 
 import anyio
 
-from wisp.concurrency.threads import in_thread
+from wisp.concurrency.threads import shared_look
 from wisp.config import Config
 from wisp.failures import Refusal
 from wisp.project.folder import Folder
@@ -45,7 +45,7 @@ class Projects:
 
     async def require(self, root: str) -> None:
         """Raises a Refusal if the Project's folder has gone."""
-        if not await in_thread(root, os.path.isdir, root):
+        if not await shared_look(root, os.path.isdir, root):
             raise Refusal(
                 400, "project_missing", "The Session's projectRoot is no longer a folder: restore it."
             )
@@ -53,7 +53,7 @@ class Projects:
     async def read(self, root: str) -> Project:
         while True:
             calls_ended = self.trust.calls_ended[root]
-            project = await in_thread(root, read_project, self.folder(root))
+            project = await shared_look(root, read_project, self.folder(root))
             if root in self.trust.baselines:
                 return await self.trust.restrict(project)
             if calls_ended == self.trust.calls_ended[root]:  # or it may have seen what a command then undid

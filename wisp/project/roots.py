@@ -2,7 +2,7 @@
 
 import os
 
-from wisp.concurrency.threads import in_thread
+from wisp.concurrency.threads import shared_look
 from wisp.failures import forbidden, invalid
 from wisp.records.callers import OWNER, Caller
 from wisp.system.paths import resolved
@@ -14,7 +14,7 @@ async def root_for(caller: Caller, path: str) -> str:
         return await resolve_root(path)
     if (root := await resolve_root(path, must_exist=False)) not in caller.projects:
         raise forbidden("projectRoot is not one of this Service Token's projects.")
-    await in_thread(root, _require_folder, root, "projectRoot")
+    await shared_look(root, _require_folder, root, "projectRoot")
     return root
 
 
@@ -22,7 +22,7 @@ async def resolve_root(path: str, must_exist: bool = True, field: str = "project
     """A Project's path as it is stored."""
     if "\0" in path or not os.path.isabs(path):
         raise invalid(f"{field} must be an absolute path.")
-    return await in_thread(path, _resolve_root, path, must_exist, field)
+    return await shared_look(path, _resolve_root, path, must_exist, field)
 
 
 def _resolve_root(path: str, must_exist: bool, field: str) -> str:
