@@ -1,4 +1,5 @@
 import threading
+from itertools import count
 from pathlib import Path
 
 import anyio
@@ -7,7 +8,7 @@ from anyio.to_thread import current_default_thread_limiter, run_sync
 
 import wisp
 from tests.support.runtime import PATIENCE
-from wisp.concurrency.threads import THREADS_PER_PROJECT, in_thread
+from wisp.concurrency.threads import THREADS_PER_PROJECT, in_thread, shared_look
 
 pytestmark = pytest.mark.anyio
 
@@ -54,3 +55,26 @@ def test_no_other_module_abandons_a_thread():
     package = Path(wisp.__file__).parent
     users = [file for file in package.rglob("*.py") if "abandon_on_cancel" in file.read_text("utf-8")]
     assert users == [package / "concurrency/threads.py"]
+
+
+@pytest.mark.anyio
+async def test_callers_that_ask_during_a_look_share_the_next_one_and_never_get_an_older_one():
+    entered, release, looks, seen = threading.Event(), threading.Event(), count(1), []
+
+    def look():
+        number = next(looks)
+        entered.set()
+        release.wait()
+        return number
+
+    async def ask():
+        seen.append(await shared_look("root", look))
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(ask)
+        await anyio.to_thread.run_sync(entered.wait)
+        for _ in range(8):
+            group.start_soon(ask)
+        await anyio.wait_all_tasks_blocked()
+        release.set()
+    assert seen == [1] + [2] * 8

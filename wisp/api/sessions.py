@@ -4,7 +4,7 @@ import json
 
 from wisp.api.app import Call, Parts, listing
 from wisp.http.server import Response, json_response
-from wisp.project.roots import resolve_root
+from wisp.project.roots import resolve_root, root_for
 from wisp.records.callers import name_of
 from wisp.records.clock import now, rfc3339
 from wisp.records.messages import Message
@@ -23,7 +23,8 @@ async def create_session(wisp: Parts, call: Call) -> Response:
     async with wisp.sessions.key_lock(call.caller, key, Arrival()):
         if known := wisp.sessions.find(call.caller, key):
             return json_response(_view(known))
-        session = await wisp.sessions.new(call.caller, session_name(call.body()))
+        name = session_name(call.body())
+        session = name.new_session(call.caller, await root_for(call.caller, name.project_root))
         await wisp.store.db.write(sessions.add(session))
     return json_response(_view(session), 201)
 

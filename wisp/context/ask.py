@@ -60,7 +60,6 @@ class Asker:
         self._requester = requester
         self._template = template
         self._context = Context(store.history, run.session_id, template.system, model.id, zone)
-        self._stored_compaction = store.history.compaction(run.session_id)
         self._summariser = Summariser(template, partial(requester.request, is_step=False))
         self._compactor = Compactor(self._context, model, template.tools, self._summariser)
         self._withheld = WithheldTurns(store, run, self._context)
@@ -111,11 +110,11 @@ class Asker:
             if not reply.is_refusal:
                 self._requester.warn("history_withheld", "turns")
                 await self._withheld.accepted()
-        elif self._summariser.worth_storing and context.compaction != self._stored_compaction:
+        elif self._summariser.worth_storing and context.compaction != context.stored_compaction:
             # Stored only now, so that a message which could never fit has not cost the Session its detail,
             # and only for the whole history, so that the summary of a part does not replace the Session's.
             await self._store.db.write(history.save_compaction(self._session_id, context.compaction))
-            self._stored_compaction = context.compaction
+            context.stored_compaction = context.compaction
 
     # After an error.
 

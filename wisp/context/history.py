@@ -23,7 +23,7 @@ class Context:
     ) -> None:
         """`zone` is the owner's, or None for the system's."""
         self.system = system
-        self.compaction = history.compaction(session_id)
+        self.compaction = self.stored_compaction = history.compaction(session_id)
         self.messages: list[Message] = []  # the first one opens a turn, and the last turn is the live one
         self._history = history
         self._session_id = session_id

@@ -1,10 +1,12 @@
 """A Project as one Run sees it: its folder, its instructions and its skills."""
 
+import os
 from typing import NamedTuple
 
 from wisp.project.bounds import instruction_files
 from wisp.project.folder import Folder, FolderError
 from wisp.project.skills import Skill, find_skills
+from wisp.system.paths import resolved
 from wisp.text.decoding import decode
 from wisp.text.jsontext import Json
 
@@ -18,10 +20,13 @@ class Project(NamedTuple):
     instructions: str = ""
     skills: tuple[Skill, ...] = ()
     warnings: tuple[Json, ...] = ()
+    exists: bool = True  # its root is a folder, and no link leads there
 
 
 def read_project(folder: Folder) -> Project:
     """Blocks. Whatever cannot be read is left out, so this does not fail."""
+    if resolved(folder.root) != folder.root or not os.path.isdir(folder.root):
+        return Project(folder, warnings=({"code": "project_missing", "name": folder.root},), exists=False)
     reader = folder.for_batch()  # the Run gets `folder`, so its tools notice paths that become private
     instructions = ""
     warnings: tuple[Json, ...] = ()
@@ -32,8 +37,6 @@ def read_project(folder: Folder) -> Project:
             warnings = ({"code": "instructions_unreadable", "name": name},)
         if instructions or warnings:
             break
-    if not folder.exists("."):
-        warnings = ({"code": "project_missing", "name": folder.root},)
     skills, _ = find_skills(reader)
     return Project(folder, instructions, tuple(skills), warnings)
 

@@ -12,7 +12,9 @@ from wisp.config import Config
 from wisp.failures import Refusal
 from wisp.project.folder import Folder
 from wisp.project.instructions import Project, read_project
+from wisp.project.roots import root_for
 from wisp.project.trust import Trust
+from wisp.records.callers import OWNER, Caller
 from wisp.records.rules import ProjectSettings
 from wisp.store.store import Store
 
@@ -43,12 +45,22 @@ class Projects:
             memory=own.get("memory", False),
         )
 
-    async def require(self, root: str) -> None:
-        """Raises a Refusal if the Project's folder has gone."""
-        if not await shared_look(root, os.path.isdir, root):
+    async def find(self, caller: Caller, path: str) -> Project:
+        """The Project that a request names. Raises Refusal."""
+        may_be_root = path in caller.projects or (
+            caller is OWNER and os.path.isabs(path) and "\0" not in path
+        )
+        if may_be_root and (project := await self.read(path)).exists:  # most are, and take one look
+            return project
+        return await self.require(await root_for(caller, path))
+
+    async def require(self, root: str) -> Project:
+        """As `read`, but it raises Refusal if no Run could work there."""
+        if not (project := await self.read(root)).exists:
             raise Refusal(
                 400, "project_missing", "The Session's projectRoot is no longer a folder: restore it."
             )
+        return project
 
     async def read(self, root: str) -> Project:
         while True:

@@ -14,6 +14,7 @@ from anyio.abc import TaskGroup
 
 from wisp import log, metrics
 from wisp.failures import Reason, RunFailure, StorageError
+from wisp.project.instructions import Project
 from wisp.records.clock import now
 from wisp.records.runs import Run, Status
 from wisp.runs import events
@@ -32,6 +33,7 @@ class Task:
     """A Run that is queued or running."""
 
     journal: Journal
+    project: Project | None  # as it was read for the request, if the Run has not had to wait since
     may_start: asyncio.Event = field(default_factory=asyncio.Event)
     done: asyncio.Event = field(default_factory=asyncio.Event)
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
@@ -88,9 +90,9 @@ class Executor:
     def event_log(self, run: Run) -> EventLog:
         return task.journal.event_log if (task := self.task_of(run)) else self.event_logs.get(run)
 
-    def spawn(self, journal: Journal, ending: Ending | None = None) -> Task:
+    def spawn(self, journal: Journal, ending: Ending | None = None, project: Project | None = None) -> Task:
         """With an `ending`, the Run does nothing but end."""
-        run, task = journal.run, Task(journal)
+        run, task = journal.run, Task(journal, project)
         self.tasks[run.turn_id] = task
         if run.key:
             self.keyed[run.sender, run.key] = run
@@ -149,7 +151,7 @@ class Executor:
                 await self._wait_for_a_slot(task)
                 budget = Budget(config, self._agent.store.tokens, task.run)
                 task.scope.deadline = budget.deadline
-                status = await Turn(self._agent, journal, budget).take()
+                status = await Turn(self._agent, journal, budget, task.project).take()
             if task.ending:
                 return task.ending
             if task.scope.cancelled_caught:
@@ -168,6 +170,7 @@ class Executor:
     async def _wait_for_a_slot(self, task: Task) -> None:
         was_parked = task.run.status is not None
         if not (was_parked or task.may_start.is_set()):
+            task.project = None
             await task.journal.queue()
         await task.may_start.wait()
         if was_parked:

@@ -118,6 +118,7 @@ class Journal:
         if run.retry_of:
             self.calls = calls.Calls(store.calls.of_turn(run.turn_id))
         last = store.history.last(run.session_id)
+        self._next_position = last.position + 1 if last else 0
         changes = []
         if message := self._message or store.inbox.message(run.turn_id):
             changes += [self._add(Role.USER, message.text, parts=message.parts), inbox.remove(run.turn_id)]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from wisp.concurrency.threads import in_thread
 from wisp.failures import Refusal, invalid
-from wisp.project.projects import Projects
+from wisp.project.instructions import Project
 from wisp.records.callers import Caller
 from wisp.records.messages import Content
 from wisp.records.runs import Mode, Options
@@ -36,10 +36,10 @@ class RunRequest(NamedTuple):
     options: Options = Options()
 
 
-async def read_message(request: RunRequest, projects: Projects, root: str) -> Content:
+async def read_message(request: RunRequest, project: Project) -> Content:
     """Raises Refusal."""
     if isinstance(request.input, SkillCall):
-        message = await _skill_message(request.input, projects, root)
+        message = await _skill_message(request.input, project)
     elif isinstance(request.input, list):
         message = await convert(request.input)
     else:
@@ -49,8 +49,7 @@ async def read_message(request: RunRequest, projects: Projects, root: str) -> Co
     return message if request.caller.trusted else message._replace(third_party=True)
 
 
-async def _skill_message(call: SkillCall, projects: Projects, root: str) -> Content:
-    project = await projects.read(root)
+async def _skill_message(call: SkillCall, project: Project) -> Content:
     skill = next((each for each in project.skills if each.name == call.name.removeprefix("/")), None)
     if skill is None:
         untrusted = any(warning["code"] == "instructions_untrusted" for warning in project.warnings)
@@ -58,7 +57,7 @@ async def _skill_message(call: SkillCall, projects: Projects, root: str) -> Cont
             ", or has been changed: see `wisp projects trust`" if untrusted else ": see `wisp skills list`"
         )
         raise Refusal(400, "unknown_skill", f"skill is not one of this Project's{advice}.")
-    has_files = await in_thread(root, skill.has_files, root)
+    has_files = await in_thread(project.folder.root, skill.has_files, project.folder.root)
     arguments, third_party = call.arguments, call.third_party and bool(call.arguments)
     if third_party:
         arguments = (await convert([{"type": "text", "text": arguments, "author": "third_party"}])).text

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from wisp.failures import Refusal, not_found
-from wisp.project.roots import root_for
 from wisp.records.callers import Caller
 from wisp.records.clock import new_id, now
 from wisp.records.runs import Session
@@ -22,6 +21,13 @@ class SessionName(NamedTuple):
     origin: str
     external_key: str | None
     title: str | None
+
+    def new_session(self, caller: Caller, root: str) -> Session:
+        """`root` is where its `project_root` leads."""
+        at = now()
+        return Session(
+            new_id("ses"), root, self.origin, self.external_key, self.title, at, at, creator=caller.id
+        )
 
 
 @dataclass(eq=False)
@@ -55,13 +61,6 @@ class Sessions:
         if session is None and self._store.sessions.is_retired(caller.id, key):
             raise Refusal(410, "session_deleted", "This externalKey's Session was deleted: use a new key.")
         return session
-
-    async def new(self, caller: Caller, name: SessionName) -> Session:
-        """It is not stored yet."""
-        root, at = await root_for(caller, name.project_root), now()
-        return Session(
-            new_id("ses"), root, name.origin, name.external_key, name.title, at, at, creator=caller.id
-        )
 
     # Only arrivals take these locks. Nothing that stops a Run does, so stopping never waits behind a message.
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from wisp.config import Config
 from wisp.failures import Refusal, StorageError, invalid, unauthorized
+from wisp.project.instructions import Project
 from wisp.project.projects import Projects
 from wisp.records.callers import Caller
 from wisp.records.clock import new_id, now
@@ -44,25 +45,29 @@ class Starter:
                 return replayed or await self._start_by_name(request, request.session, arrival)
         async with self._sessions.lock(request.session, arrival):
             replayed = await self.repeat(request.caller, request.key, arrival)
-            return replayed or await self._start_turn(request, self._sessions.get(request.session), arrival)
+            return replayed or await self._start_in(self._sessions.get(request.session), request, arrival)
 
     async def _start_by_name(self, request: RunRequest, name: SessionName, arrival: Arrival) -> Receipt:
         if known := self._sessions.find(request.caller, name.external_key):
             async with self._sessions.lock(known.id, arrival):
-                return await self._start_turn(request, known, arrival)
-        session = await self._sessions.new(request.caller, name)
-        receipt = await self._start_turn(request, session, arrival, is_new=True)
+                return await self._start_in(known, request, arrival)
+        project = await self._projects.find(request.caller, name.project_root)
+        session = name.new_session(request.caller, project.folder.root)
+        receipt = await self._start_turn(request, session, project, arrival, is_new=True)
         await receipt.accepted()  # the Session is stored with its Run
         return receipt
 
+    async def _start_in(self, session: Session, request: RunRequest, arrival: Arrival) -> Receipt:
+        return await self._start_turn(
+            request, session, await self._projects.require(session.project_root), arrival
+        )
+
     async def _start_turn(
-        self, request: RunRequest, session: Session, arrival: Arrival, is_new: bool = False
+        self, request: RunRequest, session: Session, project: Project, arrival: Arrival, is_new: bool = False
     ) -> Receipt:
         if request.options.output_schema is not None:
             await parameters_for(request.options.output_schema, request.caller.id)
-        if not is_new:
-            await self._projects.require(session.project_root)
-        message = await read_message(request, self._projects, session.project_root)
+        message = await read_message(request, project)
 
         if first := self._bound_to(request.caller, request.key):
             return await self._join(first, request.caller, arrival)
@@ -86,7 +91,7 @@ class Starter:
             )
         else:  # it may have been deleted meanwhile
             journal = Journal(self._store, run, self._sessions.get(session.id), Outcome(), message=message)
-        return self._admit(journal, arrival)
+        return self._admit(journal, arrival, project)
 
     # A turn that exists.
 
@@ -149,14 +154,16 @@ class Starter:
 
     # Admission.
 
-    def _admit(self, journal: Journal, arrival: Arrival) -> Receipt:
+    def _admit(self, journal: Journal, arrival: Arrival, project: Project | None = None) -> Receipt:
         run, session = journal.run, journal.session
         if run.sender:
             self._check_token(run.sender)
         self._check_mode(run.mode, session)
         if self._executor.count_unfinished(session.id) > self._config.max_queued_runs_per_session:
             raise Refusal(409, "queue_full", "This Session's queue is full: send the message again later.")
-        return Receipt(run, self._executor.spawn(journal, Status.CANCELLED if arrival.cancelled else None))
+        return Receipt(
+            run, self._executor.spawn(journal, Status.CANCELLED if arrival.cancelled else None, project)
+        )
 
     def _check_token(self, token_id: str) -> None:
         if token_id not in self._store.tokens.by_id:

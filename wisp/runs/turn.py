@@ -11,7 +11,7 @@ from wisp.config import Config
 from wisp.context import prompt
 from wisp.context.ask import Asker
 from wisp.context.sizes import BYTES_PER_TOKEN
-from wisp.project.instructions import read_memory
+from wisp.project.instructions import Project, read_memory
 from wisp.project.projects import Projects
 from wisp.proxy.channel import Channel
 from wisp.records.calls import Call, CallState
@@ -41,10 +41,11 @@ class Agent(NamedTuple):
 
 
 class Turn:
-    def __init__(self, agent: Agent, journal: Journal, budget: Budget) -> None:
+    def __init__(self, agent: Agent, journal: Journal, budget: Budget, project: Project | None) -> None:
         self._agent = agent
         self._journal = journal
         self._budget = budget
+        self._project = project
         self._options = journal.run.options
         self._params = agent.config.model_params | (self._options.model_params or {})
         # Each is opened when it is first needed, so an approved call runs even if no model can be had.
@@ -133,7 +134,7 @@ class Turn:
     async def _open_toolbox(self) -> Toolbox:
         if not self._toolbox:
             journal = self._journal
-            project = await self._agent.projects.read(journal.session.project_root)
+            project = self._project or await self._agent.projects.read(journal.session.project_root)
             for warning in project.warnings:
                 journal.outcome.warn(warning["code"], warning["name"])
             with_tools = (

@@ -29,6 +29,7 @@ class Shell:
         self._probe_lock = anyio.Lock(fast_acquire=True)
         self._next_probe = 0.0
         self._left_by_crash = scratch.find_all(config.wisp_home)
+        self._tools: dict[ProjectSettings, Tool] = {}
         self.error: str | None = None
 
     async def probe(self, *, force: bool = False) -> bool:
@@ -59,6 +60,11 @@ class Shell:
     async def tool(self, settings: ProjectSettings) -> Tool | None:
         if not await self.probe():
             return None
+        if settings not in self._tools:
+            self._tools[settings] = self._make_tool(settings)
+        return self._tools[settings]
+
+    def _make_tool(self, settings: ProjectSettings) -> Tool:
         default = self._config.bash_timeout_ms
         timeout = {"type": "integer", "minimum": 1, "maximum": max(default, MAX_TIMEOUT_MS)}
         timeout["description"] = f"The time limit; {default} if not given."
