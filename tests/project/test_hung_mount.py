@@ -11,7 +11,6 @@ from tests.support.folders import SKILL, plant
 from tests.support.mount import Mount
 from tests.support.proxy import Hold, call, calls
 from tests.support.runtime import TOKEN, eventually, in_background
-from wisp.concurrency.threads import THREADS_PER_PROJECT
 
 
 @pytest.fixture
@@ -84,11 +83,11 @@ def test_a_hundred_messages_to_a_hung_project_hold_up_no_other(wisp, proxy, moun
         waiting = [stack.enter_context(closing(wisp.connect())) for _ in range(100)]
         for connection in waiting:
             connection.request("POST", "/v1/runs", body, {"Authorization": f"Bearer {TOKEN}"})
-        eventually(lambda: mount.hung_calls >= THREADS_PER_PROJECT)
+        eventually(lambda: mount.hung_calls)
         proxy.script(calls(("fs_write", {"path": "a", "content": "text"}), ("fs_glob", {"pattern": "*"})))
         outcome = wisp.run(session=wisp.session(projectRoot=other))
         assert [made["ok"] for made in outcome["toolCalls"]] == [True, True]
-        assert mount.hung_calls == THREADS_PER_PROJECT
+        assert mount.hung_calls == 1
         mount.answer()
         assert json.load(waiting[0].getresponse())["status"] == "completed"
 
