@@ -2,6 +2,7 @@
 
 import base64
 import os
+import resource
 import sqlite3
 from contextlib import closing, suppress
 from http.client import IncompleteRead
@@ -120,3 +121,19 @@ def test_listing_runs_reads_no_attachment_of_a_queued_message(wisp, proxy):
     before = bytes_moved(wisp, "rchar")
     assert wisp.get("/v1/runs", status="queued")["runs"][0]["input"] == "[image]"
     assert bytes_moved(wisp, "rchar") - before < MIB
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="uses Linux's prlimit")
+def test_a_validator_that_cannot_start_is_no_miss_of_the_models(wisp, proxy):
+    limits = resource.prlimit(wisp.process.pid, resource.RLIMIT_NOFILE)
+
+    def run_out_of_descriptors(exchange):
+        resource.prlimit(wisp.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        exchange.play(call("submit_output", count=1))
+
+    proxy.script(run_out_of_descriptors, call("submit_output", count=1))
+    failed = wisp.run(outputSchema=SCHEMA)
+    resource.prlimit(wisp.process.pid, resource.RLIMIT_NOFILE, limits)
+    wisp.clear_log()
+    assert failed["failure"]["reason"] == "internal"
+    assert wisp.post(f"/v1/runs/{failed['runId']}/retry")["output"]["structured"] == {"count": 1}

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.proxy import Hold, call
 from tests.support.runtime import eventually, in_background
+from tests.support.wire import Wire, post
 
 # A validator takes its whole allowance of processor time over this schema, and then it is refused.
 CHAIN = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)}
@@ -63,3 +64,17 @@ def test_a_crash_just_after_a_revocation_leaves_no_parked_run_of_that_token(star
     with closing(sqlite3.connect(wisp.home / "wisp.db")) as database, database:
         database.execute("DELETE FROM tokens")
     assert wisp.start().get(f"/v1/runs/{parked['runId']}")["status"] == "cancelled"
+
+
+def test_a_cancel_reaches_a_message_that_names_its_session_and_waits_behind_another(wisp, proxy, project):
+    name = {"projectRoot": str(project), "externalKey": "chat"}
+    session, proxy.default = wisp.session(**name), Hold()
+    in_background(
+        wisp.request, "POST", "/v1/runs", {"session": name, "input": "a", "outputSchema": SLOW_SCHEMA}
+    )
+    eventually(lambda: is_checking_a_schema(wisp))
+    with Wire(wisp.url) as behind:
+        behind.send(post("/v1/runs", {"session": name, "input": "b", "wait": False}))
+        wisp.get("/v1/health")  # so that it has been read
+        assert wisp.request("POST", f"/v1/sessions/{session}/cancel").status == 202
+        assert behind.answer().json["status"] == "cancelled"

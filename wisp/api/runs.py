@@ -79,8 +79,8 @@ async def cancel_run(wisp: Parts, call: Call) -> Response:
     return _cancelled(await wisp.stopper.cancel_run(_find(wisp, call)))
 
 
-def _cancelled(run_ids: list[str]) -> Response:
-    return json_response({"runIds": run_ids}, 202) if run_ids else Response(204)
+def _cancelled(run_ids: list[str] | None) -> Response:
+    return Response(204) if run_ids is None else json_response({"runIds": run_ids}, 202)
 
 
 async def list_runs(wisp: Parts, call: Call) -> Response:

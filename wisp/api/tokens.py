@@ -51,15 +51,16 @@ async def rotate_token(wisp: Parts, call: Call) -> Response:
 
 
 async def revoke_token(wisp: Parts, call: Call) -> Response:
-    async with wisp.store.tokens.changing:
-        if not wisp.store.tokens.named(call.path["name"]):
-            await wisp.store.db.flush()  # a 404 must not hide a revocation that the disk has yet to take
-        token_id = _find(wisp, call).caller.id
-        try:
-            await wisp.store.tokens.delete(token_id)
-        finally:  # after a crash at this point, recovery cancels the token's parked Runs
-            wisp.access.end_requests(token_id)
-            await wisp.stopper.cancel_sent_by(token_id)
+    tokens = wisp.store.tokens
+    if not tokens.named(call.path["name"]):
+        await wisp.store.db.flush()  # a 404 must not hide a revocation that the disk has yet to take
+    token_id = _find(wisp, call).caller.id
+    try:
+        async with tokens.changing:
+            await tokens.delete(token_id)
+    finally:  # after a crash at this point, recovery cancels the token's parked Runs
+        wisp.access.end_requests(token_id)
+        await wisp.stopper.cancel_sent_by(token_id)
     return Response(204)
 
 

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 from urllib.parse import urljoin
 
 import anyio
@@ -25,9 +25,6 @@ from wisp.oauth.discovery import Challenge
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
 
-if TYPE_CHECKING:
-    from wisp.connectors.auth import ConnectorLogin
-
 MAX_REDIRECTS = 3
 BEST_EFFORT_SECONDS = 1  # for a cancellation or the end of a session, whose answers nobody needs
 DEFAULT_RETRY_MS = 1000
@@ -41,10 +38,23 @@ _PLAIN = re.compile(r"(?!=\?base64\?.*\?=$)([!-~]([ -~]*[!-~])?)?")  # a header 
 _PropertyPath = tuple[str, ...]
 
 
+class Login(Protocol):
+    """What the transport needs of a Connector's login."""
+
+    @property
+    def bearer(self) -> str | None: ...
+
+    async def fresh_bearer(self) -> str | None: ...
+
+    async def renew(self, refused: str | None) -> bool: ...
+
+    async def note_refusal(self, method: str, challenge: Challenge) -> str: ...
+
+    def note_answer(self, method: str) -> None: ...
+
+
 @asynccontextmanager
-async def connect(
-    endpoint: Endpoint, client: Client, login: "ConnectorLogin"
-) -> AsyncIterator["HttpTransport"]:
+async def connect(endpoint: Endpoint, client: Client, login: Login) -> AsyncIterator["HttpTransport"]:
     async with anyio.create_task_group() as tasks:
         transport = HttpTransport(endpoint, client, login, tasks)
         try:
@@ -65,7 +75,7 @@ class _Progress:
 
 
 class HttpTransport:
-    def __init__(self, endpoint: Endpoint, client: Client, login: "ConnectorLogin", tasks: TaskGroup) -> None:
+    def __init__(self, endpoint: Endpoint, client: Client, login: Login, tasks: TaskGroup) -> None:
         self.revision: str | None = None
         self.on_notification: Callable[[Json], None] = lambda _: None
         self._url = endpoint.url

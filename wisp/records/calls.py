@@ -32,6 +32,14 @@ class Wait(NamedTuple):
     by: str | None = None
     event_id: int = 0  # of the event that told of the answer
 
+    @property
+    def approves(self) -> bool:
+        return self.reason == WaitReason.PERSON and self.answer in (
+            "approve",
+            "allow_project",
+            "allow_global",
+        )
+
 
 class Call(NamedTuple):
     turn_id: str

@@ -38,24 +38,25 @@ class Calls:
     """The rows of one turn, as its live Run has them."""
 
     def __init__(self, stored: Sequence[Call]) -> None:
-        self.all = list(stored)  # by number
+        self.by_number = {call.number: call for call in stored}
         self.unsaved: dict[int, Call] = {}  # by number; the journal's next commit takes them along
 
     def plan(self, run: Run, made: Iterable[ToolCall]) -> None:
         """Begin a step."""
-        step = len(self.all)
+        step = max(self.by_number, default=-1) + 1
         for number, each in enumerate(made, step):
             call = Call(run.turn_id, number, step, run.id, each.id, name=each.name, arguments=each.arguments)
-            self.all.append(call)
-            self.unsaved[number] = call
+            self.by_number[number] = self.unsaved[number] = call
 
     def move(self, call: Call, state: CallState) -> None:
-        self.all[call.number] = self.unsaved[call.number] = move(call, state)
+        self.by_number[call.number] = self.unsaved[call.number] = move(call, state)
 
     @property
     def step(self) -> list[Call]:
         """Those of the latest reply. No earlier one can be open."""
-        return self.all[self.all[-1].step :] if self.all else []
+        if not (last := next(reversed(self.by_number.values()), None)):
+            return []
+        return [self.by_number[number] for number in range(last.step, last.number + 1)]
 
     def in_state(self, *states: CallState) -> list[Call]:
         return [call for call in self.step if call.state in states]

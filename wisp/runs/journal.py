@@ -184,14 +184,14 @@ class Journal:
         await self._commit(self._checkpoint(), *map(call_rows.save, started), then=announced)
         for attempt, call in zip(attempts, started, strict=True):
             # Only now, since a call whose start was not committed is void.
-            attempt.call = self.calls.all[call.number] = call
+            attempt.call = self.calls.by_number[call.number] = call
 
     async def calls_ended(self, attempts: Sequence[Attempt], *, publish: bool = True) -> None:
         """These have happened, so if the disk refuses their commit, it is retried until the disk takes it."""
         changes, done = [], []
         for attempt in attempts:
             call, result = calls.move(attempt.call, CallState.DONE), attempt.result
-            self.calls.all[call.number] = call
+            self.calls.by_number[call.number] = call
             done.append(call)
             changes.append(call_rows.save(call))
             changes.append(
@@ -256,7 +256,7 @@ class Journal:
         run = move(self.run, status_of(ending))
         if isinstance(ending, RunFailure) and ending.diagnostics:
             run = run._replace(diagnostics=dumps(ending.diagnostics._asdict()))
-        outcome = self.outcome.to_json(run, ending, self.calls.all)
+        outcome = self.outcome.to_json(run, ending, self.calls.by_number.values())
         return run._replace(ended_at=now(), last_event_id=self.event_log.next_id, outcome=outcome)
 
     def _webhooks(self, event: str, run: Run, waiting: Sequence[Call] = ()) -> list[Change]:

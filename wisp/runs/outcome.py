@@ -1,7 +1,7 @@
 """A Run as the API shows it: its outcome once it has ended, and what it waits for until then. No I/O."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from wisp.failures import RunFailure
@@ -56,7 +56,7 @@ class Outcome:
             if (warning := {"code": code, "name": name}) not in self.warnings:
                 self.warnings.append(warning)
 
-    def to_json(self, run: Run, ending: Ending, calls: Sequence[Call] = ()) -> str:
+    def to_json(self, run: Run, ending: Ending, calls: Iterable[Call] = ()) -> str:
         outcome: Json = {
             "runId": run.id,
             "sessionId": run.session_id,

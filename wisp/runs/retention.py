@@ -35,16 +35,19 @@ async def sweep(config: Config, store: Store, executor: Executor) -> None:
     while True:
         await anyio.sleep(min(max(shortest / 4, 0.1), 60))
         at = clock.read()
-        erased = await _erase_runs(store, at - records_ms)
+        erased = await _erase_runs(store, executor, at - records_ms)
         if config.history_retention_ms:
             erased += await _erase_histories(store, executor, at - config.history_retention_ms)
         if erased:
             await store.db.truncate_wal()
 
 
-async def _erase_runs(store: Store, cutoff: int) -> int:
+async def _erase_runs(store: Store, executor: Executor, cutoff: int) -> int:
     erased = 0
-    while expired := await store.runs.expired(cutoff, _BATCH):
+    # A turn may have been continued while the scan was under way.
+    while expired := [
+        each for each in await store.runs.expired(cutoff, _BATCH) if each not in executor.tasks
+    ]:
         await store.db.erase(*(change for run_id in expired for change in runs.delete(run_id)))
         erased += len(expired)
     return erased

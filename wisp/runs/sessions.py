@@ -84,9 +84,10 @@ class Sessions:
         finally:
             session_lock.arrivals.remove(arrival)
 
-    def cancel_arrivals(self, session: Session) -> None:
-        """Each becomes a Run that is cancelled at once, as it would have been had it been quicker."""
-        for name in session.id, (session.creator, session.external_key):
-            if session_lock := self._locks.get(name):
-                for arrival in session_lock.arrivals:
-                    arrival.cancelled = True
+    def cancel_arrivals(self, session: Session) -> bool:
+        """Each becomes a Run that is cancelled at once. False if there are none."""
+        locks = filter(None, map(self._locks.get, (session.id, (session.creator, session.external_key))))
+        arrivals = [arrival for each in locks for arrival in each.arrivals]
+        for arrival in arrivals:
+            arrival.cancelled = True
+        return bool(arrivals)

@@ -19,14 +19,15 @@ class Stopper:
         self._executor = executor
         self._waits = waits
 
-    # These two give the ids of the Runs that they have stopped.
+    # These two give the ids of the Runs that they have stopped, or None if there was nothing to stop.
 
-    async def cancel_session(self, session_id: str) -> list[str]:
-        self._sessions.cancel_arrivals(self._sessions.get(session_id))
-        return await self._cancel_for_good(session_id, lambda _: True)
+    async def cancel_session(self, session_id: str) -> list[str] | None:
+        had_arrivals = self._sessions.cancel_arrivals(self._sessions.get(session_id))  # which have no id yet
+        stopped = await self._cancel_for_good(session_id, lambda _: True)
+        return stopped if stopped or had_arrivals else None
 
-    async def cancel_run(self, run: Run) -> list[str]:
-        return await self._cancel_for_good(run.session_id, lambda each: each.id == run.id)
+    async def cancel_run(self, run: Run) -> list[str] | None:
+        return await self._cancel_for_good(run.session_id, lambda each: each.id == run.id) or None
 
     async def cancel_sent_by(self, sender: str) -> None:
         session_ids = self._store.runs.sessions_awaited_by(sender)

@@ -76,14 +76,15 @@ class Turn:
         if toolbox.ends_turn(runnable[0]):  # it is always its step's last
             await self._submit(toolbox, runnable[0])
             return
-        calls = [call for call in runnable if not toolbox.ends_turn(call)][: self._budget.room_for_calls()]
+        wanted = [call for call in runnable if not toolbox.ends_turn(call)]
+        calls = wanted[: self._budget.room_for_calls()]
         if planned := [call for call in calls if call.state == CallState.PLANNED]:
             for call in planned:
                 call = await toolbox.plan(call)
                 self._journal.calls.move(call, CallState.WAITING if call.wait else CallState.READY)
         else:
             self._budget.count_calls(len(calls))
-            await toolbox.call(calls, self._journal, self._budget.notice())
+            await toolbox.call(calls, self._journal, self._budget.notice() if calls == wanted else None)
 
     async def _submit(self, toolbox: Toolbox, call: Call) -> None:
         journal, submitted = self._journal, ToolCall(call.id, call.name, call.arguments)

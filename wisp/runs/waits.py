@@ -17,7 +17,7 @@ import anyio
 from wisp import metrics
 from wisp.failures import Reason, Refusal, RunFailure, not_found
 from wisp.records.callers import Caller
-from wisp.records.calls import Call, CallState, Wait
+from wisp.records.calls import Call, CallState, Wait, WaitReason
 from wisp.records.clock import now
 from wisp.records.runs import Run, Status
 from wisp.runs import calls, events, lifecycle
@@ -93,7 +93,7 @@ class Waits:
         async with self.park_lock(run.session_id):
             run = await self._at_rest(run)
             call = self._store.calls.with_wait(run, wait_id)
-            if not (call and call.wait):
+            if not (call and call.wait and call.wait.reason == WaitReason.PERSON):
                 raise not_found("confirmation")
             if call.wait.answer == decision:
                 return Receipt(run, self._executor.task_of(run), replayed=True)

@@ -61,7 +61,7 @@ class Tokens:
         try:
             await self._db.write_with_retry(("DELETE FROM tokens WHERE id = ?", (token_id,))).wait()
         finally:
-            del self.by_id[token_id]
+            self.by_id.pop(token_id, None)
             self._spent.pop(token_id, None)
 
     # The daily budget.

@@ -144,8 +144,12 @@ class Toolbox:
     async def submit(self, call: Call) -> Result:
         """Make a call that ends the turn. It acts on nothing, so it needs no Rule, record or audit row."""
         attempt = self._validate(call)
-        await self._execute_together([attempt])
-        return attempt.result
+        if attempt.refusal:
+            return Result(attempt.refusal)
+        try:
+            return await self._tools[call.name].run(self.workspace, attempt.arguments)
+        except ToolError as error:  # any other is the machine's fault, and must not count as the model's
+            return Result(defuse(f"Error: {error}"))
 
     def _batches(self, calls: Sequence[Call]) -> Iterator[list[Call]]:
         """Neighbouring read-only calls run together, and every other call runs alone."""
@@ -186,7 +190,9 @@ class Toolbox:
         decision = await self._decide(attempt, tainted)
         attempt.call = call._replace(decision=decision)
         # A tool whose schema has changed during the wait may now read the arguments in another way.
-        approved = call.wait is not None and attempt.arguments == json.loads(call.arguments or "null")
+        approved = bool(call.wait and call.wait.approves) and attempt.arguments == json.loads(
+            call.arguments or "null"
+        )
         if call.wait and call.wait.answer == "deny":
             attempt.refusal = (
                 f"{_DENIED} Their reason: {defuse(call.wait.note)}" if call.wait.note else _DENIED
