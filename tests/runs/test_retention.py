@@ -98,6 +98,7 @@ async def test_a_clock_that_jumps_ahead_erases_nothing_until_the_jump_has_lasted
         monkeypatch.setattr(retention, "now", lambda: now() + YEAR_MS)
         if len(cutoffs) > 61:
             scope.cancel()
+        return []
 
     cutoffs, store = [], SimpleNamespace(runs=SimpleNamespace(expired=expired))
     config = SimpleNamespace(run_record_retention_ms=1000, idempotency_ttl_ms=1, history_retention_ms=None)
