@@ -69,7 +69,7 @@ class Access:
     def _reaches_run(self, token: Caller, granted: Set[str], path: dict[str, str]) -> bool:
         if not (run := self._store.runs.get(path["id"])):
             return False
-        if Scope.RUN in granted and may_read(token, run):
+        if granted & {Scope.RUN, Scope.FILES} and may_read(token, run):
             return True
         session = self._store.sessions.get(run.session_id)
         if Scope.CONFIRM not in granted or not session or session.project_root not in token.projects:

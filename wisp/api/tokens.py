@@ -20,6 +20,8 @@ async def create_token(wisp: Parts, call: Call) -> Response:
     projects = sorted(
         {await resolve_root(path, field=f"projects[{n}]") for n, path in enumerate(body.get("projects", ()))}
     )
+    if Scope.FILES in scopes and Scope.RUN not in scopes:
+        raise invalid("The scope files needs run too, since a token reaches files through its own Sessions.")
     if bool(projects) != bool(scopes & {Scope.RUN, Scope.CONFIRM}):
         raise invalid("The scopes run and confirm need projects, and projects needs one of them.")
     caller = Caller(f"{name}/{secrets.token_hex(8)}", scopes, projects, body.get("trusted", False))

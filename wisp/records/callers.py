@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 class Scope(StrEnum):
     RUN = "run"
+    FILES = "files"
     CONFIRM = "confirm"
     MONITOR = "monitor"
 

@@ -8,7 +8,7 @@ from wisp.cli.options import Actions, add_operand, add_project, nonempty, positi
 from wisp.cli.terminal.output import format_time, note, print_result, table
 from wisp.client.api import quote_segment
 
-_SCOPES = ("run", "confirm", "monitor")
+_SCOPES = ("run", "files", "confirm", "monitor")
 
 
 def define_tokens(parser: ArgumentParser) -> None:
