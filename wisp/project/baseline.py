@@ -1,6 +1,5 @@
 """Reading and comparing all that a Project's Runs could obey, for trust.py. The reads block."""
 
-import difflib
 import hashlib
 import json
 import os
@@ -12,6 +11,7 @@ from wisp.project.folder import Folder, FolderError, Kind
 from wisp.project.instructions import read_project
 from wisp.project.skills import MAX_SKILL_BYTES
 from wisp.text.decoding import as_text
+from wisp.text.diff import hunks
 from wisp.text.jsontext import Json, fix_surrogates
 
 MAX_FILES_PER_SKILL = 2000
@@ -78,16 +78,15 @@ def changed_paths(old: Files, new: Files) -> list[str]:
 
 
 def diff(folder: Folder, old: Files, new: Files) -> str:
-    lines: list[str] = []
+    parts = []
     for path in sorted({path for path, _ in old.items() ^ new.items()}):
         before, after = old.get(path, ""), new.get(path, "")
         # Of a skill's other files only a digest is kept, so one that has changed is shown whole.
         if after == _content(folder, path, show_text=False):
-            after = _content(folder, path, show_text=True)
-        lines += difflib.unified_diff(
-            before.split("\n"), after.split("\n"), f"a/{path}", f"b/{path}", lineterm=""
-        )
-    return fix_surrogates("".join(f"{line}\n" for line in lines))
+            after = fix_surrogates(_content(folder, path, show_text=True))
+        if changed := hunks(before.encode(), after.encode()):
+            parts.append(f"--- a/{path}\n+++ b/{path}\n{changed.decode()}")
+    return "".join(parts)
 
 
 def digest_of(value: object) -> str:
