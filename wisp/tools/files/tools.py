@@ -19,6 +19,7 @@ async def _load_skill(workspace: Workspace, arguments: Json) -> Result:
 # check the lengths themselves.
 _FILE = {"type": "string", "description": "Such as notes.txt or src/app.py."}
 _PATTERN = {"type": "string", "minLength": 1}
+_ENCODING = {"type": "string", "description": "Only if not UTF-8, such as cp1252."}
 
 FILE_TOOLS = (
     Tool(
@@ -58,6 +59,7 @@ FILE_TOOLS = (
             path={"type": "string", "description": "A file or folder. Leave out to search all."},
             glob={"type": "string", "description": "Only files like this, such as *.py."},
             context={"type": "integer", "minimum": 0, "description": "Lines to show around each match."},
+            encoding=_ENCODING,
         ),
         search.grep_lines,
         read_only=True,
