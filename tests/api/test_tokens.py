@@ -326,7 +326,7 @@ def test_the_daily_budget_stops_live_and_new_runs_but_not_replays(start, proxy, 
     [
         ({"name": "Owner"}, "taken"),
         ({"name": "a/b"}, "letters"),
-        ({"scopes": ["admin"]}, "run or confirm or monitor"),
+        ({"scopes": ["admin"]}, "run or files or confirm or monitor"),
         ({"scopes": ["confirm"]}, "need projects"),
         ({"scopes": ["files"]}, "files needs run"),
         ({"scopes": ["run"], "projects": ["relative"]}, "absolute"),

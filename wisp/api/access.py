@@ -59,7 +59,11 @@ class Access:
         elif operation.template.startswith("/v1/runs/{id}") and not self._reaches_run(token, granted, path):
             raise not_found("Run")
 
-        answer = await dispatch(request._replace(body=partial(self._until_revoked, token, request.body)))
+        async def piece(limit: int) -> bytes:
+            return await self._until_revoked(token, partial(request.piece, limit))
+
+        body = partial(self._until_revoked, token, request.body)
+        answer = await dispatch(request._replace(body=body, piece=piece))
         if isinstance(answer, Deferred):
             return Deferred(partial(self._until_revoked, token, answer.wait))
         if isinstance(stream := answer.body, Stream):

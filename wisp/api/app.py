@@ -69,6 +69,7 @@ class Call(NamedTuple):
     headers: dict[str, str]
     unchecked_body: Any
     remote: bool  # it came through the remote listener
+    piece: Callable[[int], Awaitable[bytes]]  # for a body that is not JSON: see `Request`
 
     def body(self) -> Json:
         return self.operation.check_body(self.unchecked_body)
@@ -111,10 +112,10 @@ class App:
     ) -> Response | Deferred:
         # A health probe may add a query of its own, to get past a cache.
         query = {} if caller is ANONYMOUS else operation.parse_query(request.query)
-        body = None if caller is ANONYMOUS else parse_body(await request.body())
+        body = None if caller is ANONYMOUS or operation.takes_bytes else parse_body(await request.body())
         if not operation.takes_body and caller is not ANONYMOUS:
             operation.check_body(body)  # it has no fields, so any is unknown
-        call = Call(caller, operation, path, query, request.headers, body, remote)
+        call = Call(caller, operation, path, query, request.headers, body, remote, request.piece)
         try:
             return await self._handlers[operation.id](self._parts, call)
         except StorageError as error:

@@ -17,6 +17,7 @@ class Operation:
     def __init__(self, template: str, spec: Json, document: Json) -> None:
         self.id: str = spec["operationId"]
         self.takes_body = "requestBody" in spec
+        self.takes_bytes = self.takes_body and "application/json" not in spec["requestBody"]["content"]
         self.template = template
         # The scopes that open it. Any one of them is enough.
         self.scopes = {scope for way in spec.get("security", ()) for each in way.values() for scope in each}
@@ -75,6 +76,7 @@ class Router:
     def __init__(self, document: Json) -> None:
         self._fixed: dict[str, dict[str, Operation]] = {}
         self._templates: dict[int, list[tuple[list[str], dict[str, Operation]]]] = {}
+        self._open_ended: list[tuple[list[str], dict[str, Operation]]] = []  # {path} may hold slashes
         self.operations: list[Operation] = []
         self.public_paths: set[str] = set()
         for template, item in document["paths"].items():
@@ -84,7 +86,9 @@ class Router:
             self.operations += methods.values()
             if "GET" in methods:
                 methods["HEAD"] = methods["GET"]
-            if "{" in template:
+            if template.endswith("/{path}"):
+                self._open_ended.append((template.split("/")[:-1], methods))
+            elif "{" in template:
                 steps = template.split("/")
                 self._templates.setdefault(len(steps), []).append((steps, methods))
             else:
@@ -103,15 +107,23 @@ class Router:
             return self._fixed[path], {}
         given = path.split("/")
         for steps, methods in self._templates.get(len(given), ()):
-            parameters = {}
-            for step, word in zip(steps, given, strict=True):
-                if step.startswith("{"):
-                    parameters[step[1:-1]] = unquote(word)
-                elif step != word:
-                    break
-            else:
+            if (parameters := _match(steps, given)) is not None:
                 return methods, parameters
+        for steps, methods in self._open_ended:
+            rest = "/".join(given[len(steps) :])
+            if rest and (parameters := _match(steps, given[: len(steps)])) is not None:
+                return methods, parameters | {"path": unquote(rest, errors="surrogateescape")}
         raise not_found("route")
+
+
+def _match(steps: list[str], given: list[str]) -> dict[str, str] | None:
+    parameters = {}
+    for step, word in zip(steps, given, strict=True):
+        if step.startswith("{"):
+            parameters[step[1:-1]] = unquote(word)
+        elif step != word:
+            return None
+    return parameters
 
 
 def parse_body(data: bytes) -> Any:

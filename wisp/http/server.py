@@ -45,13 +45,14 @@ _ABSOLUTE_FORM = re.compile(r"https?://([^/?]*)(.*)", re.IGNORECASE)
 
 
 class Request(NamedTuple):
-    """Header names are in lower case. No byte of the body is read until `body()` is awaited."""
+    """Header names are in lower case. No byte of the body is read until `body()` or `piece()` is awaited."""
 
     method: str
     path: str
     query: str
     headers: dict[str, str]
     body: Callable[[], Awaitable[bytes]]
+    piece: Callable[[int], Awaitable[bytes]]  # the next of a body of at most so many bytes; empty at its end
     mark_authenticated: Callable[[], None]  # makes its connection a caller's
 
 
@@ -60,6 +61,8 @@ class Stream(NamedTuple):
 
     pieces: AsyncIterator[bytes]
     keep_alive: bytes = b""
+    length: int | None = None  # if the pieces come to less, the connection is closed, and the client can tell
+    close: Callable[[], Awaitable[None]] | None = None  # called at the end, even if nothing was sent
 
 
 class Response(NamedTuple):
@@ -111,6 +114,7 @@ class ServerConnection:
         self._busy = False
         self._head_only = False
         self._declared_length = 0
+        self._length_read = 0
         self._probes_sent = 0
 
     def close_when_idle(self) -> None:
@@ -145,7 +149,11 @@ class ServerConnection:
         if isinstance(response, Deferred):
             response = await self._wait_for(response)
         self._closing |= input_left  # what follows it could not be told from the next request
-        await self._respond(response)
+        try:
+            await self._respond(response)
+        finally:
+            if isinstance(response.body, Stream) and response.body.close:
+                await response.body.close()
         self._closing |= self._http.our_state is h11.MUST_CLOSE
         self._busy = False
         if input_left:
@@ -179,26 +187,34 @@ class ServerConnection:
         headers = {name.decode().lower(): value.decode("latin-1") for name, value in fields}
         if "content-length" in headers and "transfer-encoding" in headers:
             raise _not_http()  # a relay in front of us might take the other one for the request's end
-        self._declared_length = int(headers.get("content-length", 0))
+        self._declared_length, self._length_read = int(headers.get("content-length", 0)), 0
         target = head.target.decode("latin-1")
         if absolute := _ABSOLUTE_FORM.fullmatch(target):  # its host replaces the header (RFC 9112, 3.2.2)
             headers["host"], target = absolute.groups()
         path, _, query = target.partition("?")
         promote = partial(self._promote, self)
-        return Request(head.method.decode(), path or "/", query, headers, self._read_body, promote)
+        return Request(
+            head.method.decode(), path or "/", query, headers, self._read_body, self._read_piece, promote
+        )
 
     async def _read_body(self) -> bytes:
-        if self._declared_length > MAX_BODY_BYTES:
-            raise _body_too_large()
+        body = bytearray()
+        while piece := await self._read_piece(MAX_BODY_BYTES):
+            body += piece
+        return bytes(body)
+
+    async def _read_piece(self, limit: int) -> bytes:
+        if self._declared_length > limit:
+            raise _body_too_large(limit)
         if self._http.they_are_waiting_for_100_continue:
             go_on = h11.InformationalResponse(status_code=100, reason="Continue", headers=[])
             await self._send(self._http.send(go_on))
-        body = bytearray()
-        while isinstance(event := await self._next_event(), h11.Data):
-            body += event.data
-            if len(body) > MAX_BODY_BYTES:
-                raise _body_too_large()
-        return bytes(body)
+        if not isinstance(event := await self._next_event(), h11.Data):
+            return b""
+        self._length_read += len(event.data)
+        if self._length_read > limit:
+            raise _body_too_large(limit)
+        return event.data
 
     async def _next_event(self) -> object:
         try:
@@ -245,7 +261,10 @@ class ServerConnection:
         if isinstance(body, Stream):
             await self._send(data)
             await self._send_stream(body)
-            await self._send(self._http.send(h11.EndOfMessage()))
+            try:
+                await self._send(self._http.send(h11.EndOfMessage()))
+            except h11.LocalProtocolError:  # it is short of its length
+                raise _Disconnected from None
         else:
             await self._send(data + self._http.send(h11.Data(body)) + self._http.send(h11.EndOfMessage()))
 
@@ -332,6 +351,8 @@ def _head(response: Response, closing: bool) -> h11.Response:
         headers.append(("Content-Type", response.content_type))
         if isinstance(response.body, bytes):
             headers.append(("Content-Length", str(len(response.body))))
+        elif response.body.length is not None:
+            headers.append(("Content-Length", str(response.body.length)))
         else:
             headers.append(("X-Accel-Buffering", "no"))  # or nginx holds each piece until its buffer is full
     if closing:
@@ -361,5 +382,5 @@ def _head_too_large() -> Refusal:
     return Refusal(431, "head_too_large", f"The request's head is over {MAX_HEAD_BYTES // 2**10} KiB.")
 
 
-def _body_too_large() -> Refusal:
-    return Refusal(413, "body_too_large", f"The body is over {MAX_BODY_BYTES // 2**20} MiB.")
+def _body_too_large(limit: int) -> Refusal:
+    return Refusal(413, "body_too_large", f"The body is over {limit // 2**20} MiB.")

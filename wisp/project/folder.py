@@ -52,10 +52,13 @@ _ADVICE: dict[tuple[str, int | None], str] = {
 class FolderError(ToolError):
     """The message is also shown to owners. `advice` is what the file tools add for the model."""
 
-    def __init__(self, message: str, *, missing: bool = False, advice: str = "") -> None:
+    def __init__(
+        self, message: str, *, missing: bool = False, advice: str = "", errno: int | None = None
+    ) -> None:
         super().__init__(fix_surrogates(message))
         self.missing = missing
         self.advice = advice
+        self.errno = errno  # if it was the operating system that refused
 
 
 class Kind(Enum):
@@ -141,6 +144,18 @@ class Folder(NamedTuple):
                 (atomic or AtomicWrite()).run(folder, name, data)
         return resolved
 
+    def copy_in(
+        self, path: str, source: BinaryIO, last_check: Callable[[], object], atomic: AtomicWrite
+    ) -> None:
+        """As `write`, from an open file of any size. `last_check` may still forbid it, by raising."""
+        with self._lock_for_writing(path) as resolved, self._open("") as root:
+            atomic.run(root, resolved, source, last_check)
+
+    def resolve_for_writing(self, path: str) -> str:
+        """As `resolve`, but it also refuses a protected path."""
+        with self._lock_for_writing(path) as resolved:
+            return resolved
+
     def list_in_batches(self, path: str) -> Iterator[list[DirEntry]]:
         """One folder's entries in no order, a few at a time, so that a huge folder need not fit in memory."""
         hidden = self.hidden()
@@ -200,7 +215,7 @@ class Folder(NamedTuple):
             missing = isinstance(error, FileNotFoundError | NotADirectoryError)
             advice = _ADVICE.get((verb, error.errno), "")
             raise FolderError(
-                f"Cannot {verb} {path}: {error.strerror}.", missing=missing, advice=advice
+                f"Cannot {verb} {path}: {error.strerror}.", missing=missing, advice=advice, errno=error.errno
             ) from None
         except RecursionError:
             raise FolderError(f"Cannot {verb} {path}: a chain of links is too long.") from None

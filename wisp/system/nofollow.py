@@ -8,10 +8,11 @@ the step fails. Everything here blocks, and reports failure with an OSError.
 
 import errno
 import os
+import shutil
 import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
@@ -104,8 +105,13 @@ class AtomicWrite:
         self._cancelled = False
         self._temp_file: tuple[int, str] | None = None  # its open folder and its name, while it exists
 
-    def run(self, start: int, path: str, data: bytes) -> None:
-        """Put `data` at `path` under the open folder `start`. An existing file keeps its mode and owner."""
+    def run(
+        self, start: int, path: str, data: bytes | BinaryIO, last_check: Callable[[], object] = lambda: None
+    ) -> None:
+        """Put `data` at `path` under the open folder `start`. An existing file keeps its mode and owner.
+
+        `last_check` is called just before the commit, and forbids it by raising.
+        """
         parent, name = os.path.split(path)
         with ExitStack() as stack:
             existing, missing = stack.enter_context(_open_deepest(start, parent))
@@ -117,7 +123,8 @@ class AtomicWrite:
                 descriptor = at.open(temp_name, flags, 0o600 if old else 0o666, dir_fd=existing)
                 self._temp_file = existing, temp_name
             _write_and_sync(descriptor, data, old)
-            with self._unless_cancelled():
+            last_check()
+            with self._unless_cancelled(), _removing_on_error(existing, missing):
                 folder = stack.enter_context(open_folder(missing, start=existing, create=True))
                 at.rename(temp_name, name, src_dir_fd=existing, dst_dir_fd=folder)
                 self._temp_file = None
@@ -163,6 +170,19 @@ def _open_deepest(start: int, path: str) -> Iterator[tuple[int, str]]:
         os.close(folder)
 
 
+@contextmanager
+def _removing_on_error(start: int, new_folders: str) -> Iterator[None]:
+    """Take back the folders of a commit that fails. One that someone has put a file in stays."""
+    try:
+        yield
+    except OSError:
+        while new_folders:
+            new_folders, name = os.path.split(new_folders)
+            with suppress(OSError), open_folder(new_folders, start=start) as parent:
+                at.rmdir(name, dir_fd=parent)
+        raise
+
+
 def _stat_if_writable(folder: int, name: str) -> os.stat_result | None:
     """None if there is no such file. A read-only one is refused here, since a rename would replace it."""
     try:
@@ -174,10 +194,13 @@ def _stat_if_writable(folder: int, name: str) -> os.stat_result | None:
     return status
 
 
-def _write_and_sync(descriptor: int, data: bytes, old: os.stat_result | None) -> None:
+def _write_and_sync(descriptor: int, data: bytes | BinaryIO, old: os.stat_result | None) -> None:
     """Fill a new file, give it the owner and mode of the `old` one that it will replace, and close it."""
     with open(descriptor, "wb") as file:
-        file.write(data)
+        if isinstance(data, bytes):
+            file.write(data)
+        else:
+            shutil.copyfileobj(data, file)
         file.flush()
         if sys.platform != "win32" and old:  # on Windows, `at.rename` copies the old file's ACL
             with suppress(OSError):  # only root may give a file to another user

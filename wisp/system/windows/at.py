@@ -63,6 +63,10 @@ def mkdir(name: str, *, dir_fd: int) -> None:
     os.mkdir(_path(name, dir_fd))
 
 
+def rmdir(name: str, *, dir_fd: int) -> None:
+    os.rmdir(_path(name, dir_fd))
+
+
 def unlink(name: str, *, dir_fd: int) -> None:
     os.unlink(_path(name, dir_fd))
 
