@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from tests.support.folders import plant
+from wisp.project.gitignore import IgnoreFile
 from wisp.tools.files import globs
-from wisp.tools.files.gitignore import IgnoreFile
 
 TREE = {
     ".gitignore": "venv/\nlib/\n*.log\n!keep.log\n/out/*\n",

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from wisp.failures import ToolError
 from wisp.project.bounds import with_slash
 from wisp.project.folder import DirEntry, Folder, Kind
+from wisp.project.ignored import Ignored
 from wisp.text import wildcards
 from wisp.text.wildcards import Segments
-from wisp.tools.files.ignored import Ignored
 
 MAX_ALTERNATIVES = 64
 

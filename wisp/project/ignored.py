@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import accumulate
 
 from wisp.project.folder import DirEntry, Folder, FolderError, Kind
-from wisp.tools.files.gitignore import IgnoreFile, Rule
+from wisp.project.gitignore import IgnoreFile, Rule
 
 MAX_IGNORE_BYTES = 128 * 2**10
 MAX_NOTED_CHARS = 200
