@@ -46,7 +46,7 @@ def test_every_schema_is_valid_and_described_and_its_examples_fit_it():
 def test_every_operation_is_described_and_every_body_and_event_has_an_example():
     for name, spec in OPERATIONS.items():
         assert spec["summary"] and spec["description"] and spec["tags"], name
-        if "requestBody" in spec:
+        if "application/json" in spec.get("requestBody", {}).get("content", ()):
             assert resolve(spec["requestBody"]["content"]["application/json"]["schema"])["examples"], name
     assert all(resolve(schema)["examples"] for schema in EVENTS.values())
 
@@ -86,7 +86,7 @@ class Recorder(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(answer.data)
 
-    do_GET = do_POST = do_PATCH = do_DELETE = relay
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = relay
 
 
 @pytest.fixture
@@ -156,6 +156,8 @@ def test_every_request_of_every_client_command_is_in_the_document(wisp, relay, p
         runs list {session} --status completed --limit 900
         sessions list --origin cli --project .
         sessions show {session}
+        files put {session} a.png in/a.png
+        files get {session} in/a.png b.png
         cancel {session}
         cancel {run}
         tokens rotate ci --grace 5
@@ -212,7 +214,7 @@ def test_every_route_behind_a_token_refuses_a_field_that_it_does_not_know(wisp):
     for template, item in DOCUMENT["paths"].items():
         path = re.sub(r"\{\w+\}", ids.get(template.split("/")[2], "known"), template)
         for method, spec in item.items():
-            if spec.get("security") == []:
+            if spec.get("security") == [] or spec["operationId"] == "put_file":  # its body has no fields
                 continue
             required = [each for each in map(resolve, spec.get("parameters", [])) if each.get("required")]
             query = {each["name"]: wisp.project for each in required if each["in"] == "query"}

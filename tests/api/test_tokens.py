@@ -31,6 +31,7 @@ OPEN = {
         *("create_run", "create_run_and_session", "cancel_runs", "cancel_run", "list_runs", "get_run"),
         *("retry_run", "get_artifact", "stream_events", "list_skills", "list_models"),
     ],
+    "files": ["get_file", "put_file"],
     "confirm": ["list_runs", "get_run", "confirm_call"],
     "monitor": ["get_ready", "get_metrics", "get_attestation", "get_usage", "verify_audit"],
 }
@@ -70,7 +71,13 @@ def team(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "scopes", [each for n in (1, 2, 3) for each in itertools.combinations(OPEN, n)], ids="-".join
+    "scopes",
+    [
+        *(each for n in (1, 2, 3) for each in itertools.combinations(("run", "confirm", "monitor"), n)),
+        ("run", "files"),
+        tuple(OPEN),
+    ],
+    ids="-".join,
 )
 def test_a_token_reaches_and_learns_nothing_beyond_its_scopes(team, scopes):
     def state():
@@ -86,7 +93,7 @@ def test_a_token_reaches_and_learns_nothing_beyond_its_scopes(team, scopes):
     def attempt(method, template, run):
         asked = run.get("confirmations", [{"id": "cfm_0"}])[0]["id"]
         own_id = run["sessionId" if template.startswith("/v1/sessions") else "runId"]
-        path = template.format(id=own_id, confirmationId=asked, index=0, name="other")
+        path = template.format(id=own_id, confirmationId=asked, index=0, path="made", name="other")
         return token.request(
             method, path, None if method in ("GET", "DELETE") else {"idempotencyKey": owner.project.name}
         )

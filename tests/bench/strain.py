@@ -1,6 +1,7 @@
 """Wisp alone, under age, long use, many connections and large inputs. Usage: strain.py WORK_DIR [PHASE...]"""
 
 import argparse
+import hashlib
 import json
 import os
 import resource
@@ -177,6 +178,28 @@ def limits(start, _):
         report(phase="limits", peak_mib=status_field(pid, "VmHWM") / 1024, next_run_ms=timed_run(peer, http))
 
 
+def files(start, _):
+    """The largest file that is allowed goes in and comes out again."""
+    with start() as (peer, pid, _):
+        http, piece, digest = Http(peer.port, peer.headers), os.urandom(2**20), hashlib.sha256()
+        path, before = f"/v1/sessions/{peer.session(http)}/files/large", status_field(pid, "VmHWM")
+        began = now()
+        stored = http.call("PUT", path, [piece] * 256, {"Content-Length": str(256 * 2**20)})
+        uploaded = now()
+        http.conn.request("GET", path, headers=peer.headers)
+        reply = http.conn.getresponse()
+        while data := reply.read(2**20):
+            digest.update(data)
+        assert (stored["bytes"], stored["etag"]) == (256 * 2**20, f'"{digest.hexdigest()}"')
+        report(
+            phase="files",
+            put_ms=1000 * (uploaded - began),
+            get_ms=1000 * (now() - uploaded),
+            before_mib=before / 1024,
+            peak_mib=status_field(pid, "VmHWM") / 1024,
+        )
+
+
 def project(start, _):
     """The comparison's Project is empty, since the peers have none. This is what a real one adds."""
     with start() as (peer, _, _):
@@ -206,7 +229,7 @@ def cli(start, _):
 
 
 def main():
-    every = (age, backup, parked, ledger, backlog, endurance, load, size, stalls, limits, project, cli)
+    every = (age, backup, parked, ledger, backlog, endurance, load, size, stalls, limits, files, project, cli)
     phases = {phase.__name__: phase for phase in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=lambda path: Path(path).resolve())

@@ -23,7 +23,7 @@ class Relay(BaseHTTPRequestHandler):
             while data := runtime.recv(2**16):
                 self.wfile.write(data)
 
-    do_GET = do_POST = do_PATCH = do_DELETE = relay
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = relay
 
 
 @pytest.fixture

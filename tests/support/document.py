@@ -38,7 +38,9 @@ def resolve(node):
 
 def operation(method, path):
     for template, item in DOCUMENT["paths"].items():
-        if re.fullmatch(re.sub(r"\{\w+\}", "[^/]*", template), path.partition("?")[0]):
+        if re.fullmatch(
+            re.sub(r"\{\w+\}", "[^/]*", template.replace("{path}", ".+")), path.partition("?")[0]
+        ):
             return item.get(method.lower())
     return None
 
@@ -53,6 +55,8 @@ def check_request(method, target, body):
     for name, text in given.items():
         schema = declared[name]["schema"]
         validate(int(text) if schema.get("type") == "integer" else text, schema)
+    if "application/octet-stream" in found.get("requestBody", {}).get("content", ()):
+        return found["operationId"]
     if body:
         validate(json.loads(body), found["requestBody"]["content"]["application/json"]["schema"])
     else:

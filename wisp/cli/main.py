@@ -36,6 +36,7 @@ COMMANDS = {
     "sessions": ("commands.sessions", "create, list, show or delete Sessions"),
     "cancel": ("commands.runs", "cancel one Run, or all of a Session's"),
     "runs": ("commands.runs", "list Runs, or show one or its events"),
+    "files": ("commands.files", "send a file to a Session's Project, or fetch one"),
     "models": ("commands.proxy", "list the proxy's models"),
     "projects": ("commands.projects", "set what a Project's shell may reach, and trust its instructions"),
     "skills": ("commands.projects", "list a Project's skills"),

@@ -1,21 +1,25 @@
 """Requests to the Runtime's API."""
 
 import json
+import os
 import ssl
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import cache
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import quote, urlencode, urlsplit
 
-from wisp.client.errors import ApiError, ClientError, OverGatewayLimit, Unreachable, Unsendable
+from wisp.client.errors import ApiError, BrokenOff, ClientError, OverGatewayLimit, Unreachable, Unsendable
 from wisp.http import sse
 from wisp.http.roots import tls_context
 from wisp.system import shutdown
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_FILE_BYTES = 256 * 2**20
+_PIECE_BYTES = 2**18
+_FILE_TIMEOUT_SECONDS = 150
 _CONNECT_TIMEOUT_SECONDS = 10
 _MAX_PAGE_ROWS = 500
 _FINAL_EVENTS = ("run.completed", "run.failed", "run.cancelled")
@@ -67,23 +71,56 @@ class Client:
                         return
         raise Unreachable(f"the Runtime went away; once it is back, see `wisp runs show {run_id}`")
 
-    @contextmanager
+    def download(self, path: str) -> Generator[bytes, None, None]:
+        """A file's pieces. If it breaks off, that is an error and no end."""
+        with self.open("GET", path, None, _FILE_TIMEOUT_SECONDS, {}) as response:
+            while piece := response.read(_PIECE_BYTES):
+                yield piece
+            if response.length:
+                raise BrokenOff("the download broke off: the file has changed, or the Runtime has stopped")
+
+    def upload(self, path: str, file: BinaryIO, if_match: str | None) -> dict[str, Any]:
+        """PUT all of a file, and return the response's JSON."""
+        size = os.fstat(file.fileno()).st_size
+        headers = {"Content-Type": "application/octet-stream", "Content-Length": str(size)}
+        if if_match:
+            headers["If-Match"] = if_match
+        file.seek(0)
+
+        def send(connection: HTTPConnection, target: str, authorization: dict[str, str]) -> None:
+            connection.request("PUT", target, None, headers | authorization)
+            with suppress(ConnectionError, ssl.SSLEOFError):  # a refusal may be there to read all the same
+                for start in range(0, size, _PIECE_BYTES):
+                    connection.send(_read_exactly(file, min(_PIECE_BYTES, size - start)))
+
+        with self._exchange(path, _FILE_TIMEOUT_SECONDS, send) as response:
+            return dict(json.load(response))
+
     def open(
         self, method: str, path: str, body: object, timeout: float | None, query: dict[str, object]
-    ) -> Iterator[HTTPResponse]:
+    ) -> AbstractContextManager[HTTPResponse]:
         if given := {name: value for name, value in query.items() if value is not None}:
             path += "?" + urlencode(given, errors="replace")
         data = None if body is None else json.dumps(body).encode()
         if data and len(data) > MAX_BODY_BYTES:  # the Runtime would hang up before it had all been sent
             raise Unsendable(f"the request is over {MAX_BODY_BYTES // 2**20} MiB")
-        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
+
+        def send(connection: HTTPConnection, target: str, authorization: dict[str, str]) -> None:
+            connection.request(method, target, data, {"Content-Type": "application/json"} | authorization)
+
+        return self._exchange(path, timeout, send)
+
+    @contextmanager
+    def _exchange(
+        self, path: str, timeout: float | None, send: Callable[[HTTPConnection, str, dict[str, str]], None]
+    ) -> Iterator[HTTPResponse]:
         try:
             connection, prefix = self._connection()
             with closing(connection):
                 connection.connect()
                 connection.sock = shutdown.interruptible(connection.sock)
                 connection.sock.settimeout(timeout)
-                connection.request(method, prefix + path, data, headers)
+                send(connection, prefix + path, {"Authorization": f"Bearer {self.token}"})
                 response = connection.getresponse()
                 # "Not ready" is that route's answer, and no error.
                 if response.status >= 300 and (response.status, path) != (503, "/v1/ready"):
@@ -120,6 +157,16 @@ class Client:
 
 
 _tls = cache(tls_context)
+
+
+def _read_exactly(file: BinaryIO, count: int) -> bytes:
+    try:
+        piece = file.read(count)
+    except OSError as error:  # or it would be taken for the connection's
+        raise BrokenOff(f"the file cannot be read: {error.strerror}") from None
+    if len(piece) < count:
+        raise BrokenOff("the file became shorter while it was being sent")
+    return piece
 
 
 def _why_refused(error: ssl.SSLCertVerificationError) -> str:

@@ -33,3 +33,9 @@ class OverGatewayLimit(ClientError):
     """A reverse proxy refused the request for its size."""
 
     code = "over_gateway_limit"
+
+
+class BrokenOff(ClientError):
+    """Only a part of a file was sent or received."""
+
+    code = "broken_off"

@@ -46,6 +46,7 @@ class _SessionLock:
 class Sessions:
     def __init__(self, store: Store) -> None:
         self.being_deleted: set[str] = set()
+        self.being_moved: set[str] = set()  # Projects' roots, both old and new
         self._store = store
         self._locks = WeakValueDictionary[Hashable, _SessionLock]()
 
@@ -53,6 +54,11 @@ class Sessions:
         if session_id in self.being_deleted or not (session := self._store.sessions.get(session_id)):
             raise not_found("Session")
         return session
+
+    def check_root(self, session: Session, root: str) -> None:
+        """For a request that is about to act in `root`, which it took from the Session a while ago."""
+        if root != session.project_root or root in self.being_moved:
+            raise Refusal(409, "project_moved", "The Project was moved meanwhile: send the request again.")
 
     def find(self, caller: Caller, key: str | None) -> Session | None:
         if not key:
