@@ -91,6 +91,7 @@ class Config:
     bash_read_paths: list[str]
     connector_timeout_ms: int
     max_tool_result_chars: int
+    undo_max_bytes: int
     skill_paths: list[str]
     log_level: str
     log_format: str

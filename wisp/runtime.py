@@ -99,7 +99,7 @@ def _build(config: Config, kind: str, client: Client, store: Store, tasks: TaskG
         starter=Starter(config, store, projects, sessions, executor),
         executor=executor,
         waits=waits,
-        stopper=Stopper(store, sessions, executor, waits),
+        stopper=Stopper(store, sessions, executor, waits, projects.records),
         channel=channel,
         login=login,
         connectors=connectors,
@@ -116,7 +116,8 @@ def _background_jobs(wisp: Parts) -> dict[str, Job]:
         "sandbox": wisp.tools.probe_sandbox,  # now, or its trial would hold up the first Run
         "monitor": partial(channel.monitor.run, channel.probe),
         "updates": wisp.updates.run,
-        "retention": partial(sweep, config, wisp.store, wisp.executor),
+        "records": wisp.projects.settle_records,
+        "retention": partial(sweep, config, wisp.store, wisp.executor, wisp.projects.records),
         "integrity": partial(health.keep_checking, wisp.store.db),
         "webhooks": partial(send_all, wisp.store, config.webhook_retry_base_ms),
     }

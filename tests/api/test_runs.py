@@ -1,8 +1,6 @@
 """Starting a Run without waiting, and reading it back."""
 
-import os
-
-from tests.support.proxy import Hold, call, calls, error
+from tests.support.proxy import Hold, calls, error
 
 
 def test_wait_false_answers_202_and_the_run_can_be_read_at_every_stage(shared):
@@ -61,7 +59,7 @@ def test_retry_continues_a_failed_turn_once_without_its_body_or_a_key(shared):
     assert wisp.get(f"/v1/runs/{failed['runId']}") == failed
 
 
-def test_an_artifact_is_the_files_bytes_as_they_are_now(wisp, proxy, project):
+def test_an_artifact_is_the_files_bytes_as_its_run_left_them(wisp, proxy, project):
     wisp.rule("fs_write")
     proxy.script(
         calls(*(("fs_write", {"path": path, "content": path}) for path in ("a.html", "b/\u00e9.txt")))
@@ -69,28 +67,7 @@ def test_an_artifact_is_the_files_bytes_as_they_are_now(wisp, proxy, project):
     path = f"/v1/runs/{wisp.run()['runId']}/artifacts"
     (project / "a.html").write_bytes(b"\xff\0\r\n")
     first, second = (wisp.request("GET", f"{path}/{index}") for index in (0, 1))
-    assert (first.data, second.data) == (b"\xff\0\r\n", "b/\u00e9.txt".encode())
+    assert (first.data, second.data) == (b"a.html", "b/\u00e9.txt".encode())
     assert first.headers["x-content-type-options"] == "nosniff"
     for index in ("2", "-1", "x", "9" * 30, "..%2Fa.html"):
         assert wisp.request("GET", f"{path}/{index}").status == 404
-
-
-def test_an_artifact_is_read_under_the_file_tools_confinement(wisp, proxy, project, tmp_path):
-    wisp.rule("fs_write")
-    proxy.script(call("fs_write", path="a", content="x"))
-    path, artifact = f"/v1/runs/{wisp.run()['runId']}/artifacts/0", project / "a"
-    (tmp_path / "outside").write_text("secret")
-    for replace in (
-        lambda: artifact.symlink_to(tmp_path / "outside"),
-        lambda: artifact.symlink_to(wisp.home / "runtime.json"),
-        lambda: os.mkfifo(artifact),
-        lambda: artifact.write_bytes(bytes(16 * 2**20 + 1)),
-    ):
-        artifact.unlink()
-        replace()
-        answer = wisp.request("GET", path)
-        assert (answer.status, answer.json["code"]) == (403, "artifact_refused")
-    artifact.unlink()
-    assert wisp.request("GET", path).status == 404
-    project.rmdir()
-    assert wisp.request("GET", path).status == 404

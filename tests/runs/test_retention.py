@@ -104,5 +104,5 @@ async def test_a_clock_that_jumps_ahead_erases_nothing_until_the_jump_has_lasted
     config = SimpleNamespace(run_record_retention_ms=1000, idempotency_ttl_ms=1, history_retention_ms=None)
     monkeypatch.setattr(retention, "anyio", SimpleNamespace(sleep=lambda _: anyio.sleep(0)))
     with anyio.CancelScope() as scope:
-        await retention.sweep(config, store, None)
+        await retention.sweep(config, store, None, SimpleNamespace(sweep=anyio.lowlevel.checkpoint))
     assert max(cutoffs[:60]) < now() < cutoffs[-1]

@@ -1,5 +1,7 @@
 """What a tool needs in order to run outside a Runtime."""
 
+from contextlib import nullcontext
+
 from wisp.project.trust import Trust
 from wisp.records.rules import ProjectSettings
 from wisp.tools.tool import Workspace
@@ -16,10 +18,20 @@ class Table:
         del self.by_root[root]
 
 
+class NoRecord:
+    def command(self):
+        return nullcontext()
+
+    def write(self, path):
+        return nullcontext()
+
+
 def workspace_for(project, settings=None, max_result_chars=100_000):
     """Its `warnings` collects what the tools warn of."""
     warnings = []
     settings = settings or ProjectSettings()
-    workspace = Workspace(project, settings, max_result_chars, Trust(Table()), lambda *w: warnings.append(w))
+    workspace = Workspace(
+        project, settings, max_result_chars, Trust(Table()), NoRecord(), lambda *w: warnings.append(w)
+    )
     workspace.warnings = warnings
     return workspace

@@ -32,7 +32,7 @@ from wisp.text.jsontext import Json
 from wisp.tools.registry import ToolRegistry
 
 RESOURCES = (
-    "attestation", "audit", "auth", "backup", "connectors", "doctor", "files",
+    "attestation", "audit", "auth", "backup", "changes", "connectors", "doctor", "files",
     "permissions", "projects", "runs", "sessions", "skills", "system", "tokens", "usage", "webhooks",
 )  # fmt: skip
 _HOST = re.compile(r"(?:\[(.+)\]|([^:]+))(?::[0-9]*)?")

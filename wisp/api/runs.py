@@ -1,16 +1,14 @@
 """Starting, cancelling and watching Runs."""
 
-import json
 import re
 
 from wisp.api import run_requests
 from wisp.api.access import may_read
 from wisp.api.app import Call, Parts, listing
-from wisp.concurrency.threads import in_thread
 from wisp.failures import Refusal, forbidden, invalid, not_found
 from wisp.http import sse
 from wisp.http.server import Deferred, Response, Stream, json_response
-from wisp.project.folder import FolderError
+from wisp.project.roots import resolve_root
 from wisp.records.callers import OWNER
 from wisp.records.runs import Mode, Run, Status
 from wisp.runs.outcome import describe_run
@@ -39,14 +37,14 @@ create_run_and_session = create_run
 
 async def retry_run(wisp: Parts, call: Call) -> Response | Deferred:
     body = call.body()
-    return await _answer(wisp, await wisp.starter.retry(_find(wisp, call), call.caller), body)
+    return await _answer(wisp, await wisp.starter.retry(find_run(wisp, call), call.caller), body)
 
 
 async def confirm_call(wisp: Parts, call: Call) -> Response | Deferred:
     body = call.body()
     if call.caller is not OWNER and body["decision"] not in ("approve", "deny"):
         raise forbidden("Only the owner's decision can write a Rule: approve or deny the call.")
-    run, wait_id = _find(wisp, call), call.path["confirmationId"]
+    run, wait_id = find_run(wisp, call), call.path["confirmationId"]
     receipt = await wisp.waits.decide(run, wait_id, body["decision"], body.get("reason"), call.caller)
     return await _answer(wisp, receipt, body if may_read(call.caller, run) else {"wait": False}, decider=True)
 
@@ -76,7 +74,7 @@ async def cancel_runs(wisp: Parts, call: Call) -> Response:
 
 
 async def cancel_run(wisp: Parts, call: Call) -> Response:
-    return _cancelled(await wisp.stopper.cancel_run(_find(wisp, call)))
+    return _cancelled(await wisp.stopper.cancel_run(find_run(wisp, call)))
 
 
 def _cancelled(run_ids: list[str] | None) -> Response:
@@ -84,7 +82,10 @@ def _cancelled(run_ids: list[str] | None) -> Response:
 
 
 async def list_runs(wisp: Parts, call: Call) -> Response:
-    filters = call.query.get("sessionId"), call.query.get("status")
+    root = (
+        await resolve_root(call.query["changedIn"], False, "changedIn") if "changedIn" in call.query else None
+    )
+    filters = call.query.get("sessionId"), call.query.get("status"), root
     found, cursor = wisp.store.runs.page(call.page(), *filters, call.caller)
     # On a full disk, a Run that is parked there may have ended in memory, and then holds its answer.
     visible = (run for run in found if run.status == Status.PARKED or may_read(call.caller, run))
@@ -92,7 +93,7 @@ async def list_runs(wisp: Parts, call: Call) -> Response:
 
 
 async def get_run(wisp: Parts, call: Call) -> Response:
-    return json_response(_view(wisp, call, _find(wisp, call)))
+    return json_response(_view(wisp, call, find_run(wisp, call)))
 
 
 def _view(wisp: Parts, call: Call, run: Run) -> Json:
@@ -113,35 +114,20 @@ def _view(wisp: Parts, call: Call, run: Run) -> Json:
 
 
 async def get_diagnostics(wisp: Parts, call: Call) -> Response:
-    if not (diagnostics := _find(wisp, call).diagnostics):
+    if not (diagnostics := find_run(wisp, call).diagnostics):
         raise Refusal(404, "not_found", "This Run has no diagnostics: no error from the proxy ended it.")
     return Response(200, diagnostics.encode())
 
 
-async def get_artifact(wisp: Parts, call: Call) -> Response:
-    run, index = _find(wisp, call), call.path["index"]
-    artifacts = json.loads(run.outcome or "")["artifacts"]
-    if not _NUMBER.fullmatch(index) or int(index) >= len(artifacts):
-        raise not_found("artifact")
-    folder = wisp.projects.folder(wisp.sessions.get(run.session_id).project_root)
-    try:
-        data = await in_thread(folder.root, folder.read_bytes, artifacts[int(index)])
-    except FolderError as error:
-        if error.missing:
-            raise Refusal(404, "not_found", "The artifact's file no longer exists.") from None
-        raise Refusal(403, "artifact_refused", "The file tools may not read that path now.") from None
-    return Response(200, data, "application/octet-stream", (("X-Content-Type-Options", "nosniff"),))
-
-
 async def stream_events(wisp: Parts, call: Call) -> Response:
-    after, events = call.headers.get("last-event-id") or "0", wisp.executor.event_log(_find(wisp, call))
+    after, events = call.headers.get("last-event-id") or "0", wisp.executor.event_log(find_run(wisp, call))
     if not _NUMBER.fullmatch(after) or int(after) >= events.next_id:  # or it would miss the final event
         raise invalid("Last-Event-ID must be the id of one of this Run's events.")
     stream = Stream(events.follow(int(after)), sse.KEEP_ALIVE)
     return Response(200, stream, "text/event-stream; charset=utf-8", (("Cache-Control", "no-store"),))
 
 
-def _find(wisp: Parts, call: Call) -> Run:
+def find_run(wisp: Parts, call: Call) -> Run:
     if not (run := wisp.store.runs.get(call.path["id"])):
         raise not_found("Run")
     return run

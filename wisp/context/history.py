@@ -30,6 +30,7 @@ class Context:
         self._model = model
         self._zone = zone
         self._next_position = 0
+        self._notices: list[tuple[int, str]] = []
         self._load(self.compaction.messages_from)
 
     # Reading.
@@ -49,6 +50,7 @@ class Context:
 
     def catch_up(self) -> None:
         """Add the steps that the Run has stored since."""
+        self._notices = self._history.notices(self._session_id)
         if stored := self._history.since(self._session_id, self._next_position):
             self._next_position = stored[-1].position + 1
             self.messages += with_every_result(stored)
@@ -97,7 +99,19 @@ class Context:
                 rendered.append(result._replace(text=frame("result", result.text)))
             else:
                 rendered.append(self._stamped(message))
+        for position, notice in self._notices:
+            self._add_notice(rendered, position, frame("note", notice))
         return rendered
+
+    def _add_notice(self, rendered: list[Message], position: int, note: str) -> None:
+        """It goes with the first message for the model that came after it, or else with the last."""
+        after = (
+            i for i, each in enumerate(rendered) if each.position >= position and each.role != Role.ASSISTANT
+        )
+        index = next(after, -1)
+        message = rendered[index]
+        parts = [note, *message.parts] if message.parts and not message.call_id else message.parts
+        rendered[index] = message._replace(text=f"{note}\n{message.text}", parts=parts)
 
     def _preface(self) -> str:
         """What stands for the part of the conversation that compaction has taken out."""

@@ -10,6 +10,7 @@ import anyio
 from wisp.concurrency.threads import shared_look
 from wisp.config import Config
 from wisp.failures import Refusal
+from wisp.project.changes.records import Records
 from wisp.project.folder import Folder
 from wisp.project.instructions import Project, read_project
 from wisp.project.roots import root_for
@@ -26,6 +27,8 @@ class Projects:
 
     def __init__(self, config: Config, store: Store) -> None:
         self.trust = Trust(store.baselines)
+        self.records = Records(store, config.undo_max_bytes)
+        self._store = store
         self._config = config
         self._settings = store.project_settings.by_root
         self._private = (config.wisp_home, config.file)
@@ -57,10 +60,12 @@ class Projects:
     async def require(self, root: str) -> Project:
         """As `read`, but it raises Refusal if no Run could work there."""
         if not (project := await self.read(root)).exists:
-            raise Refusal(
-                400, "project_missing", "The Session's projectRoot is no longer a folder: restore it."
-            )
+            raise _missing()
         return project
+
+    async def require_folder(self, root: str) -> None:
+        if not (await self.read(root)).exists:
+            raise _missing()
 
     async def read(self, root: str) -> Project:
         while True:
@@ -80,3 +85,13 @@ class Projects:
             async with anyio.create_task_group() as tasks:
                 for root in self.trust.baselines:
                     tasks.start_soon(self.trust.settle, self.folder(root))
+
+    async def settle_records(self) -> None:
+        """After a crash, find what the calls that were open have changed, before the owner changes more."""
+        async with anyio.create_task_group() as tasks:
+            for root in self._store.changes.roots_with_watches():
+                tasks.start_soon((await self.records.of(root)).settle, self.folder(root))
+
+
+def _missing() -> Refusal:
+    return Refusal(400, "project_missing", "The Session's projectRoot is no longer a folder: restore it.")

@@ -65,6 +65,5 @@ class Result(NamedTuple):
     """What a tool gives back."""
 
     text: str
-    artifact: str | None = None  # the file that was changed, relative to the Project
     attachments: Sequence[Image | File] = ()  # shown to the model after the text, which should name them
     answer: Json | None = None  # the value with which the turn ends

@@ -76,7 +76,7 @@ class Run(NamedTuple):
     ended_at: int | None = None
     expires_at: int | None = None  # when its latest park times out
     last_event_id: int | None = None  # of the event that told of its ending, or of its latest park
-    outcome: str | None = None  # JSON; until the Run ends, what a crash would leave, less the tool calls
+    outcome: str | None = None  # JSON; until the Run ends, what a crash would leave, less calls and artifacts
     diagnostics: str | None = None  # JSON; the provider's own words, if it failed the Run
     spent: Spent | None = None  # as of its latest park
     options: Options = Options()

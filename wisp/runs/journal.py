@@ -32,7 +32,7 @@ from wisp.store import calls as call_rows
 from wisp.store import history, inbox, runs, sessions, usage
 from wisp.store.database import Change
 from wisp.store.store import Store
-from wisp.text.jsontext import dumps
+from wisp.text.jsontext import dumps, fix_surrogates
 from wisp.text.sanitize import frame
 from wisp.tools.toolbox import Attempt
 
@@ -201,8 +201,6 @@ class Journal:
             )
             if attempt.taints:
                 changes.append(sessions.taint(self.run.session_id))
-            if result.artifact and result.artifact not in self.outcome.artifacts:
-                self.outcome.artifacts.append(result.artifact)
             metrics.TOOL_CALLS.add(call.decision, str(call.ok).lower())
             log.debug("tool.called", tool=call.tool, decision=call.decision, ok=call.ok)
         if (run := self._checkpoint()) != self.run:
@@ -256,7 +254,9 @@ class Journal:
         run = move(self.run, status_of(ending))
         if isinstance(ending, RunFailure) and ending.diagnostics:
             run = run._replace(diagnostics=dumps(ending.diagnostics._asdict()))
-        outcome = self.outcome.to_json(run, ending, self.calls.by_number.values())
+        made = self.calls.by_number.values()
+        changed = self._store.changes.artifacts(run.turn_id) if made else ()
+        outcome = self.outcome.to_json(run, ending, made, [fix_surrogates(each.path) for each in changed])
         return run._replace(ended_at=now(), last_event_id=self.event_log.next_id, outcome=outcome)
 
     def _webhooks(self, event: str, run: Run, waiting: Sequence[Call] = ()) -> list[Change]:

@@ -16,13 +16,12 @@ from wisp.text.jsontext import Json
 
 @dataclass(slots=True)
 class Outcome:
-    """What a Run has to show so far, apart from its calls, which are rows of their own."""
+    """What a Run has to show so far, apart from its calls and artifacts, which are rows of their own."""
 
     text: str = ""
     truncated: bool = False
     model: str | None = None
     usage: Usage = field(default_factory=Usage)
-    artifacts: list[str] = field(default_factory=list)
     warnings: list[Json] = field(default_factory=list)
     structured: Json | None = None  # a value that satisfies the Run's outputSchema
 
@@ -42,21 +41,17 @@ class Outcome:
                 usage["reasoningTokens"],
                 usage.get("cost"),
             ),
-            artifacts=stored["artifacts"],
             warnings=stored["warnings"],
         )
-
-    @classmethod
-    def after(cls, failed: Run) -> "Outcome":
-        """Where the turn's next Run starts: artifacts, like calls, are reported for the whole turn."""
-        return cls(artifacts=json.loads(failed.outcome or "")["artifacts"])
 
     def warn(self, code: str, *names: str) -> None:
         for name in names:
             if (warning := {"code": code, "name": name}) not in self.warnings:
                 self.warnings.append(warning)
 
-    def to_json(self, run: Run, ending: Ending, calls: Iterable[Call] = ()) -> str:
+    def to_json(
+        self, run: Run, ending: Ending, calls: Iterable[Call] = (), artifacts: Sequence[str] = ()
+    ) -> str:
         outcome: Json = {
             "runId": run.id,
             "sessionId": run.session_id,
@@ -64,7 +59,7 @@ class Outcome:
             "output": {"text": self.text, "truncated": self.truncated},
             "toolCalls": [describe_call(call) for call in calls if call.state == CallState.DONE],
             "usage": describe_usage(self.usage),
-            "artifacts": self.artifacts,
+            "artifacts": artifacts,
             "model": self.model,
             "warnings": self.warnings,
             "createdAt": rfc3339(run.created_at),

@@ -18,7 +18,7 @@ from wisp import home
 from wisp.failures import ConfigError, WispError
 from wisp.records.runs import Status
 from wisp.runs.recovery import end_runs
-from wisp.store import health, runs
+from wisp.store import blobs, changes, health, runs
 from wisp.store.backup import archive
 from wisp.store.database import RESERVE, check_integrity
 from wisp.store.store import RESTORING, Store
@@ -58,7 +58,7 @@ def restore(file: BinaryIO, home_dir: str) -> int:
 def _check_empty(folder: Path, members: dict[str, Iterator[bytes]]) -> list[Path]:
     """Returns what an interrupted restore has left, which is all that may be replaced."""
     names = set(os.listdir(folder)) - _NOT_DATA if folder.is_dir() else set()
-    own = {RESTORING, RESERVE, "audit", *members} if RESTORING in names else set()
+    own = {RESTORING, RESERVE, "audit", blobs.FOLDER, *members} if RESTORING in names else set()
     if others := names - own:
         raise WispError(
             f"{folder} is not empty (it holds {min(others)}): move the whole folder away,"
@@ -92,7 +92,9 @@ async def _end_turns(folder: str) -> int:
         parked = (store.runs.get(park.run_id) for park in store.runs.parked().values())
         unfinished = [*store.runs.unfinished(), *filter(None, parked)]
         await end_runs(store, unfinished, Status.CANCELLED)
-        await store.db.write(runs.make_failures_final(), ("DELETE FROM deliveries", ()))
+        await store.db.write(
+            runs.make_failures_final(), ("DELETE FROM deliveries", ()), *changes.forget_unchanged_files()
+        )
     if os.path.exists(os.path.join(folder, "wisp.db-wal")):  # closing could not move it into wisp.db
         raise WispError(f"{folder} cannot be written: is its disk full?")
     return len(unfinished)

@@ -6,6 +6,7 @@ from collections import deque
 import anyio
 
 from wisp.config import Config
+from wisp.project.changes.records import Records
 from wisp.records.clock import now
 from wisp.runs.executor import Executor
 from wisp.store import history, runs
@@ -28,7 +29,7 @@ class _CautiousClock:
         return steady + min(self._offsets)
 
 
-async def sweep(config: Config, store: Store, executor: Executor) -> None:
+async def sweep(config: Config, store: Store, executor: Executor, records: Records) -> None:
     records_ms = max(config.run_record_retention_ms, config.idempotency_ttl_ms)
     shortest = min(records_ms, config.history_retention_ms or records_ms) / 1000
     clock = _CautiousClock()
@@ -40,6 +41,7 @@ async def sweep(config: Config, store: Store, executor: Executor) -> None:
             erased += await _erase_histories(store, executor, at - config.history_retention_ms)
         if erased:
             await store.db.truncate_wal()
+        await records.sweep()
 
 
 async def _erase_runs(store: Store, executor: Executor, cutoff: int) -> int:

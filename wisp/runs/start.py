@@ -142,7 +142,7 @@ class Starter:
         if not self._may_continue(latest := self._latest(run)):  # again, as another request may have done so
             return latest
         session, failed = self._sessions.get(run.session_id), latest.run
-        journal = Journal(self._store, next_attempt(failed, caller.id), session, Outcome.after(failed))
+        journal = Journal(self._store, next_attempt(failed, caller.id), session, Outcome())
         return self._admit(journal, arrival)
 
     def _may_continue(self, latest: Receipt) -> bool:

@@ -1,9 +1,12 @@
 """Cancels Runs and deletes Sessions. A live Run is told to stop before anything is waited for."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import anyio
 
+from wisp.failures import StorageError
+from wisp.project.changes.records import Records
 from wisp.records.runs import Run, Status
 from wisp.runs.executor import Executor
 from wisp.runs.sessions import Sessions
@@ -13,11 +16,14 @@ from wisp.store.store import Store
 
 
 class Stopper:
-    def __init__(self, store: Store, sessions: Sessions, executor: Executor, waits: Waits) -> None:
+    def __init__(
+        self, store: Store, sessions: Sessions, executor: Executor, waits: Waits, records: Records
+    ) -> None:
         self._store = store
         self._sessions = sessions
         self._executor = executor
         self._waits = waits
+        self._records = records
 
     # These two give the ids of the Runs that they have stopped, or None if there was nothing to stop.
 
@@ -53,6 +59,8 @@ class Stopper:
         finally:
             self._sessions.being_deleted.discard(session_id)
         self._executor.event_logs.evict(session_id)
+        with suppress(StorageError):  # the next sweep does it then
+            await self._records.tidy(session.project_root)
         await self._store.db.truncate_wal()
 
     async def _cancel_for_good(self, session_id: str, which: Callable[[Run], bool]) -> list[str]:

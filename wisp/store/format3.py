@@ -45,6 +45,46 @@ _NEW_TABLES = """
         text TEXT NOT NULL,
         attachments BLOB
     );
+    CREATE TABLE records (
+        id TEXT PRIMARY KEY,
+        project_root TEXT NOT NULL UNIQUE,
+        untidy INTEGER NOT NULL DEFAULT 0,
+        held_bytes INTEGER NOT NULL DEFAULT 0
+    );
+    CREATE TABLE record_files (
+        record_id TEXT NOT NULL,
+        path BLOB NOT NULL,
+        mode INTEGER NOT NULL,
+        size INTEGER NOT NULL,
+        digest TEXT,
+        stamp INTEGER NOT NULL,
+        PRIMARY KEY (record_id, path)
+    ) WITHOUT ROWID;
+    CREATE TABLE watches (
+        id TEXT PRIMARY KEY,
+        record_id TEXT NOT NULL,
+        turn_id TEXT NOT NULL,
+        path BLOB
+    ) WITHOUT ROWID;
+    CREATE TABLE changes (
+        seq INTEGER PRIMARY KEY,
+        record_id TEXT NOT NULL,
+        turn_id TEXT NOT NULL,
+        path BLOB NOT NULL,
+        subject TEXT NOT NULL,
+        pinned INTEGER NOT NULL,
+        before_mode INTEGER NOT NULL,
+        before_size INTEGER NOT NULL,
+        before_digest TEXT,
+        after_mode INTEGER NOT NULL,
+        after_size INTEGER NOT NULL,
+        after_digest TEXT
+    );
+    CREATE INDEX changes_by_turn ON changes (turn_id);
+    CREATE INDEX changes_by_path ON changes (turn_id, path);
+    CREATE INDEX changes_by_record ON changes (record_id);
+    CREATE TABLE notices (session_id TEXT NOT NULL, position INTEGER NOT NULL, text TEXT NOT NULL);
+    CREATE INDEX notices_by_session ON notices (session_id);
     CREATE TABLE new_runs (
         seq INTEGER PRIMARY KEY,
         id TEXT NOT NULL UNIQUE,
@@ -159,7 +199,7 @@ def _rewrite_run(db: sqlite3.Connection, run: sqlite3.Row) -> None:
     if run["ended_at"] is None:  # an outcome that has been given stays as it is, byte for byte
         so_far = json.loads(outcome)
         usage = {"cachedInputTokens": 0, "reasoningTokens": 0} | so_far["usage"]
-        outcome = dumps(so_far | {"usage": usage, "toolCalls": []})
+        outcome = dumps(so_far | {"usage": usage, "toolCalls": [], "artifacts": []})
     if run["status"] == "parked":
         # It now names the event of the park itself, and each decision names its own.
         last_event_id -= sum(
@@ -198,6 +238,7 @@ def _add_calls(db: sqlite3.Connection, run: sqlite3.Row, calls_so_far: Counter[s
         "SELECT 1 FROM runs WHERE turn_id = ? AND retry_of = ?", (turn_id, run["id"])
     ).fetchone()
     if run["status"] not in ("completed", "cancelled") and not retried:  # its turn may go on
+        _add_artifacts(db, run)
         started = _started_calls(db, run)
         listed = json.loads(run["outcome"])["toolCalls"]  # those of the whole turn, the started ones last
         steps.append([_done(call) for call in listed[: len(listed) - len(started)]])
@@ -215,6 +256,12 @@ def _add_calls(db: sqlite3.Connection, run: sqlite3.Row, calls_so_far: Counter[s
             sql = f"INSERT INTO calls ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
             db.execute(sql, tuple(row.values()))
             calls_so_far[turn_id] += 1
+
+
+def _add_artifacts(db: sqlite3.Connection, run: sqlite3.Row) -> None:
+    """As changes to a plain file whose bytes were not kept."""
+    sql = "INSERT INTO changes VALUES (NULL, '', ?, ?, 'file', 1, 33188, 0, NULL, 33188, 0, NULL)"
+    db.executemany(sql, [(run["turn_id"], path.encode()) for path in json.loads(run["outcome"])["artifacts"]])
 
 
 def _done(call: Json) -> Json:

@@ -58,6 +58,11 @@ class History:
         row = self._db.row(sql, session_id, message.position)
         return parts.decode(row[0] if row else None)
 
+    def notices(self, session_id: str) -> list[tuple[int, str]]:
+        """The latest few, oldest first, each with the position of the message that it comes before."""
+        sql = "SELECT position, text FROM notices WHERE session_id = ? ORDER BY rowid DESC LIMIT 10"
+        return [(position, text) for position, text in reversed(self._db.rows(sql, session_id))]
+
     def accepted_from(self, session_id: str) -> int:
         """Where history began in the last request that had to go without its older turns, or 0."""
         row = self._db.row("SELECT position FROM accepted_from WHERE session_id = ?", session_id)
@@ -87,6 +92,13 @@ def add(run: Run, message: Message) -> Change:
     return sql, where + what
 
 
+def add_notice(session_id: str, text: str) -> Change:
+    """Something for the model to know, which has happened after the Session's messages so far."""
+    sql = """INSERT INTO notices
+        SELECT ?1, coalesce(max(position) + 1, 0), ?2 FROM messages WHERE session_id = ?1"""
+    return sql, (session_id, text)
+
+
 def mark_unanswered(session_id: str, position: int) -> Change:
     """Spare later Runs from loading a message that got no reply, which the model is never sent again."""
     return "UPDATE messages SET unanswered = 1 WHERE session_id = ? AND position = ?", (session_id, position)
@@ -109,7 +121,7 @@ def save_accepted_from(session_id: str, position: int) -> Change:
 
 
 def erase(session_id: str) -> list[Change]:
-    tables = ("messages", "memories", "accepted_from", "inbox")
+    tables = ("messages", "memories", "accepted_from", "inbox", "notices")
     return [(f"DELETE FROM {table} WHERE session_id = ?", (session_id,)) for table in tables]
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from wisp.records.callers import OWNER, Caller, Scope
 from wisp.records.clock import now
 from wisp.records.runs import Options, Run, Spent
-from wisp.store import inbox
+from wisp.store import changes, inbox
 from wisp.store.database import Change, Database, Page, Row
 from wisp.text.jsontext import dumps
 
@@ -25,6 +25,10 @@ _EXPIRED = """SELECT id FROM runs WHERE ended_at < ?1
     AND NOT EXISTS (SELECT 1 FROM runs AS retry WHERE retry.turn_id = runs.turn_id
         AND retry.retry_of IS NOT NULL AND coalesce(retry.ended_at, ?1) >= ?1)
     ORDER BY seq LIMIT ?2"""
+_CHANGED_IN = """session_id IN (SELECT id FROM sessions WHERE project_root = ?)
+    AND EXISTS (SELECT 1 FROM changes WHERE turn_id = runs.turn_id AND subject IN ('file', 'git_file') {}
+        AND (before_digest IS NOT after_digest OR before_digest IS NULL
+            OR (before_mode != after_mode AND before_digest != '')))"""
 
 
 class Park(NamedTuple):
@@ -66,11 +70,12 @@ class RunTable:
         return {session_id for (session_id,) in self._db.rows(sql, sender)}
 
     def page(
-        self, page: Page, session_id: str | None, status: str | None, reader: Caller
+        self, page: Page, session_id: str | None, status: str | None, changed_in: str | None, reader: Caller
     ) -> tuple[list[Run], int | None]:
         # With other filters, `+` keeps SQLite off the status's index, which narrows almost nothing.
         narrowed = session_id or reader is not OWNER
         where = {"session_id = ?": session_id, "+status = ?" if narrowed else "status = ?": status}
+        where[_CHANGED_IN.format("" if reader is OWNER else "AND pinned")] = changed_in
         source, values = ("runs", []) if reader is OWNER else _visible_to(reader)
         rows, cursor = self._db.page(f"SELECT seq, {_COLUMNS} FROM {source}", "seq", where, page, *values)
         return list(map(self._run, rows)), cursor
@@ -129,16 +134,19 @@ def make_failures_final() -> Change:
 
 
 def delete(run_id: str) -> list[Change]:
-    """A turn's calls and its message in the inbox go with its first Run."""
+    """A turn's calls, its changes and its message in the inbox go with its first Run."""
     return [
         ("DELETE FROM runs WHERE id = ?", (run_id,)),
         ("DELETE FROM calls WHERE turn_id = ?", (run_id,)),
         inbox.remove(run_id),
+        *changes.delete_of_turns("?", run_id),
     ]
 
 
 def delete_all(session_id: str) -> list[Change]:
+    turns = "SELECT turn_id FROM runs WHERE session_id = ?"
     return [
-        ("DELETE FROM calls WHERE turn_id IN (SELECT turn_id FROM runs WHERE session_id = ?)", (session_id,)),
+        (f"DELETE FROM calls WHERE turn_id IN ({turns})", (session_id,)),
+        *changes.delete_of_turns(turns, session_id),
         ("DELETE FROM runs WHERE session_id = ?", (session_id,)),
     ]

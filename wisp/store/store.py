@@ -6,6 +6,7 @@ import sqlite3
 from wisp.failures import ConfigError
 from wisp.store.audit.rows import Audit
 from wisp.store.calls import CallTable
+from wisp.store.changes import ChangeTable
 from wisp.store.database import Database
 from wisp.store.errors import Damage
 from wisp.store.history import History
@@ -37,6 +38,7 @@ class Store:
         self.history = History(self.db)
         self.runs = RunTable(self.db)
         self.calls = CallTable(self.db)
+        self.changes = ChangeTable(self.db)
         self.inbox = InboxTable(self.db)
         self.rules = Rules(self.db)
         self.tokens = Tokens(self.db)

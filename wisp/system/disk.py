@@ -8,6 +8,7 @@ import os
 import select
 import stat
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 
 from wisp.failures import ConfigError
@@ -16,6 +17,8 @@ if sys.platform == "win32":
     from wisp.system.windows import account, files
 else:
     import fcntl
+
+_MAX_SINGLE_SYNCS = 16  # past this, one sync of the whole file system is quicker
 
 
 def make_folder(path: str, mode: int = 0o777) -> None:
@@ -113,3 +116,21 @@ def write_private(path: str, text: str, replace: bool = True, mode: int = 0o600)
 def wait_writable(descriptor: int) -> None:
     """Wait for room in a non-blocking pipe, which Windows does not have."""
     select.select([], [descriptor], [])
+
+
+def sync_new_files(folder: str, paths: Sequence[str]) -> None:
+    """Make files that have been written into `folder` survive a power cut, with their names."""
+    if sys.platform == "linux" and len(paths) > _MAX_SINGLE_SYNCS:
+        import ctypes
+
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        finally:
+            os.close(descriptor)
+        return
+    for path in paths:
+        with open(path, "r+b") as file:
+            sync(file.fileno())
+    sync_folder(folder)

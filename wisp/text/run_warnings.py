@@ -9,6 +9,7 @@ _WARNINGS = {
     "instructions_unreadable": "{} could not be read, so the Run had no instructions: is it a UTF-8 file?",
     "instructions_untrusted": "{} changed during a shell call, and is not obeyed: see `wisp projects trust`.",
     "guard_lifted": "{} was saved during a shell command, which could then change it: check it.",
+    "changes_incomplete": "What the shell changed in {} was not recorded, so it cannot be undone.",
     "project_missing": "The Project's folder {} is gone, so the Run could not use its files.",
 }
 

@@ -7,6 +7,7 @@ from wisp.config import Config
 from wisp.connectors.registry import Connectors
 from wisp.connectors.translate import RemoteTool
 from wisp.failures import invalid
+from wisp.project.changes.records import TurnRecord
 from wisp.project.instructions import Project
 from wisp.project.projects import Projects
 from wisp.records.model import ToolSpec
@@ -39,7 +40,8 @@ class ToolRegistry:
         if run.options.output_schema is not None:
             tools.append(await submit_tool(run.options.output_schema, run.sender))
         settings, limit = self._projects.settings(root), self._config.max_tool_result_chars
-        workspace = Workspace(project, settings, limit, self._projects.trust, warn)
+        record = TurnRecord(self._projects.records, project.folder, run.turn_id, warn)
+        workspace = Workspace(project, settings, limit, self._projects.trust, record, warn)
         if earlier := self._workspaces.get(run.id):  # the Run was parked, and its /tmp has waited for it
             workspace.scratch, workspace.cleanup = earlier.scratch, earlier.cleanup
         self._workspaces[run.id] = workspace

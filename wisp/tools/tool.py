@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from wisp.project.changes.records import TurnRecord
 from wisp.project.instructions import Project
 from wisp.project.trust import Trust
 from wisp.records.calls import Result
@@ -22,6 +23,7 @@ class Workspace:
     settings: ProjectSettings
     max_result_chars: int  # a longer result loses its middle
     trust: Trust
+    record: TurnRecord
     warn: Callable[[str, str], None]  # adds a warning, by its code and name, to the Run's outcome
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # closed when the Run ends
     scratch: str | None = None  # the folder behind the shell's /tmp, once a command has needed it

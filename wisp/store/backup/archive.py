@@ -13,7 +13,9 @@ from typing import BinaryIO, NamedTuple
 
 from wisp.failures import WispError
 
-NAMES = re.compile(r"wisp\.db|[a-z][a-z0-9_-]{0,63}\.json|audit/[0-9]{6}\.jsonl")
+NAMES = re.compile(
+    r"wisp\.db|[a-z][a-z0-9_-]{0,63}\.json|audit/[0-9]{6}\.jsonl|changes/rec_[0-9a-f]{1,64}/[0-9a-f]{64}"
+)
 PIECE_BYTES = 2**20
 _CHECKSUM_BYTES = 65
 

@@ -2,7 +2,8 @@
 
 That moment is the start of a read transaction, which holds up no writer. SQLite copies what the transaction
 sees into a file that has no name, so that not even a kill leaves conversations behind in it. The audit's
-files only grow, so their sizes at that moment stand for their contents.
+files only grow, so their sizes at that moment stand for their contents. Of the record's blobs, which never
+change, only those of turns' changes are taken.
 """
 
 import os
@@ -19,6 +20,7 @@ import anyio
 
 from wisp.failures import StorageError
 from wisp.home import CONFIG_FILE
+from wisp.store import blobs, changes
 from wisp.store.backup import archive
 from wisp.store.backup.archive import Member
 from wisp.store.database import FILE, check_integrity
@@ -39,7 +41,8 @@ async def take(store: Store, config_file: str) -> AsyncIterator[bytes]:
         audit = anyio.from_thread.run(store.audit.sizes_at, partial(_start_reading, source))
         documents = _documents(home, Path(config_file))
         check_integrity(source)  # or a damaged home would replace the owner's last good backup
-        return _stream(_copy_database(source, home), documents, audit, store.db.threads)
+        kept = [home / blobs.FOLDER / record / digest for record, digest in changes.blobs_of_changes(source)]
+        return _stream(_copy_database(source, home), documents, audit, kept, store.db.threads)
 
     try:
         async with _copying:
@@ -88,7 +91,11 @@ def _after_step(copy: BinaryIO) -> None:
 
 
 async def _stream(
-    database: BinaryIO, documents: dict[str, bytes], audit: dict[str, int], threads: anyio.CapacityLimiter
+    database: BinaryIO,
+    documents: dict[str, bytes],
+    audit: dict[str, int],
+    kept: list[Path],
+    threads: anyio.CapacityLimiter,
 ) -> AsyncIterator[bytes]:
     def members() -> Iterator[Member]:
         yield Member(FILE, database, os.fstat(database.fileno()).st_size)
@@ -97,6 +104,9 @@ async def _stream(
         for path, size in audit.items():
             with open(path, "rb") as file:
                 yield Member(f"audit/{os.path.basename(path)}", file, size)
+        for blob in kept:
+            with suppress(FileNotFoundError), open(blob, "rb") as file:  # its Run may have been erased since
+                yield Member("/".join(blob.parts[-3:]), file, os.fstat(file.fileno()).st_size)
 
     with database:
         pieces = archive.pack(members())

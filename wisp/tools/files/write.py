@@ -26,9 +26,12 @@ async def write_file(workspace: Workspace, arguments: Json) -> Result:
                 before = folder.read_bytes(arguments["path"])
         data = restore(content, decode(before, "replace")).encode()
         path = fix_surrogates(folder.write(arguments["path"], data, atomic))
-        return Result(f"Wrote {len(data)} bytes to {path}.", artifact=path)
+        return Result(f"Wrote {len(data)} bytes to {path}.")
 
-    async with paths.with_advice(workspace.project, arguments["path"]):
+    async with (
+        paths.with_advice(workspace.project, arguments["path"]),
+        workspace.record.write(arguments["path"]),
+    ):
         return await _write_in_thread(folder.root, write)
 
 
@@ -43,9 +46,12 @@ async def edit_file(workspace: Workspace, arguments: Json) -> Result:
 
     def write(atomic: AtomicWrite) -> Result:
         path = fix_surrogates(folder.edit(arguments["path"], change, atomic))
-        return Result(f"Edited {path}.", artifact=path)
+        return Result(f"Edited {path}.")
 
-    async with paths.with_advice(workspace.project, arguments["path"]):
+    async with (
+        paths.with_advice(workspace.project, arguments["path"]),
+        workspace.record.write(arguments["path"]),
+    ):
         return await _write_in_thread(folder.root, write)
 
 

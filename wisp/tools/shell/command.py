@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing, nullcontext, suppress
 from functools import partial
 from subprocess import PIPE, STDOUT
 
@@ -79,7 +79,12 @@ class Runner:
         problems: list[str] = []
         status = None
         earlier = await in_thread(root, _versions, root, await workspace.trust.settle(folder))
-        async with workspace.trust.shell_call(folder) as untrusted, self._start(workspace, problems) as shell:
+        recorded = nullcontext() if workspace.settings.bash_read_only else workspace.record.command()
+        async with (
+            workspace.trust.shell_call(folder) as untrusted,
+            recorded,
+            self._start(workspace, problems) as shell,
+        ):
             with anyio.move_on_after(timeout_ms / 1000) as deadline:
                 async with anyio.create_task_group() as watchers:
                     watchers.start_soon(_kill_when_full, shell, tmp)

@@ -1,0 +1,172 @@
+"""Compares a Project with what the record last saw, and keeps the bytes that are new. Everything blocks.
+
+A file is read again only if its stamp has changed. The stamp covers the inode's change time, which no program
+can put back. But a file system's clock moves in ticks, so a file that is edited again within the tick in
+which it was read would keep its stamp. Such a file is stored with no stamp, and is read at the next scan.
+"""
+
+import hashlib
+import os
+import stat
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import groupby
+from typing import BinaryIO, NamedTuple
+
+from anyio.from_thread import check_cancelled
+
+from wisp.failures import StorageError
+from wisp.project.changes import repositories, walk
+from wisp.project.changes.walk import Walk, with_parents
+from wisp.project.folder import DirEntry, Folder, Kind
+from wisp.project.ignored import Ignored
+from wisp.records.changes import ABSENT, Entry, FileChange, Version
+from wisp.store.blobs import PIECE_BYTES, Blobs
+from wisp.system import entries, nofollow
+
+MAX_KEPT_BYTES = 64 * 2**20
+MAX_FILES = 100_000
+NO_STAMP = 0
+_TICK_NS = 20 * 10**6
+_COARSE_TICK_NS = 2 * 10**9  # where times are whole seconds, as on FAT
+
+
+class Scan(NamedTuple):
+    updates: dict[str, Entry | None]  # None for a path that is forgotten
+    changes: list[FileChange]
+    caches: set[str]
+
+
+class Scanner(NamedTuple):
+    folder: Folder
+    known: Mapping[str, Entry]
+    blobs: Blobs
+    room: int  # in bytes, for copies of the Project's files
+    must_keep: bool  # raise StorageError if the home refuses a copy, in place of going on without it
+
+    def scan(self, paths: Sequence[str] | None, caches: set[str] | None) -> Scan:
+        """All of the Project, or `paths` and their parents. `caches` is None if no command is open."""
+        began = time.time_ns()
+        if paths is None:
+            # A command may pass the limit, and what it has changed is still recorded.
+            found = walk.whole(self.folder, MAX_FILES if caches is None else 2 * MAX_FILES, caches)
+            gone = self.known.keys() - found.statuses.keys()
+        else:
+            looked_at = {each for path in paths for each in with_parents(path)}
+            found = walk.some(self.folder, looked_at)
+            gone = {path for path in looked_at if path in self.known and path not in found.statuses}
+        if caches is not None:  # what cannot be seen has not been deleted
+            gone = {path for path in gone if found.unseen.isdisjoint(with_parents(path))}
+
+        updates: dict[str, Entry | None] = dict.fromkeys(gone)
+        for path, status in found.statuses.items():
+            entry, stamp = self.known.get(path), _stamp(status)
+            if entry is None or entry.stamp != stamp:
+                is_folder = stat.S_ISDIR(status.st_mode)
+                version = (
+                    Version(status.st_mode) if is_folder else Version(status.st_mode, status.st_size, None)
+                )
+                updates[path] = Entry(version, stamp)
+        if not updates:
+            return Scan({}, [], found.caches)
+        touched = sorted(updates)
+        self._keep_copies(updates, found, began)
+
+        changes = [
+            FileChange(path, _version(self.known.get(path)), _version(updates[path])) for path in touched
+        ]
+        changes = [change for change in changes if not change.before.is_same_as(change.after)]
+        return Scan(updates, repositories.sort_out(changes, self.known, updates, self.blobs), found.caches)
+
+    def _keep_copies(self, updates: dict[str, Entry | None], found: Walk, began: int) -> None:
+        """Give each file that there is room for its digest, and take it from those that must give way."""
+        files = {
+            path: entry
+            for path, entry in {**self.known, **updates}.items()
+            if entry and entry.version.has_bytes and entry.version.size <= MAX_KEPT_BYTES
+        }
+        for path in self._without_room(files):
+            entry = files.pop(path)
+            if entry.version.digest:
+                stamp = _stamp(found.statuses[path]) if path in found.statuses else entry.stamp
+                updates[path] = Entry(entry.version._replace(digest=None), stamp)
+        wanted = [
+            path for path, entry in files.items() if entry.version.digest is None and path in found.statuses
+        ]
+        try:
+            copied = dict(self._copy(sorted(wanted), found, began))
+            self.blobs.sync()
+        except OSError as error:
+            if self.must_keep:
+                raise StorageError(f"the home cannot keep a copy of the files: {error.strerror}") from None
+        else:
+            updates |= copied
+
+    def _without_room(self, files: Mapping[str, Entry]) -> list[str]:
+        """Those that git ignores give way first, and then the large ones."""
+        excess = sum(entry.version.size for entry in files.values()) - self.room
+        if excess <= 0:
+            return []
+        wanted, giving_way = self._not_ignored(), []
+        for path in sorted(files, key=lambda path: (path in wanted, -files[path].version.size, path)):
+            if excess > 0:
+                giving_way.append(path)
+                excess -= files[path].version.size
+        return giving_way
+
+    def _not_ignored(self) -> set[str]:
+        ignored = Ignored(self.folder, "", [])
+
+        def enter(entry: DirEntry) -> bool:
+            return entry.name not in walk.LEFT_OUT and not ignored.skips(entry, named=False)
+
+        found = (entry for entry in self.folder.walk("", enter) if entry.kind is not Kind.FOLDER)
+        return {entry.path for entry in found if not ignored.skips(entry, named=False)}
+
+    def _copy(self, paths: Sequence[str], found: Walk, began: int) -> Iterator[tuple[str, Entry | None]]:
+        """Raises OSError for the home's faults. A file that cannot be read is passed over."""
+        for parent, siblings in groupby(paths, lambda path: path.rpartition("/")[0]):
+            with ExitStack() as stack:
+                try:
+                    opened = stack.enter_context(nofollow.open_folder(os.path.join(self.folder.root, parent)))
+                except OSError:
+                    continue
+                for path in siblings:
+                    check_cancelled()
+                    status = found.statuses[path]
+                    if version := self._copy_one(opened, path, status.st_mode):
+                        yield path, Entry(version, NO_STAMP if _is_racy(status, began) else _stamp(status))
+
+    def _copy_one(self, parent: int, path: str, mode: int) -> Version | None:
+        name, rest = path.rpartition("/")[2], None
+        with ExitStack() as stack:
+            try:
+                if stat.S_ISLNK(mode):
+                    head = entries.read_link(parent, name)
+                else:
+                    file: BinaryIO = stack.enter_context(nofollow.open_file(parent, name))
+                    head = file.read(PIECE_BYTES)
+                    rest = file if len(head) == PIECE_BYTES else None
+            except OSError:
+                return None
+            before = _version(self.known.get(path))
+            if rest is None and before.digest and hashlib.sha256(head).hexdigest() == before.digest:
+                return before._replace(mode=mode)
+            digest, size = self.blobs.add(head, rest)
+        return Version(mode, size, digest)
+
+
+def _version(entry: Entry | None) -> Version:
+    return entry.version if entry else ABSENT
+
+
+def _stamp(status: os.stat_result) -> int:
+    if stat.S_ISDIR(status.st_mode):
+        return status.st_mode
+    return hash((status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
+
+
+def _is_racy(status: os.stat_result, read_from: int) -> bool:
+    changed = max(status.st_ctime_ns, status.st_mtime_ns)  # on Windows the first is when it was created
+    return changed > read_from - (_TICK_NS if changed % 10**9 else _COARSE_TICK_NS)

@@ -1,0 +1,93 @@
+"""Takes the status of a Project's files, without reading any. Everything here blocks."""
+
+import os
+import stat
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import NamedTuple
+
+from anyio.from_thread import check_cancelled
+
+from wisp.project.folder import MAX_DEPTH, Folder
+from wisp.system import entries, nofollow, user
+
+LEFT_OUT = frozenset({"node_modules", ".venv", "__pycache__"})
+CACHE_TAG = "CACHEDIR.TAG"
+
+
+class TooLarge(Exception):
+    """The Project has too many files to be compared at each command, or is the user's whole home folder."""
+
+
+class Walk(NamedTuple):
+    statuses: dict[str, os.stat_result]  # of files, links and folders
+    unseen: set[str]  # paths of which nothing is known, nor of what is in them
+    caches: set[str]  # the folders among those that are tagged as caches
+
+
+def whole(folder: Folder, max_files: int, caches: set[str] | None) -> Walk:
+    """With `caches`, exactly those are left out, so that a command cannot hide its work by adding a tag."""
+    if folder.root in user.home_folders():
+        raise TooLarge
+    walk, hidden, root = Walk({}, set(), set()), folder.hidden(), os.path.join(folder.root, "")
+    files = 0
+
+    def visit(parent: int, name: str, path: str, depth: int, in_git: bool) -> None:
+        nonlocal files
+        check_cancelled()
+        prefix, folders = f"{path}/" if path else "", []
+        with nofollow.open_listing(parent, name) as listing:
+            with nofollow.scan(listing) as found:
+                items = list(found)
+            is_cache = any(item.name == CACHE_TAG for item in items) if caches is None else path in caches
+            if is_cache and path:
+                walk.caches.add(path)
+                walk.unseen.add(path)
+                return
+            for item in items:
+                inside = prefix + item.name
+                if item.name in LEFT_OUT or root + inside in hidden:
+                    walk.unseen.add(inside)
+                    continue
+                try:
+                    status = item.stat(follow_symlinks=False)
+                except FileNotFoundError:
+                    continue
+                if stat.S_ISDIR(status.st_mode) and not nofollow.is_link(item):
+                    folders.append(item.name)
+                elif not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
+                    continue
+                walk.statuses[inside] = status
+            if not in_git and (files := files + len(items) - len(folders)) > max_files:
+                raise TooLarge
+            for each in folders:
+                try:
+                    if depth == MAX_DEPTH:
+                        raise PermissionError
+                    visit(listing, each, prefix + each, depth + 1, in_git or each == ".git")
+                except (PermissionError, FileNotFoundError, NotADirectoryError):  # closed, or just removed
+                    walk.unseen.add(prefix + each)
+
+    with nofollow.open_folder(folder.root) as top:
+        visit(top, ".", "", 1, False)
+    return walk
+
+
+def some(folder: Folder, paths: Iterable[str]) -> Walk:
+    found = {path: status for path in paths if (status := status_of(folder, path))}
+    return Walk(found, set(), set())
+
+
+def status_of(folder: Folder, path: str) -> os.stat_result | None:
+    """None if nothing is there, or if the way there leads through a link."""
+    parent, _, name = path.rpartition("/")
+    try:
+        with nofollow.open_folder(os.path.join(folder.root, parent)) as opened:
+            return entries.status(opened, name)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def with_parents(path: str) -> list[str]:
+    """`a`, `a/b` and `a/b/c` for `a/b/c`."""
+    return list(accumulate(path.split("/"), lambda parent, name: f"{parent}/{name}"))
