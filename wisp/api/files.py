@@ -10,8 +10,7 @@ import os
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from io import BufferedReader
-from typing import BinaryIO, NamedTuple, cast
+from typing import BinaryIO, NamedTuple
 
 import anyio
 
@@ -22,6 +21,7 @@ from wisp.failures import Refusal, StorageError, invalid, unauthorized
 from wisp.http.server import Response, json_response
 from wisp.project.folder import Folder, FolderError
 from wisp.records.callers import OWNER
+from wisp.store.blobs import digest_of
 from wisp.system.nofollow import AtomicWrite
 from wisp.text.jsontext import fix_surrogates
 
@@ -74,10 +74,11 @@ async def _commit(wisp: Parts, call: Call, folder: Folder, path: str, content: C
         _check_match(folder, path, call.headers.get("if-match"))
         anyio.from_thread.run_sync(check_caller)
 
-    atomic = AtomicWrite()
+    atomic, record = AtomicWrite(), await wisp.projects.records.of(folder.root)
     try:
         with _refusing_writes():
-            await in_thread(folder.root, folder.copy_in, path, content.file, last_check, atomic)
+            async with record.outside_a_turn(folder, [path]):
+                await in_thread(folder.root, folder.copy_in, path, content.file, last_check, atomic)
     except anyio.get_cancelled_exc_class():  # the Runtime is stopping, and will not wait for the thread
         with anyio.move_on_after(CLEANUP_SECONDS, shield=True):
             await run_abandonable(atomic.cancel, limiter=UNLIMITED)
@@ -149,13 +150,9 @@ def _open(folder: Folder, path: str) -> Content:
     with folder.open_file(path) as file:
         if os.fstat(file.fileno()).st_size > MAX_BYTES:
             raise FolderError(f"{path} is over {MAX_BYTES // 2**20} MiB, the limit for a file that is sent.")
-        sha256, size = _hash(file), file.tell()
+        sha256, size = digest_of(file), file.tell()
         os.lseek(file.fileno(), 0, os.SEEK_SET)
         return Content(os.fdopen(os.dup(file.fileno()), "rb"), size, sha256)
-
-
-def _hash(file: BinaryIO) -> str:
-    return hashlib.file_digest(cast(BufferedReader, file), "sha256").hexdigest()
 
 
 def _check_match(folder: Folder, path: str, if_match: str | None) -> bool:
@@ -169,7 +166,7 @@ def _check_match(folder: Folder, path: str, if_match: str | None) -> bool:
         raise _mismatch("If-Match was sent, but there is no such file.")
     if if_match != "*":
         with folder.open_file(path) as file:
-            sha256 = _hash(file)
+            sha256 = digest_of(file)
         expected = {tag.strip().strip('"') for tag in if_match.split(",")}
         if sha256 not in expected or _version(folder, path) != version:  # saved while it was being hashed
             raise _mismatch("The file has changed since it had that ETag: get it again.")
