@@ -112,6 +112,7 @@ def test_every_request_of_every_client_command_is_in_the_document(wisp, relay, p
     (skill := project / ".agents/skills/greet").mkdir(parents=True)
     (skill / "SKILL.md").write_text("---\nname: greet\ndescription: Greets.\n---\nGreet $ARGUMENTS.")
     (project / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n\0")
+    (project.parent / "there").mkdir()
     server = scripted(project)
 
     session = cli("sessions", "create", "--project", project, "--key", "k", "--title", "t")
@@ -167,6 +168,8 @@ def test_every_request_of_every_client_command_is_in_the_document(wisp, relay, p
         skills list
         projects set --memory on --network off
         projects show
+        projects move . {project.parent / "there"}
+        projects move {project.parent / "there"} .
         connectors enable demo --project .
         connectors trust demo
         connectors list

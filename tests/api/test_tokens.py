@@ -29,7 +29,7 @@ OPEN = {
             "get_history",
         ),
         *("create_run", "create_run_and_session", "cancel_runs", "cancel_run", "list_runs", "get_run"),
-        *("retry_run", "get_artifact", "stream_events", "list_skills", "list_models"),
+        *("retry_run", "get_artifact", "stream_events", "list_skills", "list_models", "get_key_root"),
     ],
     "files": ["get_file", "put_file"],
     "confirm": ["list_runs", "get_run", "confirm_call"],

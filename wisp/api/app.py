@@ -32,7 +32,7 @@ from wisp.text.jsontext import Json
 from wisp.tools.registry import ToolRegistry
 
 RESOURCES = (
-    "attestation", "audit", "auth", "backup", "changes", "connectors", "doctor", "files",
+    "attestation", "audit", "auth", "backup", "changes", "connectors", "doctor", "files", "moves",
     "permissions", "projects", "runs", "sessions", "skills", "system", "tokens", "usage", "webhooks",
 )  # fmt: skip
 _HOST = re.compile(r"(?:\[(.+)\]|([^:]+))(?::[0-9]*)?")

@@ -2,12 +2,13 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 from wisp.failures import invalid
 from wisp.http.connection import Origin
 from wisp.http.headers import HEADER_NAME, HEADER_VALUE
+from wisp.records.moves import Move, is_under
 from wisp.text.jsontext import Json
 
 _NAME = re.compile(r"[a-z0-9-]{1,24}")
@@ -69,6 +70,18 @@ class Connector:
     @property
     def origin(self) -> Origin | None:
         return Origin.of(self.target.url) if isinstance(self.target, Endpoint) else None
+
+    def after(self, move: Move) -> "Connector":
+        """If one of its Projects moves, so do the paths in that folder by which its program is started."""
+        if not any(is_under(root, move.old) for root in self.projects):
+            return self
+        target = self.target
+        if isinstance(target, Program):
+            args = list(map(move.apply, target.args))
+            target = replace(
+                target, command=move.apply(target.command), args=args, cwd=move.apply(target.cwd)
+            )
+        return replace(self, target=target, projects=list(dict.fromkeys(map(move.apply, self.projects))))
 
     def to_json(self) -> Json:
         """For connectors.json, with the secrets. The API answers with `view`."""

@@ -18,6 +18,7 @@ from wisp.connectors.translate import RemoteTool
 from wisp.failures import Refusal, StorageError, invalid, not_found
 from wisp.http.client import Client
 from wisp.records.model import ToolSpec
+from wisp.records.moves import Move
 from wisp.store.secrets import SecretFile
 from wisp.system.paths import resolved
 from wisp.text.jsontext import Json
@@ -126,6 +127,15 @@ class Connectors:
         async with self._changing:
             gone = self._find(name)
             await self._commit({key: each for key, each in self.by_name.items() if each is not gone})
+
+    async def move(self, move: Move) -> None:
+        async with self._changing:
+            if (moved := {name: each.after(move) for name, each in self.by_name.items()}) != self.by_name:
+                try:
+                    await self._commit(moved)
+                except StorageError as error:
+                    advice = f"All but the Connectors have moved, because {error}. Repeat the move to end it."
+                    raise Refusal(507, "storage_failed", advice) from None
 
     async def _commit(self, connectors: dict[str, Connector]) -> None:
         """Store the list, then use it, and stop each server whose Connector is gone or has a new target."""

@@ -94,4 +94,9 @@ class Projects:
 
 
 def _missing() -> Refusal:
-    return Refusal(400, "project_missing", "The Session's projectRoot is no longer a folder: restore it.")
+    return Refusal(
+        400,
+        "project_missing",
+        "The Session's projectRoot is no longer a folder: restore it, or say where it is now with"
+        " `wisp projects move OLD NEW`.",
+    )

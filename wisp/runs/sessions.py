@@ -1,8 +1,8 @@
 """Finding and making Sessions, and keeping what arrives for one in its order."""
 
 import asyncio
-from collections.abc import AsyncIterator, Hashable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Hashable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from wisp.failures import Refusal, not_found
 from wisp.records.callers import Caller
 from wisp.records.clock import new_id, now
+from wisp.records.moves import Move
 from wisp.records.runs import Session
 from wisp.store.store import Store
 
@@ -46,7 +47,7 @@ class _SessionLock:
 class Sessions:
     def __init__(self, store: Store) -> None:
         self.being_deleted: set[str] = set()
-        self.being_moved: set[str] = set()  # Projects' roots, both old and new
+        self._move: Move | None = None  # that is under way
         self._store = store
         self._locks = WeakValueDictionary[Hashable, _SessionLock]()
 
@@ -55,10 +56,19 @@ class Sessions:
             raise not_found("Session")
         return session
 
+    @contextmanager
+    def moving(self, move: Move) -> Iterator[None]:
+        """No Run starts in either folder meanwhile, since it might find its Rules gone."""
+        self._move = move
+        try:
+            yield
+        finally:
+            self._move = None
+
     def check_root(self, session: Session, root: str) -> None:
         """For a request that is about to act in `root`, which it took from the Session a while ago."""
-        if root != session.project_root or root in self.being_moved:
-            raise Refusal(409, "project_moved", "The Project was moved meanwhile: send the request again.")
+        if root != session.project_root or (self._move and self._move.touches(root)):
+            raise Refusal(409, "project_moved", "The Project is being moved: send the request again.")
 
     def find(self, caller: Caller, key: str | None) -> Session | None:
         if not key:

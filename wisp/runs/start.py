@@ -156,6 +156,7 @@ class Starter:
 
     def _admit(self, journal: Journal, arrival: Arrival, project: Project | None = None) -> Receipt:
         run, session = journal.run, journal.session
+        self._sessions.check_root(session, project.folder.root if project else session.project_root)
         if run.sender:
             self._check_token(run.sender)
         self._check_mode(run.mode, session)

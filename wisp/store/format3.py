@@ -37,6 +37,7 @@ _NEW_TABLES = """
         arguments TEXT,
         UNIQUE (turn_id, number)
     );
+    CREATE TABLE moves (seq INTEGER PRIMARY KEY, old TEXT NOT NULL, new TEXT NOT NULL);
     CREATE TABLE inbox (
         turn_id TEXT PRIMARY KEY,
         session_id TEXT NOT NULL,

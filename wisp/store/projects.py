@@ -4,7 +4,7 @@ import json
 
 import anyio
 
-from wisp.store.database import Database
+from wisp.store.database import Change, Database
 from wisp.text.jsontext import Json, dumps
 
 
@@ -15,11 +15,20 @@ class ProjectTable:
         self._db = database
         self._table = table
         self.changing = anyio.Lock()  # for a caller that reads a document in order to change it
-        rows = database.rows(f"SELECT project_root, document FROM {table}")
-        self.by_root: dict[str, Json] = {root: json.loads(document) for root, document in rows}
+        self.by_root: dict[str, Json] = {}
+        self.reload()
+
+    def reload(self) -> None:
+        """For a caller that has committed a change to the table."""
+        rows = self._db.rows(f"SELECT project_root, document FROM {self._table}")
+        self.by_root.clear()
+        self.by_root.update((root, json.loads(document)) for root, document in rows)
+
+    def change(self, root: str, document: Json) -> Change:
+        return f"INSERT OR REPLACE INTO {self._table} VALUES (?, ?)", (root, dumps(document))
 
     async def put(self, root: str, document: Json) -> None:
-        await self._db.write((f"INSERT OR REPLACE INTO {self._table} VALUES (?, ?)", (root, dumps(document))))
+        await self._db.write(self.change(root, document))
         self.by_root[root] = document
 
     async def delete(self, root: str) -> None:

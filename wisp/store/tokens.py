@@ -11,7 +11,7 @@ import anyio
 
 from wisp.records.callers import Caller
 from wisp.records.clock import now
-from wisp.store.database import Database
+from wisp.store.database import Change, Database
 
 DAY_MS = 86_400_000
 
@@ -50,10 +50,7 @@ class Tokens:
         return None
 
     async def save(self, token: Token) -> None:
-        stored = token._asdict() | token.caller._asdict() | {"scopes": sorted(token.caller.scopes)}
-        del stored["caller"], stored["id"]
-        sql = "INSERT INTO tokens (id, document) VALUES (?1, ?2) ON CONFLICT (id) DO UPDATE SET document = ?2"
-        await self._db.write((sql, (token.caller.id, json.dumps(stored))))
+        await self._db.write(save(token))
         self.by_id[token.caller.id] = token
 
     async def delete(self, token_id: str) -> None:
@@ -78,6 +75,13 @@ class Tokens:
         """The count reaches the disk with the next commit, which is that of the reply that is charged."""
         self._spent[token_id] = spent = now() // DAY_MS, self.spent_today(token_id) + tokens
         self._db.write_later(("UPDATE tokens SET spent_on = ?, spent = ? WHERE id = ?", (*spent, token_id)))
+
+
+def save(token: Token) -> Change:
+    stored = token._asdict() | token.caller._asdict() | {"scopes": sorted(token.caller.scopes)}
+    del stored["caller"], stored["id"]
+    sql = "INSERT INTO tokens (id, document) VALUES (?1, ?2) ON CONFLICT (id) DO UPDATE SET document = ?2"
+    return sql, (token.caller.id, json.dumps(stored))
 
 
 def digest(secret: str) -> str:

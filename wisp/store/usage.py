@@ -15,6 +15,12 @@ _ADD = """INSERT INTO usage VALUES
     ('project', ?1, ?3, 1, ?5, ?6, ?7, ?8, ?9), ('token', ?1, ?4, 1, ?5, ?6, ?7, ?8, ?9)
     ON CONFLICT (grouping, day, key) DO UPDATE SET runs = runs + 1, input = input + ?5, output = output + ?6,
     cached = cached + ?7, reasoning = reasoning + ?8, cost = coalesce(cost + ?9, cost, ?9)"""
+_MERGE = """INSERT INTO usage SELECT grouping, day, ?2, runs, input, output, cached, reasoning, cost
+    FROM usage WHERE grouping = 'project' AND key = ?1
+    ON CONFLICT (grouping, day, key) DO UPDATE SET runs = runs + excluded.runs,
+    input = input + excluded.input, output = output + excluded.output, cached = cached + excluded.cached,
+    reasoning = reasoning + excluded.reasoning, cost = coalesce(cost + excluded.cost, cost, excluded.cost)"""
+PROJECTS = "SELECT DISTINCT key FROM usage WHERE grouping = 'project'"
 _REPORT = """SELECT key, sum(runs), total(input), total(output), total(cached), total(reasoning),
     round(sum(cost), 10) FROM usage WHERE grouping = ? AND day BETWEEN ? AND ? GROUP BY key ORDER BY key"""
 
@@ -27,6 +33,10 @@ class Total(NamedTuple):
 
 def add(ended_at: int, model: str, project_root: str, token_name: str, usage: Usage) -> Change:
     return _ADD, (rfc3339(ended_at)[:10], model, project_root, token_name, *usage)
+
+
+def merge_project(old: str, new: str) -> list[Change]:
+    return [(_MERGE, (old, new)), ("DELETE FROM usage WHERE grouping = 'project' AND key = ?", (old,))]
 
 
 async def report(database: Database, grouping: str, first_day: str, last_day: str) -> list[Total]:

@@ -85,6 +85,10 @@ class Webhooks:
 
     async def _change(self, *changes: Change) -> None:
         await self._db.write(*changes)
+        self.reload()
+
+    def reload(self) -> None:
+        """For a caller that has committed a change to the webhooks."""
         self.all = self._read()
         self.changed.set()
         self.changed = anyio.Event()

@@ -5,7 +5,7 @@ import shlex
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from wisp.cli.commands.toolchain import Toolchain
@@ -42,6 +42,10 @@ def define_projects(parser: ArgumentParser) -> None:
     add_operand(expose, "program", "a name on your PATH, or a path", nargs="+")
     add_project(expose, "default: the current folder", default=".")
 
+    move = actions.add("move", _move, "follow a folder that you have moved, with all that Wisp keeps of it")
+    add_operand(move, "old", "the path that it had")
+    move.add_argument("new", type=project_root, metavar="NEW", help="the path that it has now")
+
     trust = actions.add("trust", _trust, "show the changes to instructions and skills, and accept them")
     for action in (show, change, trust):
         summary = "the Project (default: the current folder)"
@@ -50,6 +54,15 @@ def define_projects(parser: ArgumentParser) -> None:
         )
     for action in (expose, trust):
         action.add_argument("--yes", action="store_true", help="accept without being asked")
+
+
+def _move(args: Namespace) -> None:
+    # Links are not resolved, since the old path may now be one to the new. It may also be from Windows.
+    old = (
+        args.old if PureWindowsPath(args.old).is_absolute() else os.path.abspath(os.path.expanduser(args.old))
+    )
+    moved = connect(args).call("POST", "/v1/projects/move", {"from": old, "to": args.new})
+    print_result(args, moved, _visible(moved["to"]))
 
 
 def _show(args: Namespace) -> None:

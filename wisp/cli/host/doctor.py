@@ -160,7 +160,7 @@ def _check_missing(project: dict[str, Any]) -> Check:
     named += [f"the Connector {name}" for name in connectors]
     commands = [["permissions", "set", tool, "default"] for tool in sorted({rule["tool"] for rule in rules})]
     commands += [["connectors", "disable", name] for name in connectors]
-    fix = ["If it was renamed, they do not apply there: set them again for its new path. To remove them:"]
+    fix = [f"If it was moved, `wisp projects move {shlex.quote(root)} NEW` takes them along. To remove them:"]
     fix += [shlex.join(["wisp", *words, "--project", root]) for words in commands]
     return Check("project", "warn", f"{root} has gone, but has {', '.join(named)}.", "\n".join(fix))
 

@@ -119,10 +119,8 @@ def _address(client: Client, args: Namespace, session_id: str | None, request: d
 
 def _folder_session(client: Client, args: Namespace, fields: dict[str, Any]) -> Any:
     """--continue and --key each find their Session on the folder again by an external key."""
-    if args.resume:
-        key = f"wisp-cli:{_digest(args.project)}"
-    else:
-        key = f"wisp-run:{_digest(args.project + chr(0) + args.key)}"
+    root = client.call("GET", "/v1/projects/key-root", projectRoot=args.project)["keyRoot"]
+    key = f"wisp-cli:{_digest(root)}" if args.resume else f"wisp-run:{_digest(root + chr(0) + args.key)}"
     body, number = fields | {"externalKey": key}, 1
     while True:
         try:
