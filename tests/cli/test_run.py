@@ -59,13 +59,23 @@ def test_an_open_silent_stdin_is_read_only_for_a_dash(wisp):
     os.close(held_open)
 
 
-def test_bytes_that_are_not_utf8_are_replaced(wisp, proxy, tmp_path):
-    assert finish(launch(wisp, "run", b"caf\xe9")).returncode == 0
+def test_an_argument_that_is_not_utf8_is_replaced_with_a_note(wisp, proxy):
+    assert "not UTF-8" in finish(launch(wisp, "run", b"caf\xe9")).stderr
     assert "caf\ufffd" in json.dumps(proxy.messages[-1], ensure_ascii=False)
-    (tmp_path / "log").write_bytes(b"caf\xe9")
+
+
+@pytest.mark.parametrize("codec", ["cp1252", "utf-16-le"])
+def test_a_prompt_on_stdin_that_is_not_text_is_refused(wisp, tmp_path, codec):
+    (tmp_path / "log").write_bytes("café".encode(codec))
     with (tmp_path / "log").open() as log:
-        done = finish(launch(wisp, "run", "-", stdin=log))
-    assert done.returncode == 0 and "not UTF-8" in done.stderr
+        refused(finish(launch(wisp, "run", "-", stdin=log)), 2, "not UTF-8")
+    assert wisp.get("/v1/sessions")["sessions"] == []
+
+
+def test_an_attached_file_that_is_not_utf8_arrives_as_text(wisp, proxy, tmp_path):
+    (tmp_path / "fix.diff").write_bytes("+Zoë".encode("cp1252"))
+    finish(launch(wisp, "run", "Review", "--file", str(tmp_path / "fix.diff")))
+    assert "+Zo\\xeb\n[The file is not UTF-8." in proxy.messages[-1]["content"]
 
 
 def test_files_are_attached_and_a_skill_takes_the_prompt_as_arguments(wisp, proxy, project):

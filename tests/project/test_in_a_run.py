@@ -100,10 +100,6 @@ def test_instructions_are_read_afresh_for_each_run(wisp, proxy, project):
         plant(project, {"AGENTS.md": rule})
         assert wisp.run(session=session)["warnings"] == []
         assert rule in proxy.messages[0]["content"]
-    plant(project, {"AGENTS.md": "Answer in Greek, señor.".encode("latin-1")})
-    outcome = wisp.run(session=session)
-    assert outcome["status"] == "completed" and "Greek" not in proxy.messages[0]["content"]
-    assert outcome["warnings"] == [{"code": "instructions_unreadable", "name": "AGENTS.md"}]
 
 
 def test_instructions_and_attached_files_with_a_byte_order_mark_arrive_as_text(wisp, proxy, project):

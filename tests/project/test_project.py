@@ -35,18 +35,28 @@ def test_instructions_come_from_the_first_file_that_exists(tmp_path, tree, instr
     ],
     ids=["folder", "outside", "dangling", "latin-1", "utf-16", "large"],
 )
-def test_unreadable_instructions_are_a_warning_and_the_skills_still_load(tmp_path, content):
+def test_unreadable_instructions_have_a_cause_and_the_skills_still_load(tmp_path, content):
     (tmp_path / "secret").write_text("secret")
     tree = {"AGENTS.md": content, "CLAUDE.md": "second", ".agents/skills/one/SKILL.md": SKILL}
     project = read_project(plant(tmp_path / "project", tree))
-    assert project.warnings == ({"code": "instructions_unreadable", "name": "AGENTS.md"},)
+    assert "AGENTS.md" in project.unreadable
     assert (project.instructions, len(project.skills)) == ("", 1)
 
 
 def test_instructions_that_are_a_pipe_do_not_block(tmp_path):
     os.mkfifo(tmp_path / "CLAUDE.md")
-    warnings = read_project(plant(tmp_path, {})).warnings
-    assert warnings == ({"code": "instructions_unreadable", "name": "CLAUDE.md"},)
+    assert "CLAUDE.md" in read_project(plant(tmp_path, {})).unreadable
+
+
+def test_a_skill_that_cannot_be_read_is_a_warning_and_a_plain_folder_is_none(tmp_path):
+    tree = {
+        ".agents/skills/latin/SKILL.md": (SKILL + "é").encode("latin-1"),
+        ".agents/skills/dangling/SKILL.md": Path("gone"),
+        ".agents/skills/moved": Path("gone"),
+        ".agents/skills/shared/notes.md": "",
+    }
+    warnings = read_project(plant(tmp_path, tree)).warnings
+    assert warnings == tuple({"code": "skill_unreadable", "name": n} for n in ("dangling", "latin", "moved"))
 
 
 def test_a_vanished_project_is_a_warning(tmp_path):

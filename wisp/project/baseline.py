@@ -22,8 +22,12 @@ Files = dict[str, str]  # by path, a file's text or a line that stands for it
 
 def take_baseline(folder: Folder) -> Json:
     project = read_project(folder)
-    skills = [*map(digest_of, project.skills)]
-    return {"instructions": project.instructions, "skills": skills, "files": read_files(folder)}
+    return {
+        "instructions": project.instructions,
+        "unreadable": project.unreadable,
+        "skills": [*map(digest_of, project.skills)],
+        "files": read_files(folder),
+    }
 
 
 def read_files(folder: Folder) -> Files:

@@ -54,14 +54,12 @@ class Projects:
             caller is OWNER and os.path.isabs(path) and "\0" not in path
         )
         if may_be_root and (project := await self.read(path)).exists:  # most are, and take one look
-            return project
+            return _usable(project)
         return await self.require(await root_for(caller, path))
 
     async def require(self, root: str) -> Project:
         """As `read`, but it raises Refusal if no Run could work there."""
-        if not (project := await self.read(root)).exists:
-            raise _missing()
-        return project
+        return _usable(await self.read(root))
 
     async def require_folder(self, root: str) -> None:
         if not (await self.read(root)).exists:
@@ -100,3 +98,12 @@ def _missing() -> Refusal:
         "The Session's projectRoot is no longer a folder: restore it, or say where it is now with"
         " `wisp projects move OLD NEW`.",
     )
+
+
+def _usable(project: Project) -> Project:
+    if not project.exists:
+        raise _missing()
+    if project.unreadable:
+        message = f"No Run starts without the Project's instructions. {project.unreadable}"
+        raise Refusal(400, "instructions_unreadable", message)
+    return project

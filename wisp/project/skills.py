@@ -59,6 +59,7 @@ class BrokenSkill(NamedTuple):
     name: str
     path: str
     error: str
+    exists: bool = True  # False for a folder with no SKILL.md, which may hold what several skills share
 
 
 def find_skills(folder: Folder) -> tuple[list[Skill], list[BrokenSkill]]:
@@ -102,7 +103,8 @@ def _read_skills(project: Folder, skill_dir: str) -> Iterator[Skill | BrokenSkil
             yield _parse(name, path, fix_surrogates(start or folder.root), text)
         except FolderError as error:
             if not (error.missing and name.startswith(".")):  # a dot-folder such as `.git` is no skill
-                yield BrokenSkill(name, path, str(error))
+                is_plain_folder = error.missing and project.exists(posixpath.join(skill_dir, entry.name, "."))
+                yield BrokenSkill(name, path, str(error), exists=not is_plain_folder or project.exists(path))
 
 
 def _parse(name: str, path: str, own_folder: str, text: str) -> Skill | BrokenSkill:

@@ -78,8 +78,11 @@ class Trust:
             return os.path.isabs(skill.path) or (digest_of(skill) in baseline["skills"] and not touched)
 
         warnings = [{"code": "instructions_untrusted", "name": path} for path in changed[:20]]
+        if (unreadable := baseline.get("unreadable", "")) and changed:
+            unreadable += " If that has been mended since, accept the change with `wisp projects trust`."
         return project._replace(
             instructions=baseline["instructions"],
+            unreadable=unreadable,
             skills=tuple(filter(is_trusted, project.skills)),
             warnings=(*project.warnings, *warnings),
         )

@@ -9,11 +9,12 @@ import anyio
 from wisp.failures import invalid
 from wisp.records import media
 from wisp.records.messages import Content, File, Image, Part
-from wisp.text.decoding import as_text
+from wisp.text.decoding import decode
 from wisp.text.jsontext import Json
 from wisp.text.sanitize import drop_invisible, frame, sanitize
 
 _CHUNK = 2**16
+_HEAD_BYTES = 2**13  # as for fs_read, a NUL in these makes a file binary
 _LARGE_INPUTS = anyio.CapacityLimiter(1)  # more threads would only take the GIL from the event loop
 
 
@@ -65,11 +66,19 @@ def _read_file(name: str, encoded: str, block: Json, field: str) -> tuple[str, I
     except ValueError:
         raise invalid(f"{field}.file.file_data must be base64 or a data: URL.") from None
     media_type = media.type_of(data)
-    if media_type is None and (text := as_text(data)) is not None:
-        return _document(name, text, block), None
+    if media_type is None and "\0" not in decode(data[:_HEAD_BYTES], "ignore"):
+        return _document(name, _shown(data), block), None
     name = sanitize(name)
     part = media.as_part(media_type or declared or "application/octet-stream", data, name)
     return f"[{'image' if isinstance(part, Image) else 'file'}: {name}]", part
+
+
+def _shown(data: bytes) -> str:
+    try:
+        return decode(data)
+    except UnicodeDecodeError as error:
+        note = f"[The file is not {error.encoding.upper()}. Other bytes show as escapes, such as \\xeb.]"
+        return f"{decode(data, 'backslashreplace')}\n{note}"
 
 
 def _document(name: str, text: str, block: Json) -> str:

@@ -6,12 +6,15 @@ a restart, enters the same loop as a new one.
 
 from typing import NamedTuple
 
+from wisp import log
 from wisp.concurrency.threads import in_thread
 from wisp.config import Config
 from wisp.context import prompt
 from wisp.context.ask import Asker
 from wisp.context.sizes import BYTES_PER_TOKEN
-from wisp.project.instructions import Project, read_memory
+from wisp.failures import Reason, RunFailure
+from wisp.project.folder import FolderError
+from wisp.project.instructions import MEMORY_FILE, Project, read_memory
 from wisp.project.projects import Projects
 from wisp.proxy.channel import Channel
 from wisp.records.calls import Call, CallState
@@ -150,6 +153,10 @@ class Turn:
         agent, run = self._agent, self._journal.run
         model = await self._choose_model()
         toolbox = await self._open_toolbox()
+        # Here and no earlier, so that a call which was approved during a park still runs.
+        if cause := toolbox.workspace.project.unreadable:
+            log.warning("run.instructions_unreadable", sessionId=run.session_id, cause=cause)
+            raise RunFailure(Reason.INTERNAL, f"instructions_unreadable: {cause.removesuffix('.')}")
         # Tools may take half of the context window, the list of skills a fifth, and Connectors a tenth.
         project, window = toolbox.workspace.project, model.context_window * BYTES_PER_TOKEN
         offer = toolbox.offer(window // 2)
@@ -160,7 +167,7 @@ class Turn:
         if instructions:
             system += prompt.connectors_section(instructions, window // 10)
         if toolbox.workspace.settings.memory:
-            notes = await in_thread(project.folder.root, read_memory, project.folder)
+            notes = await self._read_memory(project)
             system += prompt.memory_section(notes, toolbox.allows("fs_write") or toolbox.allows("fs_edit"))
             taints |= bool(notes)
         if self._options.output_schema is not None:
@@ -171,6 +178,13 @@ class Turn:
         template = ModelRequest(model.id, system, (), tools, self._params, max_calls, model.output_limit)
         meter = Meter(agent.channel, self._journal, self._budget)
         return Asker(agent.store, run, meter, model, template, agent.config.zone)
+
+    async def _read_memory(self, project: Project) -> str:
+        try:
+            return await in_thread(project.folder.root, read_memory, project.folder)
+        except FolderError as error:
+            self._journal.outcome.warn("memory_unreadable", MEMORY_FILE)
+            return f"[{error}]"  # or the model would take its notes for empty, and write them anew
 
 
 def _without_submission(reply: Reply) -> Reply:

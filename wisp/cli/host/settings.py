@@ -16,6 +16,7 @@ from wisp.cli.terminal.output import note, print_result
 from wisp.cli.terminal.redaction import HIDDEN, redact
 from wisp.failures import ConfigError
 from wisp.system import lock
+from wisp.text.decoding import as_text
 
 
 def define_config(parser: ArgumentParser) -> None:
@@ -46,7 +47,11 @@ def _get(args: Namespace) -> None:
 
 def _set(args: Namespace) -> None:
     _require_known(args.key)
-    text = sys.stdin.read().strip() if args.value == "-" else args.value
+    text = args.value
+    if text == "-":
+        if (text := as_text(sys.stdin.buffer.read())) is None:
+            raise Exit(USAGE, "stdin is not UTF-8 text")
+        text = text.strip()
     try:
         # On a command line a relative path starts at the current folder, but in the file at the file's.
         value = config.resolve_paths({args.key: config.parse(args.key, text)}, "")[args.key]

@@ -18,7 +18,7 @@ class Capture:
     def __init__(self, limit: int, folder: str) -> None:
         self._limit = limit
         self._folder = folder
-        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._decode = codecs.getincrementaldecoder("utf-8")("backslashreplace").decode
         self._bytes = 0
         self._checksum = 0
         self._whole = SpooledTemporaryFile(2**20, dir=folder)  # noqa: SIM115

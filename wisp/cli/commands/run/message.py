@@ -10,7 +10,7 @@ from typing import Any
 from wisp.cli.exits import USAGE, Exit
 from wisp.cli.terminal.output import note
 from wisp.text import jsontext
-from wisp.text.decoding import decode
+from wisp.text.decoding import as_text, decode
 
 MAX_INPUT_BYTES = 23 * 2**20  # in base64, this is just under the Runtime's limit on a request
 
@@ -44,10 +44,17 @@ def _session_and_prompt(args: Namespace) -> tuple[str | None, str]:
     if session_id and args.resume:
         raise Exit(USAGE, "name a Session or use --continue, not both")
     if words == ["-"]:
-        words = [decode(_read("-", MAX_INPUT_BYTES), "replace")]
-        if "\ufffd" in words[0]:
-            note("Some of stdin is not UTF-8, and was replaced.")
-    return session_id, words[0] if words else ""
+        return session_id, _prompt_on_stdin()
+    prompt = words[0] if words else ""
+    if jsontext.fix_surrogates(prompt) != prompt:
+        note("Some of the prompt is not UTF-8, and was replaced.")
+    return session_id, prompt
+
+
+def _prompt_on_stdin() -> str:
+    if (prompt := as_text(_read("-", MAX_INPUT_BYTES))) is None:
+        raise Exit(USAGE, 'stdin is not UTF-8 text: convert it, or attach it with wisp run "PROMPT" --file -')
+    return prompt
 
 
 def _message(args: Namespace, prompt: str) -> dict[str, Any]:
