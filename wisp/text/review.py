@@ -65,6 +65,13 @@ def is_hidden(char: str) -> bool:
     return not char.isprintable() or bool(re.match(_BLANK, char))
 
 
+def spelled_out(text: str, keep: str = "") -> str:
+    """`text` on one line, with each hidden character that is not in `keep` as its number."""
+    if text.isascii() and text.isprintable():
+        return text
+    return "".join(f"<U+{ord(char):04X}>" if is_hidden(char) and char not in keep else char for char in text)
+
+
 def _spell_out(line: str) -> Iterator[str]:
     marks = 0
     for index, char in enumerate(line):

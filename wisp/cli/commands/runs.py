@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any
 
+from wisp.cli.commands import artifacts
 from wisp.cli.connection import connect
 from wisp.cli.options import Actions, add_limit, add_operand, nonempty
 from wisp.cli.terminal.output import format_time, note, print_page, print_result, print_text, table
@@ -28,6 +29,11 @@ def define_runs(parser: ArgumentParser) -> None:
     show.add_argument("--diagnostics", action="store_true", help="show the proxy's own words for its failure")
 
     add_operand(actions.add("events", _events, "print a Run's events until it ends"), "run", "its id")
+
+    fetch = actions.add("artifacts", artifacts.list_or_save, "list the files that a Run left, or save them")
+    add_operand(fetch, "run", "its id")
+    fetch.add_argument("--save", type=nonempty, metavar="DIR", help="save them here, as the Run left them")
+    fetch.add_argument("--force", action="store_true", help="replace files that are there already")
 
 
 def _list(args: Namespace) -> None:

@@ -7,6 +7,7 @@ from a model or a Connector could otherwise send escape sequences to the user's 
 import json
 import os
 import re
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
@@ -46,6 +47,14 @@ def table(rows: Iterable[Sequence[object]]) -> str:
 
 def _one_line(text: str) -> str:
     return strip_controls(text).replace("\n", " ").replace("\t", " ")
+
+
+def shell_word(text: str) -> str:
+    """`text` as one word of a line to paste. Bash and zsh read the form that holds control characters."""
+    if text.isprintable():
+        return shlex.quote(text)
+    escaped = re.sub(rb"[^ -~]|['\\]", lambda byte: b"\\%03o" % ord(byte[0]), os.fsencode(text))
+    return f"$'{escaped.decode()}'"
 
 
 def print_page(args: Namespace, page: dict[str, Any], text: str) -> None:
