@@ -2,8 +2,9 @@
 
 GET /stats says how many chat calls it has had and what the last one carried,
 so a benchmark can check that a server really sends its history. A message that
-ends in "!read PATH" gets a tool call ("!read PATH*N" gets N of them), and one that
-ends in "!say BYTES" a long answer. Given WORK, it reads a file three times and
+ends in "!read PATH" gets a tool call ("!read PATH*N" gets N of them), one that ends in
+"!run WORD" a command, and one that ends in "!say BYTES" a long answer.
+ Given WORK, it reads a file three times and
 then streams an answer a word at a time. That and the plain answer come on all three APIs.
 """
 
@@ -104,10 +105,14 @@ STEPS = {
     path: [*(write([], f"call_{number}") for number in range(3)), write(WORDS, None)]
     for path, write in WRITERS.items()
 }
-ORDER = re.compile(r"!(read|say) (\S+)$")
+ORDER = re.compile(r"!(read|say|run) (\S+)$")
 
 
 def obey(verb, argument):
+    if verb == "run":
+        function = {"name": "bash_run", "arguments": json.dumps({"command": argument})}
+        call = {"index": 0, "id": "call_0", "type": "function", "function": function}
+        return stream_reply(event({"role": "assistant", "tool_calls": [call]}), event({}, "tool_calls"))
     if verb == "say":
         return stream_reply(*[event({"content": "word " * 20})] * (int(argument) // 100), event({}, "stop"))
     path, _, times = argument.partition("*")
