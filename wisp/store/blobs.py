@@ -8,7 +8,7 @@ import hashlib
 import os
 from collections.abc import Set
 from contextlib import suppress
-from io import BufferedReader
+from io import BufferedReader, BytesIO
 from typing import BinaryIO, cast
 
 from wisp.system import disk
@@ -39,25 +39,25 @@ class Blobs:
         with self.open(digest) as file:
             return file.read()
 
-    def add(self, head: bytes, rest: BinaryIO | None = None) -> tuple[str, int]:
-        """Store `head` and all that `rest` holds. Gives their digest and their size."""
-        if not self._unsynced and not os.path.isdir(self.folder):
-            disk.make_folder(os.path.dirname(self.folder), 0o700)
-            disk.make_folder(self.folder, 0o700)
-        checksum, size = hashlib.sha256(head), len(head)
-        if rest is None:  # most files are small, and their name is known before they are written
-            with suppress(FileExistsError), self._create(self.path(checksum.hexdigest())) as blob:
-                blob.write(head)
-                self._unsynced.append(self.path(checksum.hexdigest()))
-                return checksum.hexdigest(), size
-        temporary = self.path(f"new-{os.urandom(8).hex()}")
+    def add(self, data: bytes, digest: str) -> None:
+        self._make_folder()
         try:
-            with self._create(temporary) as blob:
-                blob.write(head)
-                while rest and (piece := rest.read(PIECE_BYTES)):
+            disk.create_private(self.path(digest), data)
+        except FileExistsError:
+            if not self._is_whole(digest):
+                self.add_file(BytesIO(data))
+        self._unsynced.append(self.path(digest))
+
+    def add_file(self, file: BinaryIO) -> tuple[str, int]:
+        """For bytes that are too many to hold in memory. Gives their digest and their size."""
+        self._make_folder()
+        checksum, temporary = hashlib.sha256(), self.path(f"new-{os.urandom(8).hex()}")
+        try:
+            with open(temporary, "xb", opener=disk.private_opener) as blob:
+                while piece := file.read(PIECE_BYTES):
                     blob.write(piece)
                     checksum.update(piece)
-                    size += len(piece)
+                size = blob.tell()
             if not self._is_whole(digest := checksum.hexdigest()):  # a whole one may be relied on already
                 os.replace(temporary, self.path(digest))
         finally:
@@ -66,8 +66,10 @@ class Blobs:
         self._unsynced.append(self.path(digest))
         return digest, size
 
-    def _create(self, path: str) -> BinaryIO:
-        return open(path, "xb", opener=disk.private_opener)
+    def _make_folder(self) -> None:
+        if not self._unsynced and not os.path.isdir(self.folder):
+            disk.make_folder(os.path.dirname(self.folder), 0o700)
+            disk.make_folder(self.folder, 0o700)
 
     def _is_whole(self, digest: str) -> bool:
         with suppress(FileNotFoundError), self.open(digest) as blob:

@@ -12,6 +12,8 @@ from contextlib import suppress
 from wisp.system import disk
 from wisp.system.nofollow import at, open_listing
 
+_MAX_SMALL = 2**24
+
 
 def status(folder: int, name: str) -> os.stat_result:
     return at.lstat(name, dir_fd=folder)
@@ -21,6 +23,20 @@ def read_link(folder: int, name: str) -> bytes:
     if sys.platform == "win32":
         raise OSError(errno.EINVAL, "On Windows, links are not read")
     return os.fsencode(os.readlink(name, dir_fd=folder))
+
+
+def read_small(folder: int, name: str, seen: os.stat_result) -> bytes:
+    """The target of what was `seen` to be a link, or the bytes of what was seen to be a small file."""
+    if stat.S_ISLNK(seen.st_mode):
+        return read_link(folder, name)
+    descriptor = at.open(name, os.O_RDONLY | at.O_NOFOLLOW | at.O_NONBLOCK | at.O_NOCTTY, dir_fd=folder)
+    try:
+        data = os.read(descriptor, seen.st_size + 1)
+        while len(data) != seen.st_size and len(data) < _MAX_SMALL and (more := os.read(descriptor, 2**16)):
+            data += more  # it has changed since
+        return data
+    finally:
+        os.close(descriptor)
 
 
 def make_link(folder: int, name: str, target: bytes) -> None:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import groupby
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from anyio.from_thread import check_cancelled
 
@@ -135,26 +135,27 @@ class Scanner(NamedTuple):
                 for path in siblings:
                     check_cancelled()
                     status = found.statuses[path]
-                    if version := self._copy_one(opened, path, status.st_mode):
+                    if version := self._copy_one(opened, path, status):
                         yield path, Entry(version, NO_STAMP if _is_racy(status, began) else _stamp(status))
 
-    def _copy_one(self, parent: int, path: str, mode: int) -> Version | None:
-        name, rest = path.rpartition("/")[2], None
-        with ExitStack() as stack:
-            try:
-                if stat.S_ISLNK(mode):
-                    head = entries.read_link(parent, name)
-                else:
-                    file: BinaryIO = stack.enter_context(nofollow.open_file(parent, name))
-                    head = file.read(PIECE_BYTES)
-                    rest = file if len(head) == PIECE_BYTES else None
-            except OSError:
-                return None
-            before = _version(self.known.get(path))
-            if rest is None and before.digest and hashlib.sha256(head).hexdigest() == before.digest:
-                return before._replace(mode=mode)
-            digest, size = self.blobs.add(head, rest)
-        return Version(mode, size, digest)
+    def _copy_one(self, parent: int, path: str, status: os.stat_result) -> Version | None:
+        name = path.rpartition("/")[2]
+        if status.st_size > PIECE_BYTES:
+            with ExitStack() as stack:
+                try:
+                    file = stack.enter_context(nofollow.open_file(parent, name))
+                except OSError:
+                    return None
+                digest, size = self.blobs.add_file(file)
+            return Version(status.st_mode, size, digest)
+        try:
+            data = entries.read_small(parent, name, status)
+        except OSError:
+            return None
+        digest = hashlib.sha256(data).hexdigest()
+        if digest != _version(self.known.get(path)).digest:
+            self.blobs.add(data, digest)
+        return Version(status.st_mode, len(data), digest)
 
 
 def _version(entry: Entry | None) -> Version:
