@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.folders import plant
 from tests.support.workspace import Table
-from wisp.context import history as context
 from wisp.context import verbatim as keep
+from wisp.context.prompt import system_prompt
 from wisp.failures import StorageError, ToolError
 from wisp.project import trust
 from wisp.project.instructions import read_project
@@ -81,7 +81,7 @@ async def test_what_a_command_wrote_and_undid_during_a_read_is_not_obeyed(
             (project / "AGENTS.md").write_text("Be kind.")
         return seen
 
-    monkeypatch.setattr("wisp.project.projects.in_thread", read_during_a_command)
+    monkeypatch.setattr("wisp.project.projects.shared_look", read_during_a_command)
     assert (await projects.read(folder.root)).instructions == "Be kind."
 
 
@@ -100,5 +100,5 @@ def test_an_attached_file_is_not_kept_as_the_owners_words():
 
 def test_a_skill_for_the_owner_alone_is_not_listed_beside_another(folder, project):
     plant(project, {".agents/skills/two/SKILL.md": SKILL.format("secret\ndisable-model-invocation: true")})
-    prompt = context.system_prompt(read_project(folder), "policy", {"skill_load"}, 1000)
+    prompt = system_prompt(read_project(folder), "policy", {"skill_load"}, 1000)
     assert "good" in prompt and "secret" not in prompt

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.proxy import call, calls, on_every_api
-from wisp.records.model import ToolSpec
 from wisp.tools.slips import mend
+from wisp.tools.tool import Tool
 
 
 def verdicts(outcome):
@@ -56,7 +56,7 @@ def test_an_unknown_argument_that_may_matter_is_still_refused(wisp, proxy, proje
     ],
 )
 def test_a_string_becomes_the_declared_type_only_if_it_holds_one(schema, given, mended):
-    tool = ToolSpec("t", "", {"properties": {"a": schema}}, connector="demo")
+    tool = Tool("t", "", {"properties": {"a": schema}}, None, checks_arguments=True)
     assert repr(mend(tool, {"a": given, "description": None})) == repr({"a": mended, "description": None})
 
 
