@@ -77,7 +77,7 @@ class Client:
         idle = self._idle.get(origin)
         while idle and idle[0].idle_since < time.monotonic() - IDLE_SECONDS:
             await idle.pop(0).close()
-        while idle and idle[-1].is_readable:  # an idle server only ever sends its close, or a 408
+        while idle and idle[-1].socket.is_readable:  # an idle server only ever sends its close, or a 408
             await idle.pop().close()
         return idle.pop() if idle else None
 

@@ -1,7 +1,6 @@
 """One client connection, which carries one exchange at a time."""
 
 import re
-import selectors
 import time
 from contextlib import suppress
 from typing import NamedTuple
@@ -9,14 +8,13 @@ from urllib.parse import urlsplit
 
 import anyio
 import h11
-from anyio.abc import SocketAttribute, SocketStream
 from anyio.streams.tls import TLSAttribute, TLSStream
 
 from wisp.http import tcp
+from wisp.http.stream import TcpStream
 
 MAX_HEAD_BYTES = 100 * 2**10
 _BUFFERED = 2**16  # bytes that the kernel accepts even if the peer is not reading
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # neither takes a descriptor
 
 # What stands between two chunks' data: a line break and the next size. Or the last chunk, and any trailers.
 _NEXT_CHUNK = re.compile(
@@ -87,7 +85,7 @@ class Chunks:
 
 
 class ClientConnection:
-    def __init__(self, socket: SocketStream, tls: TLSStream | None = None) -> None:
+    def __init__(self, socket: TcpStream, tls: TLSStream | None = None) -> None:
         self.socket = socket
         self.stream = tls or socket
         self.certificate = tls.extra(TLSAttribute.peer_certificate_binary) if tls else None
@@ -103,13 +101,6 @@ class ClientConnection:
             return self._all_sent and self.chunks.ended and not self.chunks.unread and self._keep_alive
         ended = self._all_sent and self.http.their_state is h11.DONE
         return ended and self.http.trailing_data == (b"", False)
-
-    @property
-    def is_readable(self) -> bool:
-        """Whether the server has sent something, or closed, since the last read."""
-        with _Selector() as selector:
-            selector.register(self.socket.extra(SocketAttribute.raw_socket), selectors.EVENT_READ)
-            return bool(selector.select(0))
 
     def mark_idle(self) -> None:
         """Note that it has gone back to the pool. It is `reusable` again only after another good exchange."""
@@ -176,8 +167,7 @@ class ClientConnection:
             raise TransportError("the connection was reset", sent=True) from None
 
     async def close(self) -> None:
-        with anyio.CancelScope(shield=True):
-            await self.socket.aclose()
+        await self.socket.aclose()
 
 
 class ClientResponse:

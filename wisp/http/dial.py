@@ -14,6 +14,7 @@ from anyio.streams.tls import TLSStream
 from wisp.http import tcp
 from wisp.http.connection import ClientConnection, Origin, TransportError
 from wisp.http.roots import tls_context
+from wisp.http.stream import connect
 
 CONNECT_TIMEOUT = 15
 
@@ -27,7 +28,7 @@ class Dialer:
             with anyio.fail_after(CONNECT_TIMEOUT):
                 if origin.scheme == "https":
                     return await self._connect_tls(origin)
-                return ClientConnection(await anyio.connect_tcp(origin.host, origin.port))
+                return ClientConnection(await connect(origin.host, origin.port))
         except TimeoutError:
             raise TransportError("connecting timed out", sent=False) from None
         except ssl.SSLCertVerificationError as error:
@@ -43,7 +44,7 @@ class Dialer:
         relay = _relay_for(origin)
         hop = Origin.of(relay.geturl()) if relay else origin
         try:
-            socket = await anyio.connect_tcp(hop.host, hop.port)
+            socket = await connect(hop.host, hop.port)
         except OSError:
             if relay:
                 raise TransportError("HTTPS_PROXY did not answer", sent=False) from None

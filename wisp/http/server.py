@@ -18,11 +18,12 @@ from typing import NamedTuple, TypeVar
 
 import anyio
 import h11
-from anyio.abc import ByteStream, SocketStream
+from anyio.abc import ByteStream
 
 from wisp import log
 from wisp.failures import Refusal
 from wisp.http import tcp
+from wisp.http.stream import TcpStream
 from wisp.text import jsontext
 
 T = TypeVar("T")
@@ -33,10 +34,7 @@ PROGRESS_SECONDS = 30
 IDLE_SECONDS = 300
 LINGER_SECONDS = 5
 
-# Each write yields to the event loop. A stream's writes are larger than anyio's reads, of 64 KiB, or it would
-# fall behind a source that it relays. A chunk leaves room in its write for the framing.
 _SEND_BYTES = 2**17
-_CHUNK_BYTES = _SEND_BYTES - 16
 _UNWATCHED_SECONDS = 0.25  # most responses come sooner, and are spared the cost of watching for a hang-up
 _VERSION = b"HTTP/1.1 "
 _PROBE_DELAYS = (0, 0.02, 0.2, 1, 5, 15, 30, 60, 120)  # in seconds; a probe sends one byte of _VERSION
@@ -102,8 +100,7 @@ class ServerConnection:
         handshake: Handshake | None,
         promote: Callable[["ServerConnection"], None],
     ) -> None:
-        self._socket = accepted
-        self._stream: ByteStream
+        self._stream: ByteStream = TcpStream(accepted, PROGRESS_SECONDS)
         self._handler = handler
         self._handshake = handshake  # until it is done
         self._promote = promote
@@ -126,13 +123,6 @@ class ServerConnection:
         self._scope.cancel()
 
     async def serve(self) -> None:
-        try:
-            self._stream = await SocketStream.from_socket(self._socket)
-        except (OSError, ValueError):  # the client has gone already
-            self._socket.close()
-            return
-        # Nothing else may be awaited before the first `receive`. Until one has had to wait, anyio takes in
-        # all that a client sends, without limit.
         async with self._stream:
             with self._scope, suppress(_Disconnected):
                 while not self._closing:
@@ -273,8 +263,8 @@ class ServerConnection:
 
         async def send(piece: bytes) -> None:
             async with sending:
-                for start in range(0, len(piece), _CHUNK_BYTES):  # never copy a large piece whole
-                    await self._send(self._http.send(h11.Data(piece[start : start + _CHUNK_BYTES])))
+                for start in range(0, len(piece), _SEND_BYTES):  # never copy a large piece whole
+                    await self._send(self._http.send(h11.Data(piece[start : start + _SEND_BYTES])))
 
         async def send_all() -> None:
             async for piece in body.pieces:
@@ -284,9 +274,8 @@ class ServerConnection:
 
     async def _send(self, data: bytes) -> None:
         try:
-            for start in range(0, len(data), _SEND_BYTES):
-                with anyio.fail_after(PROGRESS_SECONDS):
-                    await self._stream.send(data[start : start + _SEND_BYTES])
+            for start in range(0, len(data), _SEND_BYTES):  # TLS copies all that it is given
+                await self._stream.send(data[start : start + _SEND_BYTES])
         except tcp.ERRORS:
             raise _Disconnected from None
 
