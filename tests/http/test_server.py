@@ -262,3 +262,18 @@ async def test_what_a_client_sends_while_its_handler_is_busy_is_not_taken_into_m
                 await anyio.lowlevel.checkpoint()
             tasks.cancel_scope.cancel()
     assert sent < 32 * 2**20  # the kernel's buffers hold a few MiB
+
+
+@pytest.mark.parametrize("pieces", [[b"abc"], [b"abc", b"defg"]])
+async def test_a_stream_that_misses_its_length_ends_the_connection_short_of_it(pieces):
+    async def source():
+        for piece in pieces:
+            yield piece
+
+    async def handler(_):
+        return Response(200, Stream(source(), length=5))
+
+    async with connected(handler) as stream:
+        await stream.send(head("GET", "/"))
+        received = b"".join([data async for data in stream])
+    assert received.partition(b"\r\n\r\n")[2] == b"abc"

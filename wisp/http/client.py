@@ -6,11 +6,11 @@ from contextlib import asynccontextmanager, suppress
 from urllib.parse import urlsplit
 
 import anyio
-import h11
 
 from wisp import __version__
 from wisp.http.connection import ClientConnection, ClientResponse, Origin, TransportError
 from wisp.http.dial import Dialer
+from wisp.http.headers import request_head
 
 IDLE_SECONDS = 30  # past this, a NAT may have dropped the connection without telling either end
 MAX_IDLE = 64
@@ -90,7 +90,7 @@ class Client:
             await connection.close()
 
 
-def _prepare(method: str, url: str, headers: Mapping[str, str], length: int) -> tuple[Origin, h11.Request]:
+def _prepare(method: str, url: str, headers: Mapping[str, str], length: int) -> tuple[Origin, bytes]:
     try:
         origin, parts = Origin.of(url), urlsplit(url)
         host = origin.authority.removesuffix(":443" if origin.scheme == "https" else ":80")
@@ -101,6 +101,6 @@ def _prepare(method: str, url: str, headers: Mapping[str, str], length: int) -> 
         if length or method == "POST":
             fields["content-length"] = str(length)
         target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
-        return origin, h11.Request(method=method, target=target, headers=list(fields.items()))
-    except (ValueError, h11.LocalProtocolError):
+        return origin, request_head(method, target, fields.items())
+    except ValueError:
         raise TransportError("the URL or a header is malformed", sent=False) from None

@@ -15,6 +15,7 @@ from wisp.http.stream import TcpStream
 
 MAX_HEAD_BYTES = 100 * 2**10
 _BUFFERED = 2**16  # bytes that the kernel accepts even if the peer is not reading
+_ANY_REQUEST = h11.Request(method="GET", target="/", headers=[("host", "")])
 
 # What stands between two chunks' data: a line break and the next size. Or the last chunk, and any trailers.
 _NEXT_CHUNK = re.compile(
@@ -106,9 +107,10 @@ class ClientConnection:
         """Note that it has gone back to the pool. It is `reusable` again only after another good exchange."""
         self.idle_since, self._all_sent = time.monotonic(), False
 
-    async def exchange(self, head: h11.Request, body: bytes) -> "ClientResponse":
+    async def exchange(self, head: bytes, body: bytes) -> "ClientResponse":
         self.http, self.chunks = h11.Connection(h11.CLIENT, MAX_HEAD_BYTES), None
-        data = self.http.send(head) + self.http.send(h11.Data(body)) + self.http.send(h11.EndOfMessage())
+        self.http.send(_ANY_REQUEST)  # h11 must know of a request, though it does not write ours
+        data = head + body
         if len(data) <= _BUFFERED:
             await self._send(data)
             return await self._read_head()

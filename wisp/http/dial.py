@@ -7,12 +7,12 @@ from ipaddress import ip_address, ip_network
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import anyio
-import h11
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
 from wisp.http import tcp
 from wisp.http.connection import ClientConnection, Origin, TransportError
+from wisp.http.headers import request_head
 from wisp.http.roots import tls_context
 from wisp.http.stream import connect
 
@@ -35,7 +35,7 @@ class Dialer:
             raise TransportError(f"its certificate is refused: {error.verify_message}", sent=False) from None
         except ssl.SSLError:
             raise TransportError("the TLS handshake failed", sent=False) from None
-        except (*tcp.ERRORS, ValueError, h11.LocalProtocolError):
+        except (*tcp.ERRORS, ValueError):
             raise TransportError("no connection could be made", sent=False) from None
 
     async def _connect_tls(self, origin: Origin) -> ClientConnection:
@@ -100,7 +100,7 @@ async def _tunnel(connection: ClientConnection, origin: Origin, relay: SplitResu
     if relay.username:
         secret = base64.b64encode(unquote(f"{relay.username}:{relay.password or ''}").encode())
         headers["proxy-authorization"] = f"Basic {secret.decode()}"
-    head = h11.Request(method="CONNECT", target=origin.authority, headers=list(headers.items()))
+    head = request_head("CONNECT", origin.authority, headers.items())
     try:
         status = (await connection.exchange(head, b"")).status
     except TransportError:

@@ -23,6 +23,7 @@ from anyio.abc import ByteStream
 from wisp import log
 from wisp.failures import Refusal
 from wisp.http import tcp
+from wisp.http.headers import format_head
 from wisp.http.stream import TcpStream
 from wisp.text import jsontext
 
@@ -144,7 +145,6 @@ class ServerConnection:
         finally:
             if isinstance(response.body, Stream) and response.body.close:
                 await response.body.close()
-        self._closing |= self._http.our_state is h11.MUST_CLOSE
         self._busy = False
         if input_left:
             await self._linger()
@@ -177,6 +177,7 @@ class ServerConnection:
         headers = {name.decode().lower(): value.decode("latin-1") for name, value in fields}
         if "content-length" in headers and "transfer-encoding" in headers:
             raise _not_http()  # a relay in front of us might take the other one for the request's end
+        self._closing |= head.http_version < b"1.1" or "close" in headers.get("connection", "").lower()
         self._declared_length, self._length_read = int(headers.get("content-length", 0)), 0
         target = head.target.decode("latin-1")
         if absolute := _ABSOLUTE_FORM.fullmatch(target):  # its host replaces the header (RFC 9112, 3.2.2)
@@ -240,37 +241,43 @@ class ServerConnection:
     # Writing.
 
     async def _respond(self, response: Response) -> None:
+        chunked = (self._http.their_http_version or b"") >= b"1.1"  # or else the close ends a stream
         try:
-            head = _head(response, self._closing)
-        except (h11.LocalProtocolError, UnicodeError):
+            head = _head(response, chunked, self._closing)
+        except ValueError:
             log.error("http.bad_header")
             response = _error_response(_internal())
-            head = _head(response, self._closing)
-        data = self._http.send(head)[self._probes_sent :]
+            head = _head(response, chunked, self._closing)
+        head = head[self._probes_sent :]
         body = b"" if self._head_only else response.body
         if isinstance(body, Stream):
-            await self._send(data)
-            await self._send_stream(body)
-            try:
-                await self._send(self._http.send(h11.EndOfMessage()))
-            except h11.LocalProtocolError:  # it is short of its length
-                raise _Disconnected from None
+            await self._send(head)
+            await self._send_stream(body, chunked and body.length is None)
         else:
-            await self._send(data + self._http.send(h11.Data(body)) + self._http.send(h11.EndOfMessage()))
+            await self._send(head + body)
 
-    async def _send_stream(self, body: Stream) -> None:
+    async def _send_stream(self, body: Stream, chunked: bool) -> None:
         sending = anyio.Lock(fast_acquire=True)  # so that a probe never lands inside a piece
 
         async def send(piece: bytes) -> None:
             async with sending:
                 for start in range(0, len(piece), _SEND_BYTES):  # never copy a large piece whole
-                    await self._send(self._http.send(h11.Data(piece[start : start + _SEND_BYTES])))
+                    part = piece[start : start + _SEND_BYTES]
+                    await self._send(b"%x\r\n%s\r\n" % (len(part), part) if chunked else part)
 
         async def send_all() -> None:
+            length = 0
             async for piece in body.pieces:
+                length += len(piece)
+                if body.length is not None and length > body.length:
+                    break  # the excess would be taken for the next response
                 await send(piece)
+            if body.length not in (None, length):
+                raise _Disconnected
 
         await self._until_disconnect(send_all, partial(send, body.keep_alive))
+        if chunked:
+            await self._send(b"0\r\n\r\n")
 
     async def _send(self, data: bytes) -> None:
         try:
@@ -334,7 +341,7 @@ def _error_response(refusal: Refusal) -> Response:
     return json_response({"error": str(refusal), "code": refusal.code}, refusal.status, refusal.headers)
 
 
-def _head(response: Response, closing: bool) -> h11.Response:
+def _head(response: Response, chunked: bool, closing: bool) -> bytes:
     headers = [("Date", time.strftime("%a, %d %b %Y %H:%M:%S GMT", time.gmtime())), *response.headers]
     if response.status != 204:
         headers.append(("Content-Type", response.content_type))
@@ -344,11 +351,11 @@ def _head(response: Response, closing: bool) -> h11.Response:
             headers.append(("Content-Length", str(response.body.length)))
         else:
             headers.append(("X-Accel-Buffering", "no"))  # or nginx holds each piece until its buffer is full
+            if chunked:
+                headers.append(("Transfer-Encoding", "chunked"))
     if closing:
         headers.append(("Connection", "close"))
-    return h11.Response(
-        status_code=response.status, reason=HTTPStatus(response.status).phrase, headers=headers
-    )
+    return format_head(f"HTTP/1.1 {response.status} {HTTPStatus(response.status).phrase}", headers)
 
 
 def _new_parser() -> h11.Connection:
