@@ -82,3 +82,11 @@ def test_a_byte_order_mark_is_skipped_and_another_encoding_is_named():
 def test_kept_surrogates_can_be_joined_later():
     halves = [jsontext.loads(text, keep_surrogates=True) for text in (rb'"\ud83d"', rb'"\ude00"')]
     assert jsontext.fix_surrogates("".join(halves)) == "\U0001f600"
+
+
+@pytest.mark.parametrize(
+    "text", ["{} {}", "{", "[NaN]", "[" * 65 + "]" * 65, "[" + "0," * 200_001 + "0]"], ids=len
+)
+def test_an_event_is_refused_as_any_other_json_is(text):
+    with pytest.raises(ValueError):
+        jsontext.loads_event(text)

@@ -1,10 +1,12 @@
 """Server-sent events, without I/O."""
 
+import re
 from codecs import BOM_UTF8
 from typing import NamedTuple
 
 MAX_EVENT_BYTES = 32 * 2**20
 KEEP_ALIVE = b": keep-alive\n\n"
+_USUAL_EVENT = re.compile(r"^(?:event: (.+)\n)?data: (.*)\n\n", re.MULTILINE)
 
 
 class EventTooLarge(ValueError):
@@ -44,6 +46,22 @@ class Parser:
 
     def feed(self, chunk: bytes) -> list[Event]:
         """The events that `chunk` completes. Raises EventTooLarge."""
+        start, end = chunk.find(b"\n\n") + 2, chunk.rfind(b"\n\n") + 2  # whole events lie between these
+        if start == end or b"\r" in chunk or len(chunk) > self._limit:
+            return self._feed_lines(chunk)
+        events = self._feed_lines(chunk[:start])
+        events += self._usual_events(chunk[start:end]) or self._feed_lines(chunk[start:end])
+        return events + self._feed_lines(chunk[end:])
+
+    def _usual_events(self, whole_events: bytes) -> list[Event]:
+        """Read many events in one step, if each is as models write them. Otherwise there are none."""
+        parts = _USUAL_EVENT.split(whole_events.decode("utf-8", "replace"))
+        unmatched, names, texts = parts[::3], parts[1::3], parts[2::3]
+        if any(unmatched):
+            return []
+        return [Event(text, name or "message", self._id) for name, text in zip(names, texts, strict=True)]
+
+    def _feed_lines(self, chunk: bytes) -> list[Event]:
         if not chunk:
             return []
         if self._after_cr:

@@ -22,7 +22,8 @@ def _finite(literal: str) -> float:
     return number
 
 
-_decode = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode
+_decoder = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+_decode = _decoder.decode
 dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
@@ -71,6 +72,18 @@ def loads(data: bytes | str, *, keep_surrogates: bool = False) -> Any:
     if not keep_surrogates and _SURROGATE_ESCAPE.search(text):
         return fix_json_surrogates(value)
     return value
+
+
+def loads_event(text: str) -> Any:
+    """As `loads` with `keep_surrogates`, for decoded text. It is quicker for the many events of a stream."""
+    if len(text) < MAX_VALUES and text.count("{") + text.count("[") <= MAX_DEPTH:
+        try:
+            value, end = _decoder.raw_decode(text)
+            if end == len(text):
+                return value
+        except ValueError:
+            pass  # `loads` names the fault
+    return loads(text, keep_surrogates=True)
 
 
 def _check_depth(value: object) -> None:

@@ -116,7 +116,7 @@ class AnswerParser(ABC):
         self.done = self.done or ended
 
     def _decode(self, text: str) -> Json:
-        value: Json = jsontext.loads(text, keep_surrogates=True)
+        value: Json = jsontext.loads_event(text)
         if value.get("error") or "error" in (value.get("object"), value.get("type")):
             raise errors.from_stream(text, self._rendered.body)
         return value
