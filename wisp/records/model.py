@@ -26,6 +26,11 @@ class ToolSpec:
         """About how many characters it takes in a request, with the fields that an API wraps it in."""
         return len(dumps([self.name, self.description, self.parameters])) + 66
 
+    @cached_property
+    def encodings(self) -> dict[object, str]:
+        """Where a request's renderer keeps the tool's JSON, by the function that rendered it."""
+        return {}
+
 
 class Limits(NamedTuple):
     """What a catalog states about a model, in tokens."""

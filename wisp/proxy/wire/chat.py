@@ -6,6 +6,7 @@ A reply's native items are its reasoning fields, as one object, and then each to
 from collections.abc import Iterator, Set
 from io import StringIO
 from itertools import chain, zip_longest
+from operator import attrgetter
 from typing import Any
 
 from wisp.proxy.wire import claude
@@ -37,23 +38,25 @@ def output_limit(params: Json, window: int, most: int | None) -> int | None:
 
 def render(request: ModelRequest, workarounds: Set[str]) -> Rendered:
     messages = portable(request, NAME, workarounds)
-    messages = list(_with_attachments_apart(messages, Workaround.REPLY_AFTER_RESULTS in workarounds))
+    if any(map(attrgetter("parts"), messages)):
+        messages = list(_with_attachments_apart(messages, Workaround.REPLY_AFTER_RESULTS in workarounds))
     if workarounds:
         messages = [_with_stand_ins(message, workarounds) for message in messages]
     if request.system:
         messages.insert(0, Message(-1, "system", request.system, 0))
     usage = None if Workaround.NO_STREAM_OPTIONS in workarounds else {"include_usage": True}
     fields = {"model": request.model, "stream": True, "stream_options": usage} | request.params
-    tools = [_tool(tool) for tool in request.tools]
     if not request.model.startswith(_CLAUDE_AT_OPENROUTER):
-        return Rendered(encode(fields, messages=[_message(message) for message in messages], tools=tools))
+        return Rendered(encode(fields, request.tools, _tool, messages=list(map(_message, messages))))
 
-    bound = claude.bind(tools, messages, lambda message: [_message(message)])
+    bound = claude.bind(list(map(_tool, request.tools)), messages, lambda message: [_message(message)])
     rendered = list(chain.from_iterable(bound.items))
     if mark := claude.cache_mark(request.params, workarounds):
         for index in {0, *claude.places_to_mark(messages)}:
             rendered[index] = _marked(messages[index], mark)
-    return Rendered(encode(fields | {"cache_control": None}, messages=rendered, tools=tools), bound.prefix)
+    return Rendered(
+        encode(fields | {"cache_control": None}, request.tools, _tool, messages=rendered), bound.prefix
+    )
 
 
 def _with_attachments_apart(messages: list[Message], reply_first: bool) -> Iterator[Message]:
@@ -132,7 +135,11 @@ class ChatParser(AnswerParser):
 
     def _take_event(self, event: Json) -> None:
         for choice in self._choices(event):
-            self._take_delta(choice.get("delta") or {})
+            delta = choice.get("delta") or {}
+            if len(delta) == 1 and type(text := delta.get("content")) is str:  # as nearly every one is
+                self._add_text(text)
+            else:
+                self._take_delta(delta)
 
     def _take_document(self, document: Json) -> None:
         message = self._choices(document)[0]["message"]

@@ -63,7 +63,7 @@ def render(request: ModelRequest, workarounds: Set[str]) -> Rendered:
         turns[-1]["content"] += blocks
     fields = {"model": request.model, "stream": True} | request.params
     fields |= {"max_tokens": request.output_limit or SAFE_OUTPUT, "cache_control": None}
-    return Rendered(encode(fields, system=system, messages=turns, tools=tools), bound.prefix)
+    return Rendered(encode(fields, request.tools, _tool, system=system, messages=turns), bound.prefix)
 
 
 def _marked(blocks: list[Json], mark: Json) -> list[Json]:

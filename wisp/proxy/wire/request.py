@@ -3,13 +3,15 @@
 import base64
 import hashlib
 import re
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from enum import StrEnum, auto
 from typing import NamedTuple
 
 from wisp.records.messages import Message
-from wisp.records.model import ModelRequest
+from wisp.records.model import ModelRequest, ToolSpec
 from wisp.text.jsontext import Json, dumps
+
+RenderTool = Callable[[ToolSpec], Json]
 
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -38,15 +40,27 @@ def positive(value: object) -> int | None:
     return value if type(value) is int and value > 0 else None
 
 
-def encode(fields: Json, **arrays: Sequence[Json]) -> bytes:
-    """A request's body, of `fields` and `arrays`.
+def encode(
+    fields: Json, tools: Sequence[ToolSpec], render_tool: RenderTool, **arrays: Sequence[Json]
+) -> bytes:
+    """A request's body, of `fields`, `arrays` and `tools`.
 
     Nulls are left out, which is how modelParams drops a field. So are empty arrays, which providers refuse.
     """
     body = fields | {name: items for name, items in arrays.items() if items}
-    if not arrays.get("tools"):  # providers refuse these without tools
-        body |= {"tool_choice": None, "parallel_tool_calls": None}
-    return dumps({name: value for name, value in body.items() if value is not None}).encode()
+    # Providers refuse the two settings without tools.
+    body |= {"tools": None} if tools else {"tool_choice": None, "parallel_tool_calls": None}
+    text = dumps({name: value for name, value in body.items() if value is not None})
+    if tools:
+        text = f'{text[:-1]},"tools":[{",".join(_tool_json(tool, render_tool) for tool in tools)}]}}'
+    return text.encode()
+
+
+def _tool_json(tool: ToolSpec, render: RenderTool) -> str:
+    """Encoded once, since tools are most of a short request and do not change."""
+    if render not in tool.encodings:
+        tool.encodings[render] = dumps(render(tool))
+    return tool.encodings[render]
 
 
 def portable(request: ModelRequest, api: str, workarounds: Set[str]) -> list[Message]:
@@ -56,30 +70,24 @@ def portable(request: ModelRequest, api: str, workarounds: Set[str]) -> list[Mes
     """
     pattern = _SHORT_ID if Workaround.SHORT_IDS in workarounds else _PORTABLE_ID
     no_reasoning = Workaround.NO_REASONING in workarounds or Workaround.NO_OLD_REASONING in workarounds
+    # A new id depends on nothing that comes after it, so each request begins with the one before.
+    sent_as: dict[str, str] = {}
+    used: set[str] = set()
     messages = []
-    for message in _with_portable_ids(request.messages, pattern):
+    for message in request.messages:
         native = message.native
         if native and (no_reasoning or native.api != api or native.model != request.model):
             message = message._replace(native=None)
-        messages.append(message)
-    return messages
-
-
-def _with_portable_ids(messages: Sequence[Message], pattern: re.Pattern[str]) -> Iterator[Message]:
-    """A replacement depends on nothing that comes after it, so each request begins with the one before."""
-    sent_as: dict[str, str] = {}
-    used: set[str] = set()
-    for message in messages:
         if message.calls:
             for call in message.calls:
                 keep = call.id not in used and pattern.fullmatch(call.id)
                 sent_as[call.id] = call.id if keep else _short_id(f"{message.position} {call.id}")
                 used.add(sent_as[call.id])
-            yield message._replace(calls=[call._replace(id=sent_as[call.id]) for call in message.calls])
+            message = message._replace(calls=[call._replace(id=sent_as[call.id]) for call in message.calls])
         elif message.call_id:
-            yield message._replace(call_id=sent_as[message.call_id])
-        else:
-            yield message
+            message = message._replace(call_id=sent_as[message.call_id])
+        messages.append(message)
+    return messages
 
 
 def _short_id(seed: str) -> str:

@@ -35,7 +35,7 @@ def render(request: ModelRequest, workarounds: Set[str]) -> Rendered:
     fields = {"model": request.model, "stream": True, "store": False, "instructions": request.system or None}
     fields |= request.params | {"include": include or None}
     items = [item for message in portable(request, NAME, workarounds) for item in _items(message)]
-    return Rendered(encode(fields, input=items, tools=[_tool(tool) for tool in request.tools]))
+    return Rendered(encode(fields, request.tools, _tool, input=items))
 
 
 def _items(message: Message) -> Iterator[Json]:
