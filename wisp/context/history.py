@@ -2,10 +2,11 @@
 
 from datetime import datetime, tzinfo
 from functools import lru_cache
+from operator import attrgetter
 
 from wisp.context.sizes import BYTES_PER_TOKEN, MESSAGE_BYTES, message_size, size
 from wisp.context.turns import opens_turn, well_formed, with_every_result
-from wisp.records.messages import NO_REPLY, Compaction, Message, Role
+from wisp.records.messages import FROM_USER, NO_REPLY, Compaction, Message, Role
 from wisp.store.history import History
 from wisp.text.sanitize import clip, frame
 
@@ -59,6 +60,8 @@ class Context:
     def _load_attachments(self) -> None:
         """A large image counts few tokens, so the window alone would let them pile up without bound."""
         messages, latest_step = self.messages, self.latest_step
+        if not any(map(attrgetter("parts_bytes"), messages)):
+            return
         attached = self._with_attachments()
         stale = [i for i in attached if messages[i].position < self.compaction.attachments_from]
         earlier = [i for i in attached[len(stale) :] if i < latest_step]
@@ -92,13 +95,13 @@ class Context:
         """The user's messages get their time, and results a frame."""
         rendered = [self._stamped(self.messages[0], self._preface())]
         for message in self.messages[1:]:
-            if message.role == Role.ASSISTANT:
+            if message.role in FROM_USER:
+                rendered.append(self._stamped(message))
+            elif message.role == Role.ASSISTANT:
                 rendered.append(message if message.text or message.calls else message._replace(text=NO_REPLY))
-            elif message.role == Role.TOOL:
+            else:
                 result = self._shortened(message)
                 rendered.append(result._replace(text=frame("result", result.text)))
-            else:
-                rendered.append(self._stamped(message))
         for position, notice in self._notices:
             self._add_notice(rendered, position, frame("note", notice))
         return rendered

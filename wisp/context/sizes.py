@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from wisp.records.messages import Message, Part, Role
+from wisp.records.messages import FROM_USER, Message, Part
 from wisp.records.model import ModelRequest, Reply
 from wisp.text.jsontext import dumps
 
@@ -25,7 +25,7 @@ def message_size(message: Message, model: str) -> int:
         attachments = len(message.parts) * _ATTACHMENT_BYTES
         return MESSAGE_BYTES + _RESULT_BYTES + len(message.call_id) + size(message.text) + attachments
     total = MESSAGE_BYTES + (sum(map(_part_size, message.parts)) if message.parts else size(message.text))
-    if message.role != Role.ASSISTANT:
+    if message.role in FROM_USER:
         return total + _STAMP_BYTES
     for call in message.calls:
         total += _CALL_BYTES + len(call.id) + len(call.name) + size(call.arguments or "")

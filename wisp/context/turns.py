@@ -5,7 +5,7 @@ here, each time, so no way of ending a Run can leave a Session that providers re
 """
 
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from wisp.records.messages import FROM_USER, Message, Role
 
@@ -21,22 +21,20 @@ def opens_turn(messages: Sequence[Message], index: int) -> bool:
 
 def well_formed(stored: Sequence[Message]) -> list[Message]:
     """The messages to send, given those stored. The last turn is the live one."""
-    turns: list[list[Message]] = []
-    for index, message in enumerate(stored):
-        if opens_turn(stored, index):
-            turns.append([])
-        turns[-1].append(message)
-    live = turns.pop()
-    return [message for turn in turns for message in _earlier_turn(turn)] + with_every_result(live)
+    openings = [index for index in range(len(stored)) if opens_turn(stored, index)]
+    sent: list[Message] = []
+    for start, end in pairwise(openings):
+        sent += _earlier_turn(stored[start:end])
+    return sent + with_every_result(stored[openings[-1] :])
 
 
-def _earlier_turn(turn: Sequence[Message]) -> list[Message]:
+def _earlier_turn(turn: Sequence[Message]) -> Sequence[Message]:
     """A turn that never finished is left out, unless it ran tools: the model must know what was done."""
     last = turn[-1]
     if turn[0].role not in FROM_USER:
         return []
     if last.role == Role.ASSISTANT and not last.calls:
-        return with_every_result(turn)
+        return turn if len(turn) == 2 else with_every_result(turn)  # a question and its answer have no calls
     if any(each.role == Role.TOOL for each in turn):
         return [*with_every_result(turn), _stand_in(last, Role.ASSISTANT, _ABANDONED)]
     return []

@@ -138,6 +138,8 @@ def _rest(message: Message) -> str | None:
 
 def _message(row: Row) -> Message:
     position, role, text, created_at, turn_id, rest_json, parts_bytes = row
+    if not (rest_json or parts_bytes):  # as most are, and a long Session has hundreds
+        return Message(position, role, text, created_at, (), (), None, None, False, turn_id)
     rest = json.loads(rest_json) if rest_json else {}
     return Message(
         position,
