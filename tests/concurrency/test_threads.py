@@ -78,3 +78,26 @@ async def test_callers_that_ask_during_a_look_share_the_next_one_and_never_get_a
         await anyio.wait_all_tasks_blocked()
         release.set()
     assert seen == [1] + [2] * 8
+
+
+async def test_a_look_that_hangs_holds_up_neither_its_cancel_nor_a_look_at_another_project():
+    entered, release = threading.Event(), threading.Event()
+
+    def hang():
+        entered.set()
+        release.wait(2 * PATIENCE)
+
+    try:
+        with anyio.fail_after(PATIENCE):
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(shared_look, "/hung", hang)
+                await run_sync(entered.wait)
+                tasks.cancel_scope.cancel()
+            assert await shared_look("/another", len, "abc") == 3
+    finally:
+        release.set()
+
+
+async def test_what_a_look_raises_reaches_its_caller():
+    with pytest.raises(ValueError), anyio.fail_after(PATIENCE):
+        await shared_look("root", int, "not a number")

@@ -5,17 +5,21 @@ keeps its place in its limiter until then, so a disk that never answers holds a 
 however often it is asked.
 
 Each Project has a limiter of its own, so one on a dead mount holds up no other. None of these is anyio's
-default limiter, which the audit and the store depend on.
+default limiter, which the audit and the store depend on. One more thread stands by for the look at a Project
+that every Run begins with, and is used whenever it is free.
 """
 
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar, TypeVarTuple, cast
 from weakref import WeakValueDictionary
 
 import anyio
 from anyio.to_thread import run_sync
+
+from wisp.concurrency.standby import Standby
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -29,6 +33,7 @@ _SHARED = anyio.CapacityLimiter(40)
 _project_limiters: WeakValueDictionary[str, anyio.CapacityLimiter] = WeakValueDictionary()
 _search_limiters: WeakValueDictionary[str, anyio.CapacityLimiter] = WeakValueDictionary()
 _looks: "WeakValueDictionary[object, _Look]" = WeakValueDictionary()
+_standby = Standby()
 
 
 async def in_thread(root: str, work: Callable[[*Args], T], *args: *Args) -> T:
@@ -59,7 +64,10 @@ async def shared_look(root: str, work: Callable[[*Args], T], *args: *Args) -> T:
         look.begun += 1
         look.under_way = under_way = anyio.Event()
         try:
-            look.result = await in_thread(root, work, *args)
+            if _standby.is_free:
+                look.result = await _standby.run(partial(work, *args))
+            else:
+                look.result = await in_thread(root, work, *args)
             look.ended = look.begun
         finally:
             look.under_way = None
