@@ -198,6 +198,19 @@ def test_bad_moves_change_nothing_and_usage_is_added_up(wisp, project, tmp_path)
     ]
 
 
+def test_a_turn_is_undone_in_the_new_folder_though_another_once_wrote_there(wisp, proxy, project, tmp_path):
+    (new := tmp_path / "new").mkdir()
+    wisp.rule("fs_write")
+    proxy.script(*[call("fs_write", path="a", content="b"), "done"] * 2)
+    wisp.run(session=(there := wisp.session(projectRoot=str(new))))
+    wisp.request("DELETE", f"/v1/sessions/{there}")
+    shutil.rmtree(new)
+    run = wisp.run()
+    assert move(wisp, project, project.rename(new)).status == 200
+    assert wisp.restart().post(f"/v1/runs/{run['runId']}/undo")["restored"] == ["a"]
+    assert not (new / "a").exists()
+
+
 def test_a_move_that_was_killed_before_the_connectors_is_ended_by_repeating_it(wisp, project, tmp_path):
     wisp.post("/v1/connectors", {"name": "demo", **scripted(tmp_path), "projects": [str(project)]})
     wisp.session()

@@ -24,10 +24,9 @@ async def move_project(wisp: Parts, call: Call) -> Response:
         with wisp.sessions.moving(move):
             _check_idle(wisp, move.old)
             stored = await moves.mentions(store)
-            carried = [each for each in stored if is_under(each.root, move.old)]
-            if carried or not moves.is_latest(store.db, move):
+            if any(is_under(each.root, move.old) for each in stored) or not moves.is_latest(store.db, move):
                 _check_known(move, stored + _of_connectors(wisp))
-                await moves.move(store, move, carried)
+                await moves.move(store, move, stored)
             await wisp.connectors.move(move)
     return json_response({"from": move.old, "to": move.new})
 
@@ -64,8 +63,7 @@ def _check_idle(wisp: Parts, folder: str) -> None:
 def _check_known(move: Move, known: list[Mention]) -> None:
     if not any(is_under(each.root, move.old) for each in known):
         raise Refusal(404, "not_found", "Wisp has stored nothing under the old path.")
-    # Usage is added up. It cannot be deleted, so it must not stand in the way.
-    if tables := {each.table for each in known if is_under(each.root, move.new)} - {"usage"}:
+    if tables := {each.table for each in known if is_under(each.root, move.new)} - moves.LEFTOVERS:
         what = ", ".join(sorted(tables)).replace("_", " ")
         raise Refusal(
             409, "project_exists", f"Wisp already has {what} under the new path, and merges nothing."

@@ -16,6 +16,10 @@ from wisp.text.jsontext import Json
 
 _TABLES = """SELECT tables.name FROM sqlite_master AS tables, pragma_table_info(tables.name) AS columns
     WHERE tables.type = 'table' AND columns.name = 'project_root'"""
+# These outlast a Project's Sessions and the owner cannot delete them, so they are in no move's way.
+LEFTOVERS = {"usage", "records"}
+# A record with no Session holds no turn's changes. Under a root that is no path, the next sweep empties it.
+_SET_RECORD_ASIDE = "UPDATE records SET project_root = id WHERE project_root = ?"
 
 
 class Mention(NamedTuple):
@@ -38,10 +42,13 @@ async def mentions(store: Store) -> list[Mention]:
     ]
 
 
-async def move(store: Store, move: Move, carried: list[Mention]) -> None:
+async def move(store: Store, move: Move, stored: list[Mention]) -> None:
     """One commit. The caller holds the `changing` locks of the tokens and of the Projects' settings."""
     changes: list[Change] = [("INSERT INTO moves (old, new) VALUES (?, ?)", move)]
-    for table, root in carried:
+    for table, root in stored:
+        if table == "records" and is_under(root, move.new):
+            changes.append((_SET_RECORD_ASIDE, (root,)))
+    for table, root in (each for each in stored if is_under(each.root, move.old)):
         if table == "usage":
             changes += usage.merge_project(root, move.apply(root))
         elif table != "tokens":
