@@ -30,8 +30,9 @@ OPEN = {
         ),
         *("create_run", "create_run_and_session", "cancel_runs", "cancel_run", "list_runs", "get_run"),
         *("retry_run", "get_artifact", "stream_events", "list_skills", "list_models", "get_key_root"),
+        *("list_changes", "get_diff"),
     ],
-    "files": ["get_file", "put_file"],
+    "files": ["get_file", "put_file", "undo_run", "redo_run"],
     "confirm": ["list_runs", "get_run", "confirm_call"],
     "monitor": ["get_ready", "get_metrics", "get_attestation", "get_usage", "verify_audit"],
 }

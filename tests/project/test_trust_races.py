@@ -25,6 +25,7 @@ ONE = ".agents/skills/one/SKILL.md"
 def projects(tmp_path, project):
     plant(project, {"AGENTS.md": "Be kind.", ONE: SKILL.format("good")})
     config = SimpleNamespace(wisp_home=str(tmp_path / "home"), file=str(tmp_path / "config"), skill_paths=[])
+    config.undo_max_bytes = 0
     return Projects(config, SimpleNamespace(baselines=Table(), project_settings=Table()))
 
 

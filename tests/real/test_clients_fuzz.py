@@ -57,4 +57,6 @@ def test_schemathesis_finds_no_5xx_and_no_answer_that_departs_from_the_document(
     sessions = wisp.everything("/v1/sessions", "sessions")
     assert wisp.log.count("status=completed") > 5  # the listings miss what it has deleted
     roots = {row.get("projectRoot") for row in sessions + wisp.get("/v1/permissions")["rules"]}
-    assert roots <= {None, str(wisp.project)} and len(wisp.get("/v1/audit")["entries"]) == 1
+    assert roots <= {None, str(wisp.project)}
+    audited = [row["tool"] for row in wisp.everything("/v1/audit", "entries")]
+    assert len([tool for tool in audited if tool not in ("undo", "redo")]) == 1
