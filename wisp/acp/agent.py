@@ -54,7 +54,6 @@ class Agent:
         self._host = host
         self._editor = editor
         self._sessions: dict[str, _Session] = {}
-        self._can_read_files = False
 
     def serve(self) -> None:
         """Answer the editor until it hangs up, and then cancel what it has left running."""
@@ -84,8 +83,6 @@ class Agent:
         match params:
             case {"mcpServers": [_, *_]}:
                 print(_NO_SERVERS, file=sys.stderr, flush=True)
-            case {"clientCapabilities": {"fs": {"readTextFile": True}}}:
-                self._can_read_files = True
         match method, params:
             case "initialize", {"protocolVersion": int()}:
                 return lambda: _INITIALIZED
@@ -96,7 +93,7 @@ class Agent:
             case "session/prompt", {"sessionId": str(session_id), "prompt": list(prompt)}:
                 session = self._session(session_id)
                 blocks = [content.input_block(block, session.transcript.cwd) for block in prompt]
-                turn = Turn(Api(self._host), session.transcript, blocks, self._can_read_files)
+                turn = Turn(Api(self._host), session.transcript, blocks)
                 session.turns.add(turn)
                 return partial(self._prompt, session, turn)
             case "session/cancel", {"sessionId": str(session_id)}:

@@ -82,11 +82,31 @@ def describe_call(name: str, arguments: Json, cwd: str) -> Json:
     return call
 
 
+def previewed_changes(preview: Json, path: str) -> list[Json]:
+    """Each hunk of a Confirmation's diff, as the two texts that an editor compares."""
+    header, *hunks = re.split(r"(?m)^@@ .*\n", preview["diff"])
+    is_new = header.startswith("--- /dev/null\n")
+    return [
+        {
+            "type": "diff",
+            "path": path,
+            "oldText": None if is_new else _side(hunk, "-"),
+            "newText": _side(hunk, "+"),
+        }
+        for hunk in hunks
+    ]
+
+
+def _side(hunk: str, sign: str) -> str:
+    lines = re.findall(rf"(?m)^[ {sign}](.*)\n(\\)?", hunk)  # a backslash says that the line has no end
+    return "".join(text if unended else f"{text}\n" for text, unended in lines)
+
+
 def exact_call(confirmation: Json, cwd: str) -> Json:
     """All that would run, laid out as at the terminal.
 
-    `rawInput` is not enough, since Zed hides it for edits and commands. Nor is a diff, which leaves out
-    `replaceAll` and does not show invisible characters.
+    `rawInput` is not enough, since Zed hides it for edits and commands. Nor is the editor's diff,
+    which does not show invisible characters.
     """
     return code_block("\n".join(call_rows(confirmation, cwd, _WIDTH)))
 

@@ -7,8 +7,7 @@ reach it in order through one inbox.
 import threading
 import time
 import uuid
-from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 from wisp.acp import content
@@ -22,7 +21,6 @@ from wisp.text.run_warnings import describe_warning
 
 MAX_RESTARTS = 5  # in one turn, which may itself be what brings the Runtime down
 _RESULT_POLLS, _RESULT_POLL_SECONDS = 50, 0.02
-_READ_TIMEOUT_SECONDS = 5
 _CANNOT_ASK = (
     "A call was refused, because this Runtime may not ask you. To change that, run"
     """ `wisp config set confirmationModes '["policy", "interactive"]' && wisp restart`."""
@@ -35,13 +33,12 @@ _FAILURES = {
 
 
 class Turn:
-    def __init__(self, api: Api, transcript: Transcript, blocks: list[Json], can_read_files: bool) -> None:
+    def __init__(self, api: Api, transcript: Transcript, blocks: list[Json]) -> None:
         self._api = api
         self._transcript = transcript
         self._editor = transcript.editor
         self._session = f"/v1/sessions/{transcript.session_id}"
         self._request = {"input": blocks, "idempotencyKey": f"acp:{uuid.uuid4()}"}
-        self._can_read_files = can_read_files
         self._may_ask = True
         self._inbox = SimpleQueue[tuple[str, Any]]()
         self._questions: dict[str, int] = {}  # the open permission request's id, by its confirmation's
@@ -172,8 +169,8 @@ class Turn:
         tool, cwd = confirmation["toolName"], self._transcript.cwd
         # History has the arguments as the model wrote them. The confirmation has those that would run.
         shown |= content.describe_call(tool, confirmation["args"], cwd)
-        if tool == "fs_write" and "locations" in shown:
-            shown["content"][0]["oldText"] = self._read_file(shown["locations"][0]["path"])
+        if (preview := confirmation.get("preview")) and "locations" in shown:
+            shown["content"] = content.previewed_changes(preview, shown["locations"][0]["path"])
         params = {
             "sessionId": self._transcript.session_id,
             "toolCall": shown | {"content": [*shown["content"], content.exact_call(confirmation, cwd)]},
@@ -189,19 +186,6 @@ class Turn:
                 params,
                 lambda answer: self._inbox.put(("answer", (confirmation["id"], answer))),
             )
-
-    def _read_file(self, path: str) -> str | None:
-        """The editor's copy of a file that a write would replace, if it has one and will tell."""
-        if self._can_read_files:
-            answers = SimpleQueue[object]()
-            params = {"sessionId": self._transcript.session_id, "path": path}
-            request_id = self._editor.request("fs/read_text_file", params, answers.put)
-            with suppress(Empty):
-                match answers.get(timeout=_READ_TIMEOUT_SECONDS):
-                    case {"content": str(text)}:
-                        return text
-            self._editor.withdraw(request_id)
-        return None
 
     def _decide(self, run_id: str, confirmation_id: str, answer: object) -> None:
         if not self._questions.pop(confirmation_id, None) or self._api.cancelled.is_set():

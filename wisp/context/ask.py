@@ -22,7 +22,7 @@ from wisp.failures import Blame, ProxyError, Reason
 from wisp.records.messages import NO_REPLY, Message, Role
 from wisp.records.model import Finish, Model, ModelRequest, Reply
 from wisp.records.runs import Run
-from wisp.store import history
+from wisp.store import history, seen
 from wisp.store.store import Store
 from wisp.text.sanitize import clip
 
@@ -105,6 +105,8 @@ class Asker:
 
     async def _remember_what_was_taken(self, reply: Reply) -> None:
         context = self._context
+        if cut := context.cut_unseen:
+            await self._store.db.write(*(seen.forget(self._session_id, position) for position in cut))
         context.compaction = context.compaction._replace(max_result_chars=None)
         if self._withheld.before:
             if not reply.is_refusal:

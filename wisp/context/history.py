@@ -142,6 +142,12 @@ class Context:
         limit = self.compaction.max_result_chars
         return result._replace(text=clip(result.text, limit)) if limit else result
 
+    @property
+    def cut_unseen(self) -> list[int]:
+        """The positions of the latest step's results that are shortened before the model has seen them."""
+        results = self.messages[self.latest_step + 1 :]
+        return [result.position for result in results if self._shortened(result).text != result.text]
+
     # Sizes. They are worked out without rendering, which is slow for large results.
 
     @property

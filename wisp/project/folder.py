@@ -16,8 +16,10 @@ from enum import Enum, auto
 from itertools import islice
 from operator import attrgetter
 from typing import BinaryIO, NamedTuple
+from unicodedata import normalize
 from weakref import WeakValueDictionary
 
+from wisp import log
 from wisp.failures import ToolError
 from wisp.project import bounds
 from wisp.system import install, nofollow
@@ -36,6 +38,7 @@ _write_locks_guard = threading.Lock()
 
 _STAY_INSIDE = "Use a path inside it, such as docs/notes.txt, or ask for a copy there."
 _GO_WITHOUT = "Go on without it."
+_READ_AGAIN = "Nothing was written. Read it again."
 _DRAFT = "Put the change that you would make in your answer."
 _ADVICE: dict[tuple[str, int | None], str] = {
     ("read", errno.EISDIR): "Use fs_list.",
@@ -74,6 +77,16 @@ class DirEntry(NamedTuple):
     kind: Kind
 
 
+class FileContent(NamedTuple):
+    path: str  # resolved
+    data: bytes | None  # None if there is no such file
+
+    def existing(self) -> bytes:
+        if self.data is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+        return self.data
+
+
 _by_name = attrgetter("name")
 
 
@@ -100,7 +113,10 @@ class Folder(NamedTuple):
         if len(path) > MAX_PATH_CHARS:
             raise FolderError(f"A path has at most {MAX_PATH_CHARS} characters.")
         with self.translate_errors("find", path):
-            return nofollow.resolve(self.root, os.path.expanduser(path) if path.startswith("~/") else path)
+            real = nofollow.resolve(self.root, os.path.expanduser(path) if path.startswith("~/") else path)
+            if path.isascii() or os.path.lexists(real) or not bounds.is_within(real, self.root):
+                return real
+            return self._as_stored(real)
 
     @contextmanager
     def open_file(self, path: str) -> Iterator[BinaryIO]:
@@ -128,20 +144,25 @@ class Folder(NamedTuple):
 
         Pass `atomic` to be able to cancel the write from another thread.
         """
-        with self._lock_for_writing(path) as resolved:
-            nofollow.check_size(len(data), MAX_FILE_BYTES)
-            with self._open("") as root:
-                (atomic or AtomicWrite()).run(root, resolved, data)
+        with self._lock_for_writing(path) as resolved, self._open("") as root:
+            _save(root, resolved, data, atomic)
         return resolved
 
-    def edit(self, path: str, change: Callable[[bytes], bytes], atomic: AtomicWrite | None = None) -> str:
-        """As `write`, with `change` of the file's bytes. No other Run can write the file in between."""
-        with self._lock_for_writing(path) as resolved:
-            parent, name = os.path.split(resolved)
-            with self._open(parent) as folder:
-                data = change(nofollow.read(folder, name, MAX_FILE_BYTES))
-                nofollow.check_size(len(data), MAX_FILE_BYTES)
-                (atomic or AtomicWrite()).run(folder, name, data)
+    def edit(
+        self, path: str, change: Callable[[FileContent], bytes], atomic: AtomicWrite | None = None
+    ) -> str:
+        """As `write`, with `change` of what is there. No other Run can write the file in between.
+
+        Other programs take no lock, so the file is read once more when the slow steps are over.
+        """
+        with self._lock_for_writing(path) as resolved, self._open("") as root:
+            before = nofollow.read_for_writing(root, resolved, MAX_FILE_BYTES)
+
+            def last_check() -> None:
+                if nofollow.read_for_writing(root, resolved, MAX_FILE_BYTES) != before:
+                    raise FolderError(f"{path} has just been changed by another program.", advice=_READ_AGAIN)
+
+            _save(root, resolved, change(FileContent(resolved, before)), atomic, last_check)
         return resolved
 
     def copy_in(
@@ -149,12 +170,17 @@ class Folder(NamedTuple):
     ) -> None:
         """As `write`, from an open file of any size. `last_check` may still forbid it, by raising."""
         with self._lock_for_writing(path) as resolved, self._open("") as root:
-            atomic.run(root, resolved, source, last_check)
+            _save(root, resolved, source, atomic, last_check)
 
     def resolve_for_writing(self, path: str) -> str:
         """As `resolve`, but it also refuses a protected path."""
         with self._lock_for_writing(path) as resolved:
             return resolved
+
+    def read_for_writing(self, path: str) -> FileContent:
+        """What `edit` would start from. It refuses the same paths."""
+        with self._lock_for_writing(path) as resolved, self._open("") as root:
+            return FileContent(resolved, nofollow.read_for_writing(root, resolved, MAX_FILE_BYTES))
 
     def list_in_batches(self, path: str) -> Iterator[list[DirEntry]]:
         """One folder's entries in no order, a few at a time, so that a huge folder need not fit in memory."""
@@ -231,6 +257,22 @@ class Folder(NamedTuple):
             raise FolderError(f"{path} is private, and closed to the agent.", advice=_GO_WITHOUT)
         return real[len(self.root) :].replace(os.sep, "/").lstrip("/")
 
+    def _as_stored(self, real: str) -> str:
+        """Spell each missing name as the only one in its folder that differs just in Unicode's normal form.
+
+        Keyboards and models compose accents, and some Mac programs store them apart from their letters.
+        """
+        found = self.root
+        for name in os.path.relpath(real, self.root).split(os.sep):
+            inside = bounds.is_within(found, self.root)
+            if inside and not name.isascii() and not os.path.lexists(os.path.join(found, name)):
+                with suppress(OSError), os.scandir(found) as items:
+                    wanted = normalize("NFC", name)
+                    same = [item.name for item in items if normalize("NFC", item.name) == wanted]
+                    name = same[0] if len(same) == 1 else name
+            found = nofollow.resolve(self.root, os.path.join(found, name))
+        return found
+
     def _open(self, resolved: str) -> AbstractContextManager[int]:
         return nofollow.open_folder(os.path.join(self.root, resolved))
 
@@ -294,6 +336,21 @@ class Folder(NamedTuple):
                 missing=True,
                 advice="Say so in your answer.",
             )
+
+
+def _save(
+    root: int,
+    path: str,
+    data: bytes | BinaryIO,
+    atomic: AtomicWrite | None,
+    last_check: Callable[[], object] = lambda: None,
+) -> None:
+    if isinstance(data, bytes):
+        nofollow.check_size(len(data), MAX_FILE_BYTES)
+    atomic = atomic or AtomicWrite()
+    atomic.run(root, path, data, last_check)
+    if atomic.sync_error:
+        log.error("file.sync_failed", atomic.sync_error)
 
 
 def _protected(path: str, reason: str) -> FolderError:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from wisp.records.messages import File, Image
 from wisp.records.rules import Decision
+from wisp.records.seen import Seen
 from wisp.text.jsontext import Json
 
 
@@ -22,6 +23,14 @@ class WaitReason(StrEnum):
     PERSON = "person"  # who decides whether the call may run; the API calls this wait a Confirmation
 
 
+class Preview(NamedTuple):
+    """What a call would do, for the person who decides on it."""
+
+    diff: str
+    basis: str  # stands for the state of things in which that is true; only the tool reads it
+    truncated: bool = False
+
+
 class Wait(NamedTuple):
     """Why a call cannot run yet. It stays on the call for good, so that its answer can be repeated."""
 
@@ -31,6 +40,7 @@ class Wait(NamedTuple):
     note: str | None = None  # what they add, for the model
     by: str | None = None
     event_id: int = 0  # of the event that told of the answer
+    preview: Preview | None = None  # like `note`, kept only while the call may yet run
 
     @property
     def approves(self) -> bool:
@@ -59,6 +69,7 @@ class Call(NamedTuple):
     # What the model wrote, which is kept only while the call may yet run.
     name: str = ""
     arguments: str | None = None  # as in ToolCall; of a call that has waited, exactly those that were shown
+    refusal: str | None = None  # why nobody was asked: its check found that it could not run
 
 
 class Result(NamedTuple):
@@ -67,3 +78,4 @@ class Result(NamedTuple):
     text: str
     attachments: Sequence[Image | File] = ()  # shown to the model after the text, which should name them
     answer: Json | None = None  # the value with which the turn ends
+    seen: Seen | None = None  # what the model now knows of a file

@@ -29,9 +29,8 @@ def move(call: Call, state: CallState) -> Call:
     if state in MAY_YET_RUN:
         return call._replace(state=state)
     # From here on the row holds nothing of the conversation, so it can outlive history.
-    return call._replace(
-        state=state, name="", arguments=None, wait=call.wait and call.wait._replace(note=None)
-    )
+    wait = call.wait and call.wait._replace(note=None, preview=None)
+    return call._replace(state=state, name="", arguments=None, refusal=None, wait=wait)
 
 
 class Calls:

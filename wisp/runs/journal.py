@@ -29,7 +29,7 @@ from wisp.runs.events import Event
 from wisp.runs.lifecycle import SHUTDOWN, UNWRITABLE, Ending, is_final, move, status_of
 from wisp.runs.outcome import Outcome, describe_run
 from wisp.store import calls as call_rows
-from wisp.store import history, inbox, runs, sessions, usage
+from wisp.store import history, inbox, runs, seen, sessions, usage
 from wisp.store.database import Change
 from wisp.store.store import Store
 from wisp.text.jsontext import dumps, fix_surrogates
@@ -199,6 +199,8 @@ class Journal:
                     Role.TOOL, result.text, parts=result.attachments, call_id=call.id, failed=not call.ok
                 )
             )
+            if result.seen and self._next_position:
+                changes.append(seen.add(self.run.session_id, self._next_position - 1, call, result.seen))
             if attempt.taints:
                 changes.append(sessions.taint(self.run.session_id))
             metrics.TOOL_CALLS.add(call.decision, str(call.ok).lower())

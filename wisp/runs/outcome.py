@@ -114,10 +114,15 @@ def describe_run(run: Run, waiting: Sequence[Call] = ()) -> Json:
 
 def describe_confirmation(run: Run, call: Call) -> Json:
     assert call.wait
-    return {
+    described: Json = {
         "id": call.wait.id,
         "toolName": call.tool,
         "toolCallId": call.id,
         "args": json.loads(call.arguments or "{}"),
         "expiresAt": rfc3339(run.expires_at or 0),
     }
+    if preview := call.wait.preview:
+        described["preview"] = {"diff": preview.diff}
+        if preview.truncated:
+            described["preview"]["truncated"] = True
+    return described

@@ -82,8 +82,7 @@ class Turn:
         wanted = [call for call in runnable if not toolbox.ends_turn(call)]
         calls = wanted[: self._budget.room_for_calls()]
         if planned := [call for call in calls if call.state == CallState.PLANNED]:
-            for call in planned:
-                call = await toolbox.plan(call)
+            for call in await toolbox.plan(planned):
                 self._journal.calls.move(call, CallState.WAITING if call.wait else CallState.READY)
         else:
             self._budget.count_calls(len(calls))

@@ -2,10 +2,10 @@
 
 import json
 
-from wisp.records.calls import Call, CallState, Wait
+from wisp.records.calls import Call, CallState, Preview, Wait
 from wisp.records.runs import Run
 from wisp.store.database import Change, Database, Row
-from wisp.text.jsontext import dumps
+from wisp.text.jsontext import Json, dumps
 
 _COLUMNS = ", ".join(Call._fields)
 _SELECT = f"SELECT {_COLUMNS} FROM calls WHERE turn_id = ?"
@@ -48,5 +48,10 @@ def _call(row: Row) -> Call:
     fields = dict(zip(Call._fields, row, strict=True))
     fields["argument_types"] = json.loads(fields["argument_types"])
     fields["ok"] = bool(fields["ok"])
-    fields["wait"] = Wait(**json.loads(fields["wait"])) if fields["wait"] else None
+    fields["wait"] = _wait(json.loads(fields["wait"])) if fields["wait"] else None
     return Call(**fields)
+
+
+def _wait(fields: Json) -> Wait:
+    preview = fields.pop("preview", None)
+    return Wait(**fields, preview=Preview(*preview) if preview else None)

@@ -35,9 +35,22 @@ _NEW_TABLES = """
         wait TEXT,
         name TEXT NOT NULL DEFAULT '',
         arguments TEXT,
+        refusal TEXT,
         UNIQUE (turn_id, number)
     );
     CREATE TABLE moves (seq INTEGER PRIMARY KEY, old TEXT NOT NULL, new TEXT NOT NULL);
+    CREATE TABLE seen (
+        session_id TEXT NOT NULL,
+        fingerprint TEXT NOT NULL,
+        position INTEGER,
+        turn_id TEXT,
+        step INTEGER,
+        "view" TEXT NOT NULL,
+        start INTEGER NOT NULL,
+        "end" INTEGER NOT NULL,
+        size INTEGER NOT NULL
+    );
+    CREATE INDEX seen_by_session ON seen (session_id, fingerprint);
     CREATE TABLE inbox (
         turn_id TEXT PRIMARY KEY,
         session_id TEXT NOT NULL,

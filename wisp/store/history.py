@@ -121,7 +121,7 @@ def save_accepted_from(session_id: str, position: int) -> Change:
 
 
 def erase(session_id: str) -> list[Change]:
-    tables = ("messages", "memories", "accepted_from", "inbox", "notices")
+    tables = ("messages", "memories", "accepted_from", "inbox", "notices", "seen")
     return [(f"DELETE FROM {table} WHERE session_id = ?", (session_id,)) for table in tables]
 
 

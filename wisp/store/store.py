@@ -14,6 +14,7 @@ from wisp.store.inbox import InboxTable
 from wisp.store.projects import ProjectTable
 from wisp.store.rules import Rules
 from wisp.store.runs import RunTable
+from wisp.store.seen import SeenTable
 from wisp.store.sessions import SessionTable
 from wisp.store.tokens import Tokens
 from wisp.store.webhooks import Webhooks
@@ -39,6 +40,7 @@ class Store:
         self.runs = RunTable(self.db)
         self.calls = CallTable(self.db)
         self.changes = ChangeTable(self.db)
+        self.seen = SeenTable(self.db)
         self.inbox = InboxTable(self.db)
         self.rules = Rules(self.db)
         self.tokens = Tokens(self.db)

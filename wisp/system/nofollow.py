@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
-from wisp.system import disk
+from wisp.system import attributes, disk
 
 if sys.platform == "win32":
     from wisp.system.windows import at
@@ -34,6 +34,8 @@ _LIST_FLAGS = os.O_RDONLY | at.O_DIRECTORY | at.O_NOFOLLOW
 # With O_PATH, Linux can pass through a folder that this user may not list.
 O_PATH: int = getattr(os, "O_PATH", 0)
 _TRAVERSE_FLAGS = _LIST_FLAGS | O_PATH
+# These mean that a folder can never be synced, as on some network shares, and not that a disk has failed.
+_NO_SYNC = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENOTSUP)
 
 
 @contextmanager
@@ -104,23 +106,27 @@ class AtomicWrite:
         self._lock = threading.Lock()
         self._cancelled = False
         self._temp_file: tuple[int, str] | None = None  # its open folder and its name, while it exists
+        self.sync_error: OSError | None = None  # the file is in place, but a power cut may take it back
 
     def run(
         self, start: int, path: str, data: bytes | BinaryIO, last_check: Callable[[], object] = lambda: None
     ) -> None:
-        """Put `data` at `path` under the open folder `start`. An existing file keeps its mode and owner.
+        """Put `data` at `path` under the open folder `start`. An existing file keeps its attributes.
 
         `last_check` is called just before the commit, and forbids it by raising.
         """
         parent, name = os.path.split(path)
         with ExitStack() as stack:
             existing, missing = stack.enter_context(_open_deepest(start, parent))
-            old = None if missing else _stat_if_writable(existing, name)
+            old = None
+            if not missing and is_replaceable(existing, name) and sys.platform != "win32":
+                # On Windows, `at.rename` copies the old file's ACL.
+                old = stack.enter_context(open_file(existing, name)).fileno()
             temp_name = f".wisp-{os.urandom(8).hex()}.tmp"
             stack.callback(self.remove_temp_file)
             with self._unless_cancelled():
                 flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                descriptor = at.open(temp_name, flags, 0o600 if old else 0o666, dir_fd=existing)
+                descriptor = at.open(temp_name, flags, 0o666 if old is None else 0o600, dir_fd=existing)
                 self._temp_file = existing, temp_name
             _write_and_sync(descriptor, data, old)
             last_check()
@@ -131,8 +137,12 @@ class AtomicWrite:
             # The file has been replaced by now, so an error here must not be reported as a failed write.
             created = missing.count("/") + 1 if missing else 0
             for up in range(created + 1):  # each new folder's name is in its parent
-                with suppress(OSError), open_listing(folder, "." + "/.." * up) as listing:
-                    disk.sync(listing)
+                try:
+                    with open_listing(folder, "." + "/.." * up) as listing:
+                        disk.sync(listing)
+                except OSError as error:
+                    if error.errno not in _NO_SYNC and sys.platform != "win32":
+                        self.sync_error = error
 
     def cancel(self) -> None:
         """Forbid the commit. If it is already under way, wait until it is over."""
@@ -183,30 +193,42 @@ def _removing_on_error(start: int, new_folders: str) -> Iterator[None]:
         raise
 
 
-def _stat_if_writable(folder: int, name: str) -> os.stat_result | None:
-    """None if there is no such file. A read-only one is refused here, since a rename would replace it."""
+def is_replaceable(folder: int, name: str) -> bool:
+    """False if there is no such file. A read-only one is refused here, since a rename would replace it."""
     try:
         status = _require_regular(at.lstat(name, dir_fd=folder))
     except FileNotFoundError:
-        return None
+        return False
     if not (status.st_mode & 0o222 and at.access(name, os.W_OK, dir_fd=folder)):
         raise OSError(errno.EACCES, "It is read-only")
-    return status
+    return True
 
 
-def _write_and_sync(descriptor: int, data: bytes | BinaryIO, old: os.stat_result | None) -> None:
-    """Fill a new file, give it the owner and mode of the `old` one that it will replace, and close it."""
+def read_for_writing(start: int, path: str, limit: int) -> bytes | None:
+    """The file that a write would replace, if there is one. Raises if that write would be refused."""
+    parent, name = os.path.split(path)
+    with _open_deepest(start, parent) as (folder, missing):
+        data = read(folder, name, limit) if not missing and is_replaceable(folder, name) else None
+        if sys.platform != "win32" and not os.access(".", os.W_OK, dir_fd=folder):
+            raise OSError(errno.EACCES, "Its folder is read-only")
+        return data
+
+
+def _write_and_sync(descriptor: int, data: bytes | BinaryIO, old: int | None) -> None:
+    """Fill a new file, make it like the open `old` one that it will replace, and close it."""
     with open(descriptor, "wb") as file:
         if isinstance(data, bytes):
             file.write(data)
         else:
             shutil.copyfileobj(data, file)
         file.flush()
-        if sys.platform != "win32" and old:  # on Windows, `at.rename` copies the old file's ACL
+        if sys.platform != "win32" and old is not None:
+            status = os.fstat(old)
             with suppress(OSError):  # only root may give a file to another user
-                os.fchown(descriptor, -1, old.st_gid)
-                os.fchown(descriptor, old.st_uid, -1)
-            os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+                os.fchown(descriptor, -1, status.st_gid)
+                os.fchown(descriptor, status.st_uid, -1)
+            attributes.copy(old, descriptor)
+            os.fchmod(descriptor, stat.S_IMODE(status.st_mode))
         disk.sync(descriptor)
 
 

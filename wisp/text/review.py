@@ -9,20 +9,21 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator
-from difflib import SequenceMatcher
 from typing import Any
 
 _MAX_MARKS = 2  # accents on one letter; a taller pile would cover the rows above
 # Python calls these printable, but they have no ink: fillers, variation selectors and the empty Braille cell.
 _BLANK = r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+_IN_THE_DIFF = ("content", "old", "new")
+_SIGNS = {" ": "|", "-": "-", "+": "+"}
 
 
 def call_rows(confirmation: Any, root: str, width: int) -> list[str]:
-    """The tool and all of its arguments, in rows of at most `width` columns."""
+    """The tool, its arguments and what it would change, in rows of at most `width` columns."""
     rows = wrap(f"{confirmation['toolName']} waits for a decision, in {root}", width)
-    arguments = dict(confirmation["args"])
-    is_edit = confirmation["toolName"] == "fs_edit"
-    diff = _diff(arguments.pop("old"), arguments.pop("new")) if is_edit else ()
+    arguments, preview = confirmation["args"], confirmation.get("preview")
+    if preview and not preview.get("truncated"):
+        arguments = {name: value for name, value in arguments.items() if name not in _IN_THE_DIFF}
     for name, value in arguments.items():
         label = name if re.fullmatch(r"\w+", name, re.ASCII) else json.dumps(name)
         if not isinstance(value, str):
@@ -30,20 +31,21 @@ def call_rows(confirmation: Any, root: str, width: int) -> list[str]:
         rows += wrap(f"{label}:", width, margin="  ")
         for line in value.split("\n"):
             rows += wrap(line, width, margin="  | ")
-    if is_edit:
-        rows.append("  old and new:")
-    for sign, line in diff:
-        rows += wrap(line, width, margin=f"  {sign} ")
+    return rows + _preview_rows(preview, width) if preview else rows
+
+
+def _preview_rows(preview: Any, width: int) -> list[str]:
+    if not preview["diff"]:
+        return wrap("Nothing would change.", width, margin="  ")
+    old_name, new_name, *lines = preview["diff"].removesuffix("\n").split("\n")
+    rows = ["  creates:" if old_name == "--- /dev/null" else "  changes:"]
+    rows += wrap(new_name.removeprefix("+++ ").replace("b/", "", 1), width, margin="  @ ")
+    for line in lines:
+        text = line[1:] if line[0] in _SIGNS else line.strip("@\\ ")
+        rows += wrap(text, width, margin=f"  {_SIGNS.get(line[0], '@')} ")
+    if preview.get("truncated"):
+        rows += wrap("The rest of the change is too long to show.", width, margin="  ")
     return rows
-
-
-def _diff(old: str, new: str) -> Iterator[tuple[str, str]]:
-    """Every line of both texts, with its sign."""
-    before, after = old.split("\n"), new.split("\n")
-    for change, start, end, new_start, new_end in SequenceMatcher(None, before, after).get_opcodes():
-        yield from (("|" if change == "equal" else "-", line) for line in before[start:end])
-        if change != "equal":
-            yield from (("+", line) for line in after[new_start:new_end])
 
 
 def wrap(line: str, width: int, margin: str = "") -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from unicodedata import normalize
 
 from wisp.records.rules import Decision, Rule
 from wisp.text import wildcards
@@ -57,6 +58,7 @@ def _fits(args: Json, arguments: Json) -> bool:
 def _allows(values: list[object], given: object) -> bool:
     if isinstance(given, ProjectPath):
         globs = [value.replace(os.sep, "/") for value in values if isinstance(value, str)]
-        return any(wildcards.matches(glob, given) for glob in globs)
+        path = normalize("NFC", given)  # a Folder opens a name in either normal form
+        return any(wildcards.matches(normalize("NFC", glob), path) for glob in globs)
     # Python holds that True equals 1, and JSON does not.
     return any(value == given and isinstance(value, bool) == isinstance(given, bool) for value in values)

@@ -4,11 +4,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from wisp.project.changes.records import TurnRecord
 from wisp.project.instructions import Project
 from wisp.project.trust import Trust
-from wisp.records.calls import Result
+from wisp.records.calls import Preview, Result
 from wisp.records.model import ToolSpec
 from wisp.records.rules import ProjectSettings
 from wisp.text.jsontext import Json
@@ -27,6 +28,23 @@ class Workspace:
     warn: Callable[[str, str], None]  # adds a warning, by its code and name, to the Run's outcome
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # closed when the Run ends
     scratch: str | None = None  # the folder behind the shell's /tmp, once a command has needed it
+    # The toolbox sets these two for each call of a tool that has a `check`.
+    knows: Callable[[str], bool] = lambda _: False  # whether the model knew all of a file, by its fingerprint
+    approved: Preview | None = None  # what a person was shown
+
+
+class Draft(NamedTuple):
+    """A file as the earlier calls of a step would leave it."""
+
+    data: bytes
+    is_known: bool  # to the model, all of it
+
+
+class Rehearsal(NamedTuple):
+    """A step's calls are checked in order before any runs, so each check leaves its effect for the next."""
+
+    drafts: dict[str, Draft]  # by resolved path
+    may_read: bool  # the Rules let the model read the call's path without asking
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +58,9 @@ class Tool(ToolSpec):
     taints: Callable[[], bool] = lambda: False
     checks_arguments: bool = False  # itself; otherwise `run` gets only those that `parameters` accepts
     ends_turn: bool = False  # it acts on nothing, and its Result holds the turn's answer
+    # Runs before a person is asked, and changes nothing. It raises ToolError if the call could not run. If it
+    # gives a Preview, `run` must fail unless the Preview's basis still holds.
+    check: Callable[[Workspace, Json, Rehearsal], Awaitable[Preview | None]] | None = None
 
     @cached_property
     def checker(self) -> Checker:

@@ -2,9 +2,10 @@
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 import anyio
@@ -13,11 +14,12 @@ from wisp import log
 from wisp.concurrency.threads import in_thread
 from wisp.connectors.registry import Connectors
 from wisp.failures import ToolError
-from wisp.records.calls import Call, Result, Wait, WaitReason
+from wisp.records.calls import Call, Preview, Result, Wait, WaitReason
 from wisp.records.clock import new_id, now
 from wisp.records.model import ToolSpec
 from wisp.records.rules import Decision
 from wisp.records.runs import Mode, Run
+from wisp.records.seen import Shown
 from wisp.store.store import Store
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
@@ -26,9 +28,11 @@ from wisp.tools import slips
 from wisp.tools.files.tools import FILE_TOOLS
 from wisp.tools.offer import Offer, make_offer
 from wisp.tools.rules import ProjectPath, decide
-from wisp.tools.tool import Tool, Workspace
+from wisp.tools.tool import Draft, Rehearsal, Tool, Workspace
 
 MAX_CONCURRENT_CALLS = 8
+# Each decision is answered with all the calls that still wait, so those of a step share this much preview.
+STEP_PREVIEW_CHARS = 2**20
 INTERRUPTED = Result(
     "Error: this call was interrupted, and it may have acted. Check its effect before you try it again."
 )
@@ -40,6 +44,7 @@ _DENIED = "Error: denied. A person was asked and did not approve this call, so i
 _UNKNOWN = "Error: there is no such tool. Use only those that you were offered."
 _DISABLED = "Error: not run. The owner has taken this tool's Connector out of the Project."
 _UNREADABLE = "Error: not run. The arguments were cut off, or are not a JSON object."
+_CHECKED_EARLY = "It was checked before any call of its step ran. If it needed one of them, make it again."
 _JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
 
 
@@ -50,6 +55,7 @@ class Attempt:
     call: Call
     arguments: Json = field(default_factory=dict)  # mended
     refusal: str | None = None  # why it will not run
+    approved: Preview | None = None  # the call itself loses this as it starts
     result: Result = INTERRUPTED
     taints: bool = False  # its result holds text that the owner does not vouch for
 
@@ -101,15 +107,47 @@ class Toolbox:
     def ends_turn(self, call: Call) -> bool:
         return call.name in self._tools and self._tools[call.name].ends_turn
 
-    async def plan(self, call: Call) -> Call:
-        """The call, with a Wait if something must happen before it can run."""
-        if self._run.mode == Mode.POLICY or self.ends_turn(call):
-            return call
-        attempt = self._validate(call)
-        if attempt.refusal or await self._decide(attempt, self._is_tainted()) is not Decision.ASK:
-            return call
-        wait = Wait(WaitReason.PERSON, new_id("cfm"))
-        return attempt.call._replace(wait=wait, arguments=jsontext.dumps(attempt.arguments))
+    async def plan(self, calls: Sequence[Call]) -> list[Call]:
+        """The calls of a step, each with a Wait if something must happen before it can run."""
+        if self._run.mode == Mode.POLICY:
+            return [*calls]
+        attempts, tainted = [self._validate(call) for call in calls], self._is_tainted()
+        decisions = [
+            Decision.DENY if each.refusal else await self._decide(each, tainted) for each in attempts
+        ]
+        if Decision.ASK not in decisions:
+            return [*calls]
+        planned: list[Call] = []
+        drafts: dict[str, Draft] = {}
+        for call, attempt, decision in zip(calls, attempts, decisions, strict=True):
+            try:  # an allowed call is checked too, since a later one may build on it
+                preview = None if decision is Decision.DENY else await self._check(attempt, drafts, tainted)
+            except ToolError as error:
+                refusal = f"Error: {error}" + (f"\n[{_CHECKED_EARLY}]" if planned else "")
+                planned.append(
+                    call._replace(refusal=self._clean(refusal)) if decision is Decision.ASK else call
+                )
+                continue
+            if decision is Decision.ASK:
+                arguments = jsontext.dumps(attempt.arguments)
+                room = 2 * len(arguments) + STEP_PREVIEW_CHARS // len(calls)
+                wait = Wait(WaitReason.PERSON, new_id("cfm"), preview=preview and _shorten(preview, room))
+                call = attempt.call._replace(wait=wait, arguments=arguments)
+            planned.append(call)
+        return planned
+
+    async def _check(self, attempt: Attempt, drafts: dict[str, Draft], tainted: bool) -> Preview | None:
+        if not (check := self._tools[attempt.call.tool].check):
+            return None
+        read = Attempt(attempt.call._replace(tool="fs_read"), {"path": attempt.arguments.get("path", "")})
+        may_read = "fs_read" in self._tools and await self._decide(read, tainted) is Decision.ALLOW
+        return await check(self._workspace_for(attempt), attempt.arguments, Rehearsal(drafts, may_read))
+
+    def _workspace_for(self, attempt: Attempt) -> Workspace:
+        if not self._tools[attempt.call.tool].check:
+            return self.workspace
+        knows = partial(self._store.seen.knows, self._run.session_id, attempt.call)
+        return replace(self.workspace, knows=knows, approved=attempt.approved)
 
     async def call(self, calls: Sequence[Call], recorder: Recorder, notice: str | None = None) -> None:
         """Give each call its result, in order, and add `notice` to the last.
@@ -181,6 +219,8 @@ class Toolbox:
             attempt.refusal = _DISABLED
         elif not tool.checks_arguments and (error := tool.checker.first_error(arguments)):
             attempt.refusal = f"Error: not run. The arguments are invalid: {error}"
+        else:
+            attempt.refusal = call.refusal
         return attempt
 
     async def _authorise(self, attempt: Attempt, tainted: bool) -> None:
@@ -189,6 +229,7 @@ class Toolbox:
             return
         decision = await self._decide(attempt, tainted)
         attempt.call = call._replace(decision=decision)
+        attempt.approved = call.wait.preview if call.wait else None
         # A tool whose schema has changed during the wait may now read the arguments in another way.
         approved = bool(call.wait and call.wait.approves) and attempt.arguments == json.loads(
             call.arguments or "null"
@@ -229,7 +270,7 @@ class Toolbox:
         tool, began, ok = self._tools[attempt.call.tool], time.monotonic(), False
         try:
             await anyio.lowlevel.checkpoint_if_cancelled()
-            result, ok = await tool.run(self.workspace, attempt.arguments), True
+            result, ok = await tool.run(self._workspace_for(attempt), attempt.arguments), True
         except ToolError as error:
             result = Result(f"Error: {error}")
         except Exception as error:
@@ -237,6 +278,17 @@ class Toolbox:
             result = Result("Error: the tool broke down, and it may have acted.")
         finally:
             attempt.call = attempt.call._replace(ok=ok, duration_ms=round(1000 * (time.monotonic() - began)))
-        clean = sanitize if tool.connector else defuse  # a file's invisible characters may matter to an edit
-        text = clean(jsontext.fix_surrogates(clip(result.text, self.workspace.max_result_chars)))
+        if isinstance(result.seen, Shown) and len(result.text) > self.workspace.max_result_chars:
+            result = result._replace(seen=None)
+        # A file's invisible characters may matter to an edit.
+        text = self._clean(result.text, sanitize if tool.connector else defuse)
         attempt.result, attempt.taints = result._replace(text=text), tool.taints()
+
+    def _clean(self, text: str, clean: Callable[[str], str] = defuse) -> str:
+        return clean(jsontext.fix_surrogates(clip(text, self.workspace.max_result_chars)))
+
+
+def _shorten(preview: Preview, room: int) -> Preview:
+    if len(preview.diff) <= room:
+        return preview
+    return preview._replace(diff=preview.diff[: preview.diff.rfind("\n", 0, room) + 1], truncated=True)

@@ -4,30 +4,53 @@ import io
 import re
 
 from wisp.failures import ToolError
-from wisp.text.decoding import decode, encoding_of
+from wisp.text.decoding import Encoding
 from wisp.text.sanitize import defuse, has_look_alike, restore
-from wisp.tools.files import nearest
+from wisp.tools.files import encodings, nearest
 from wisp.tools.files.text import is_binary
 
 _REPEATED = "old is in the file more than once. Add the text around it"
 _TOKEN_CHARS = 64  # old may end inside a token, which then takes this much of the file to recognise
 
 
-def replace(data: bytes, old: bytes, new: bytes, *, replace_all: bool, limit: int) -> bytes:
+class NoMatch(ToolError):
+    """Its message may quote the file."""
+
+
+def replace(
+    data: bytes, old: bytes, new: bytes, *, replace_all: bool, limit: int, encoding_name: str | None = None
+) -> bytes:
     """`data` with `old` replaced. A result that would exceed `limit` bytes is refused before it is built."""
-    if is_binary(data):
-        raise ToolError("The file is binary, and only text can be edited. fs_write can replace all of it.")
-    encoding = encoding_of(data)
+    encoding = encodings.encoding_to_keep(data, encoding_name)
+    if is_binary(data, encoding):
+        raise ToolError("The file is binary, and only text can be edited.")
+    body = data.removeprefix(encoding.mark)
+    encodings.refuse_copied_escapes((old + new).decode(), body, encoding)
     if encoding.codec == "utf-8":  # edited as bytes, so that those which are not UTF-8 are kept
-        return _replace_in_utf8(data, old, new, replace_all, limit)
-    try:
-        data = decode(data).encode()
-    except UnicodeDecodeError:
+        if not _is_safe_in_any_encoding(body, old, new):
+            encodings.decode(body, encoding)
+        return encoding.mark + _replace_in_utf8(body, old, new, replace_all, limit)
+    text = encodings.decode(body, encoding)
+    _check_round_trip(data, text, encoding)
+    edited = _replace_in_utf8(text.encode(), old, new, replace_all, limit)
+    return encodings.encode(edited.decode(), encoding)
+
+
+def _is_safe_in_any_encoding(data: bytes, old: bytes, new: bytes) -> bool:
+    """In Shift JIS, GBK and Big5, the second byte of a character can look like an ASCII letter or digit."""
+    if not (old + new).isascii():
+        return False
+    first_line = old.splitlines()[0]
+    return old < b"0" or not re.search(rb"[\x80-\xff]" + re.escape(first_line), data)
+
+
+def _check_round_trip(data: bytes, text: str, encoding: Encoding) -> None:
+    """Some encodings have two spellings of one character."""
+    if encodings.encode(text, encoding) != data:
         raise ToolError(
-            f"The file is not valid {encoding.codec}. Read it, and save it anew with fs_write."
-        ) from None
-    edited = _replace_in_utf8(data, old, new, replace_all, limit).decode()
-    return encoding.mark + edited.encode(encoding.codec)
+            f"Saving the file as {encoding.codec} would change bytes outside old. "
+            "Check the encoding, or replace the whole file with fs_write."
+        )
 
 
 def _replace_in_utf8(data: bytes, old: bytes, new: bytes, replace_all: bool, limit: int) -> bytes:
@@ -38,7 +61,7 @@ def _replace_in_utf8(data: bytes, old: bytes, new: bytes, replace_all: bool, lim
         raise ToolError("old and new are the same, line ends aside, so nothing would change. Check new.")
     if not (count := lf_data.count(old)):
         advice = nearest.describe(lf_data, old.decode()) or "Read the file, and copy the text exactly."
-        raise ToolError(f"old is not in the file. {advice}")
+        raise NoMatch(f"old is not in the file. {advice}")
     if not replace_all and lf_data.find(old, lf_data.find(old) + 1) >= 0:
         raise ToolError(f"{_REPEATED}, or set replaceAll.")
     if len(data) + count * (len(new) - len(old)) > limit:

@@ -16,7 +16,7 @@ MAX_HITS = 20  # of each anchor
 MIN_SIMILARITY = 0.5
 NEAR_CHARS = 300  # on each side: how much is compared with an anchor's surroundings, and how much is shown
 
-_TOKEN = r"(?s) +|\t+|\w{1,40}|."
+_TOKEN = r"(?s) +|\t+|[\w\u0300-\u036f\u3099\u309a]{1,40}|."  # an accent may follow its letter
 _NAMES = {" ": "space", "\t": "tab", "\n": "line end"}
 
 
@@ -39,8 +39,6 @@ def describe(data: bytes, old: str) -> str | None:
     elif not before.endswith(old[:index]):
         split = len(before) - _common_length(old[:index][::-1], before[::-1])
         words = difference("old", old[:index], "the file", before, backwards=True)
-    elif "\ufffd" in old:
-        return "The file has bytes there that are not UTF-8. Choose an old that leaves out each \ufffd."
     else:
         return None
     before, after = (before + after)[:split], (before + after)[split:]
@@ -83,7 +81,7 @@ def _candidates(data: bytes, old: str) -> Iterator[tuple[float, int, int]]:
 
 def _around(data: bytes, at: int, size: int) -> tuple[str, str]:
     before, after = data[max(at - size, 0) : at], data[at : at + size]
-    return before.decode(errors="replace"), after.decode(errors="replace")
+    return before.decode(errors="backslashreplace"), after.decode(errors="backslashreplace")
 
 
 def _trigrams(text: str) -> set[str]:

@@ -10,13 +10,14 @@ from typing import NamedTuple
 import anyio
 from anyio.from_thread import check_cancelled
 
-from wisp.concurrency.threads import search_in_thread
+from wisp.concurrency.threads import in_thread, search_in_thread
 from wisp.failures import ToolError
 from wisp.project import bounds
 from wisp.project.folder import Folder, FolderError
 from wisp.project.instructions import Project
-from wisp.text.jsontext import fix_surrogates
+from wisp.text.jsontext import Json, fix_surrogates
 from wisp.tools.files import globs, nearest
+from wisp.tools.tool import Rehearsal, Workspace
 
 MAX_COMPARED_ENTRIES = 5000
 MIN_SIMILARITY = 0.75
@@ -42,6 +43,12 @@ def place_of(project: Project, path: str) -> Place:
             if bounds.is_within(real, root) and bounds.normcase(root) not in private:
                 return Place(project.folder._replace(root=root), os.path.join(root, ""))
     return Place(project.folder)
+
+
+async def check_readable(workspace: Workspace, arguments: Json, _: Rehearsal) -> None:
+    """Refuses a path that is out of bounds. Whether it exists is not told before the call is approved."""
+    project, path = workspace.project, arguments.get("path", "")
+    await in_thread(project.folder.root, lambda: place_of(project, path).folder.resolve(path))
 
 
 @asynccontextmanager

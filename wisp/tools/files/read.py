@@ -3,16 +3,19 @@
 import io
 import os
 from itertools import islice
+from typing import NamedTuple
 
 from anyio.from_thread import check_cancelled
 
 from wisp.concurrency.threads import in_thread
 from wisp.failures import ToolError
+from wisp.project.folder import MAX_FILE_BYTES
 from wisp.records import media
 from wisp.records.calls import Result
+from wisp.records.seen import Shown, fingerprint
 from wisp.text.jsontext import Json, fix_surrogates
 from wisp.text.sanitize import sanitize
-from wisp.tools.files import paths
+from wisp.tools.files import encodings, paths
 from wisp.tools.files.text import TextFile, is_binary
 from wisp.tools.tool import Workspace
 
@@ -20,6 +23,15 @@ MAX_LINES = 2000
 MAX_PAGE_BYTES = 50_000
 NOTES_CHARS = 500
 MAX_COUNTED_BYTES = 2**27  # a larger file is not read to its end just to say how many lines it has
+
+
+class _Excerpt(NamedTuple):
+    """Of the file's text in UTF-8."""
+
+    data: bytes
+    start: int
+    size: int  # of the whole text, if its lines were counted
+    lines: int | None
 
 
 def page_size(workspace: Workspace) -> int:
@@ -34,30 +46,46 @@ async def read_file(workspace: Workspace, arguments: Json) -> Result:
 
 def _read(workspace: Workspace, arguments: Json) -> Result:
     path = arguments["path"]
-    with paths.place_of(workspace.project, path).folder.open_file(path) as file:
-        text, name = TextFile(file), fix_surrogates(os.path.basename(path))
+    place = paths.place_of(workspace.project, path)
+    with place.folder.open_file(path) as file:
+        # A file that `fs_write` could replace is read once, so that its page and its fingerprint agree.
+        size = os.fstat(file.fileno()).st_size
+        whole = file.read(size) if size <= MAX_FILE_BYTES else None
+        source = file if whole is None else io.BytesIO(whole)
+        text, name = TextFile(source, arguments.get("encoding")), fix_surrogates(os.path.basename(path))
         if media_type := media.type_of(text.head):
-            data = text.head + file.read(min(text.size, media.MAX_PDF_BYTES))  # enough to be over any limit
+            data = text.head + source.read(min(text.size, media.MAX_PDF_BYTES))  # enough to be over any limit
             media.check_limits(media_type, data)
             part = media.as_part(media_type, data, sanitize(name))
             return Result(f"[Attached: {name}, {media_type}, {len(data)} bytes.]", attachments=(part,))
-        if is_binary(text.head):
+        if is_binary(text.head, text.encoding):
             raise ToolError(
                 f"{name} is binary. Only text, PNG, JPEG, GIF, WebP and PDF can be read. "
                 "Convert it to one of those, or ask for that."
             )
-        return Result(_read_text(text, arguments, page_size(workspace)))
+        page, excerpt = _read_text(text, arguments, page_size(workspace))
+    if whole is None:
+        return Result(page)
+    content, end = (
+        fingerprint(place.prefix + place.folder.resolve(path), whole),
+        excerpt.start + len(excerpt.data),
+    )
+    return Result(
+        page, seen=Shown(content, f"{content} {text.encoding.codec}", excerpt.start, end, excerpt.size)
+    )
 
 
-def _read_text(text: TextFile, arguments: Json, size: int) -> str:
+def _read_text(text: TextFile, arguments: Json, size: int) -> tuple[str, _Excerpt]:
+    """A page with its notes, and which part of the text it is."""
     first = int(arguments.get("offset", 1))  # JSON Schema lets 3.0 pass as an integer
     column = int(arguments.get("column", 0))
     if first < 0:
         first += 1 + _count_lines(text)
     first = max(first, 1)
-    data, total = _read_from(text, first, column, size)
+    excerpt = _read_from(text, first, column, size)
+    data, total = excerpt.data, excerpt.lines
     if total == 0:
-        return "[The file is empty.]"
+        return "[The file is empty.]", excerpt
     if total and first > total:
         raise ToolError(f"offset is past the end: the last line is {total}. offset -20 gives the last 20.")
 
@@ -74,12 +102,13 @@ def _read_text(text: TextFile, arguments: Json, size: int) -> str:
         notes.append(f"[Lines {first} to {last} {extent}. Go on with offset {last + 1}.{tail}]")
     elif first > 1 or column:
         notes.append(f"[Lines {first} to {last} {extent}.]")
-    shown = page.decode(errors="replace")
-    if shown.count("\ufffd") > page.count("\ufffd".encode()):
-        notes.append("[Bytes that are not UTF-8 show as \ufffd. fs_edit keeps them; fs_write would not.]")
-    if text.encoding.codec != "utf-8":
-        notes.append(f"[The encoding is {text.encoding.codec}. fs_edit keeps it; fs_write would save UTF-8.]")
-    return "\n".join([shown.removesuffix("\n"), *notes]) if notes else shown
+    if text.has_escapes:
+        advice = "" if text.encoding.mark else f" {encodings.NAME_IT}"
+        notes.append(
+            f"[The file is not {encodings.label(text.encoding)}: some bytes show as escapes.{advice}]"
+        )
+    shown = page.decode(errors="replace")  # `column` may be inside a character
+    return "\n".join([shown.removesuffix("\n"), *notes]) if notes else shown, excerpt._replace(data=page)
 
 
 def _count_lines(text: TextFile) -> int:
@@ -90,22 +119,24 @@ def _count_lines(text: TextFile) -> int:
     return newlines + (not chunk.endswith(b"\n"))
 
 
-def _read_from(text: TextFile, line: int, column: int, size: int) -> tuple[bytes, int | None]:
-    """Over `size` bytes from there on, or all that is left, and the number of lines if it was counted."""
-    data, newlines, chunk = b"", 0, b"\n"
+def _read_from(text: TextFile, line: int, column: int, size: int) -> _Excerpt:
+    """Over `size` bytes from there on, or all that is left."""
+    data, start, passed, newlines, chunk = b"", 0, 0, 0, b"\n"
     for chunk in text.chunks():
         to_skip = max(line - 1 - newlines, 0)
         newlines += chunk.count(b"\n")
+        passed += len(chunk)
         if len(data) > size:
             if text.size > MAX_COUNTED_BYTES:
-                return data, None
+                return _Excerpt(data, start, passed, None)
         elif newlines >= line - 1:
             part = chunk.split(b"\n", to_skip)[-1]
-            start, line_end, _ = part.partition(b"\n")
-            data += part[min(column, len(start)) :]
-            column = 0 if line_end else max(column - len(start), 0)
+            first_line, line_end, _ = part.partition(b"\n")
+            data += part[min(column, len(first_line)) :]
+            start = passed - len(data)
+            column = 0 if line_end else max(column - len(first_line), 0)
         check_cancelled()
-    return data, newlines + (not chunk.endswith(b"\n"))
+    return _Excerpt(data, start, passed, newlines + (not chunk.endswith(b"\n")))
 
 
 def _character_start(data: bytes, index: int) -> int:

@@ -3,33 +3,45 @@
 import codecs
 import os
 from collections.abc import Iterator
+from itertools import chain
 from typing import BinaryIO
 
-from wisp.text.decoding import encoding_of
+from wisp.text.decoding import Encoding
+from wisp.tools.files.encodings import encoding_for
 
 CHUNK_BYTES = 2**18
 HEAD_BYTES = 2**13  # only the start decides, since a crash can leave NULs in the middle of a log
 
 
-def is_binary(data: bytes) -> bool:
-    return encoding_of(data).codec == "utf-8" and b"\0" in data[:HEAD_BYTES]
+def is_binary(data: bytes, encoding: Encoding | None = None) -> bool:
+    codec = (encoding or encoding_for(data, None)).codec
+    return not codec.startswith(("utf-16", "utf-32")) and b"\0" in data[:HEAD_BYTES]
 
 
 class TextFile:
     """Ends where the file ended when it was opened, so that a log which keeps growing has an end."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, encoding_name: str | None = None) -> None:
         self._file = file
-        self.size = os.fstat(file.fileno()).st_size
+        self.size = file.seek(0, os.SEEK_END)
+        file.seek(0)
         self.head = file.read(HEAD_BYTES)
-        self.encoding = encoding_of(self.head)
+        self.encoding = encoding_for(self.head, encoding_name)
+        self.has_escapes = False  # in the chunks so far
 
     def chunks(self) -> Iterator[bytes]:
-        """Blocks. From the start, without the mark. A chunk may end inside a character."""
-        chunks = self._read_from(len(self.encoding.mark))
-        if self.encoding.codec == "utf-8":
-            return chunks
-        return map(str.encode, codecs.iterdecode(chunks, self.encoding.codec, "replace"))
+        """Blocks. From the start, without the mark. A byte that does not decode is given as an escape."""
+        decoder = codecs.getincrementaldecoder(self.encoding.codec)()
+        for chunk in chain(self._read_from(len(self.encoding.mark)), [b""]):
+            state = decoder.getstate()
+            try:
+                text = decoder.decode(chunk, final=not chunk)
+            except UnicodeDecodeError:
+                self.has_escapes, decoder.errors = True, "backslashreplace"
+                decoder.setstate(state)
+                text = decoder.decode(chunk, final=not chunk)
+            if text:
+                yield text.encode(errors="backslashreplace")
 
     def _read_from(self, position: int) -> Iterator[bytes]:
         self._file.seek(position)

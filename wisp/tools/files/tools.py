@@ -3,7 +3,7 @@
 from wisp.failures import ToolError
 from wisp.records.calls import Result
 from wisp.text.jsontext import Json
-from wisp.tools.files import read, search, write
+from wisp.tools.files import paths, read, search, write
 from wisp.tools.files.globs import SKIPPED
 from wisp.tools.tool import Tool, Workspace, parameters
 
@@ -31,8 +31,10 @@ FILE_TOOLS = (
             offset={"type": "integer", "description": "The first line, from 1. -20 gives the last 20 lines."},
             limit={"type": "integer", "minimum": 1, "description": "Only this many lines."},
             column={"type": "integer", "minimum": 0, "description": "Only when a result tells you to."},
+            encoding=_ENCODING,
         ),
         read.read_file,
+        check=paths.check_readable,
         read_only=True,
     ),
     Tool(
@@ -40,6 +42,7 @@ FILE_TOOLS = (
         "List what is in a folder. Folders end in / and links in @.",
         parameters({}, path={"type": "string", "description": "Such as src. Leave out for the top folder."}),
         search.list_folder,
+        check=paths.check_readable,
         read_only=True,
     ),
     Tool(
@@ -62,13 +65,15 @@ FILE_TOOLS = (
             encoding=_ENCODING,
         ),
         search.grep_lines,
+        check=paths.check_readable,
         read_only=True,
     ),
     Tool(
         "fs_write",
-        "Create a file or replace all of it. Missing folders are created.",
-        parameters({"path": _FILE, "content": {"type": "string"}}),
+        "Create a file, or replace all of one that you have read. Missing folders are created.",
+        parameters({"path": _FILE, "content": {"type": "string"}}, encoding=_ENCODING),
         write.write_file,
+        check=write.check_write,
     ),
     Tool(
         "fs_edit",
@@ -76,8 +81,10 @@ FILE_TOOLS = (
         parameters(
             {"path": _FILE, "old": {"type": "string", "minLength": 1}, "new": {"type": "string"}},
             replaceAll={"type": "boolean"},
+            encoding=_ENCODING,
         ),
         write.edit_file,
+        check=write.check_edit,
     ),
 )
 
