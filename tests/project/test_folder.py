@@ -86,7 +86,7 @@ def test_a_folder_swapped_for_a_link_meanwhile_leads_nowhere(root):
             with suppress(FolderError):
                 seen.update(contents(folder, "door").values())
             with suppress(FolderError):
-                folder.edit("door/secret", lambda data: seen.add(data) or b"harmless")
+                folder.edit("door/secret", lambda file: seen.add(file.existing()) or b"harmless")
     finally:
         stop.set()
         swapper.join()
@@ -138,7 +138,7 @@ def test_a_vanished_project_says_so_and_is_not_made_again(root, replaced_by_link
 def test_what_is_no_regular_file_is_refused_with_the_cause(root, path, words):
     folder = plant(root, {"sub": None, "file": ""})
     os.mkfifo(root / "pipe")
-    for act in (folder.read_bytes, lambda p: folder.write(p, b"x"), lambda p: folder.edit(p, bytes)):
+    for act in (folder.read_bytes, lambda p: folder.write(p, b"x"), lambda p: folder.edit(p, lambda _: b"x")):
         with pytest.raises(FolderError, match=words) as refusal:
             act(path)
         str(refusal.value).encode()

@@ -27,11 +27,12 @@ class NoRecord:
 
 
 def workspace_for(project, settings=None, max_result_chars=100_000):
-    """Its `warnings` collects what the tools warn of."""
+    """Its `warnings` collects what the tools warn of. Its model has read every file."""
     warnings = []
     settings = settings or ProjectSettings()
     workspace = Workspace(
         project, settings, max_result_chars, Trust(Table()), NoRecord(), lambda *w: warnings.append(w)
     )
     workspace.warnings = warnings
+    workspace.knows = lambda _: True
     return workspace
