@@ -113,20 +113,23 @@ def test_a_request_shows_the_exact_call_even_where_raw_input_is_hidden(editor, p
     shown = (question := editor.asked())["params"]["toolCall"]
     assert shown["rawInput"]["replaceAll"] is True and file.read_text() == "x x"
     diff, text = shown["content"][0], shown["content"][1]["content"]["text"]
-    assert diff == {"type": "diff", "path": str(file), "oldText": "x", "newText": "\u202ey\n```"}
-    assert "replaceAll (JSON):\n  | true" in text and text.endswith("+ <U+202E>y\n  + ```\n````")
+    assert diff == {
+        "type": "diff",
+        "path": str(file),
+        "oldText": "x x",
+        "newText": "\u202ey\n``` \u202ey\n```",
+    }
+    assert "replaceAll (JSON):\n  | true" in text
+    assert text.endswith("+ ``` <U+202E>y\n  + ```\n  @ No newline at end of file\n````")
     editor.choose(question, "approve")
     assert editor.end(prompt) == "end_turn" and file.read_text().count("y") == 2
     assert editor.updates[-2]["content"][0] == diff
 
 
-def test_a_write_is_shown_against_the_editors_copy_of_the_file(open_editor, reused, proxy, project):
-    editor = open_editor(reused, fs={"readTextFile": True}).new(project)
-    proxy.script(WRITE)
+def test_a_write_is_shown_against_what_it_would_replace(editor, proxy, project):
+    (project / "a.txt").write_text("old")
+    proxy.script(call("fs_read", path="a.txt"), WRITE)
     prompt = editor.begin()
-    read = editor.asked("fs/read_text_file")
-    assert read["params"]["path"] == str(project / "a.txt")
-    editor.send(id=read["id"], result={"content": "old"})
     assert editor.asked()["params"]["toolCall"]["content"][0]["oldText"] == "old"
     editor.cancel()
     assert editor.end(prompt) == "cancelled"

@@ -51,14 +51,18 @@ def test_an_edit_is_shown_as_a_diff_and_an_approved_call_is_not_called_refused(w
     done = answer(ask(wisp, "go", "--strict"), "y").finish()
     assert (done.returncode, (project / "a").read_text()) == (0, "one\n2\n")
     screen = "\n".join(done.screen)
-    assert "  path:\n  | a\n  old and new:\n  | one\n  - two\n  + 2\n" in screen
+    assert "  path:\n  | a\n  changes:\n  @ a\n  @ -1,2 +1,2\n  | one\n  - two\n  + 2\n" in screen
     assert screen.startswith("Editing.\n") and screen.endswith("Done.\n") and "refused" not in screen
     assert wisp.cli("audit").stdout.endswith("ask, approve by owner\n")
 
 
-def test_an_approved_call_that_fails_is_an_error_and_one_that_a_rule_then_denies_is_refused(wisp, proxy):
-    proxy.script(calls(("fs_edit", {"path": "missing", "old": "a", "new": "b"}), write()))
+def test_an_approved_call_that_fails_is_an_error_and_one_that_a_rule_then_denies_is_refused(
+    wisp, proxy, project
+):
+    (project / "gone").write_text("a")
+    proxy.script(calls(("fs_edit", {"path": "gone", "old": "a", "new": "b"}), write()))
     terminal = answer(ask(wisp), "y")
+    (project / "gone").unlink()
     wisp.rule("fs_write", "deny")
     screen = "\n".join(answer(terminal, "y", times=2).finish().screen)
     assert "[fs_edit: error" in screen and "[fs_write: refused" in screen and "by a deny Rule" in screen

@@ -103,8 +103,9 @@ def test_a_swap_in_the_middle_of_a_walk_or_an_edit_leads_nowhere(root):
         return b"edited"
 
     assert contents(folder, "", lambda entry: entry.name == "a" and bool(swap("a"))) == {}
-    folder.edit("b/secret", lambda _: swap("b"))
-    assert (root / "b-moved/secret").read_text() == "edited"
+    with pytest.raises(FolderError):
+        folder.edit("b/secret", lambda _: swap("b"))
+    assert (root / "b-moved/secret").read_text() == "harmless"
     assert (root.parent / "outside/secret").read_text() == "secret"
 
 

@@ -63,12 +63,12 @@ def test_a_write_that_changes_nothing_needs_no_read(wisp, proxy, file):
     assert outcome["toolCalls"][0]["ok"]
 
 
-def test_what_a_session_wrote_is_known_to_it_alone_even_after_a_kill(start, wisp, proxy, project):
+def test_what_a_session_wrote_is_known_to_it_alone_even_after_a_kill(wisp, proxy, project):
     wisp.rule("fs_write")
     wisp.rule("fs_edit")
     session = take_steps(wisp, proxy, [("fs_write", {"path": "f", "content": "old"})])["sessionId"]
     wisp.kill()
-    wisp = start()
+    wisp.start()
     assert not take_steps(wisp, proxy, [WRITE])["toolCalls"][0]["ok"]
     assert take_steps(wisp, proxy, [WRITE], session=session)["toolCalls"][0]["ok"]
 
@@ -107,7 +107,7 @@ def test_what_a_session_has_seen_goes_with_it(wisp, proxy, file):
     assert rows(wisp, "SELECT * FROM seen") == []
 
 
-def test_each_edit_of_a_step_is_previewed_on_top_of_the_last(start, wisp, proxy, file):
+def test_each_edit_of_a_step_is_previewed_on_top_of_the_last(wisp, proxy, file):
     file.write_text("a\n")
     parked = park(wisp, proxy, edit("a", "b"), edit("b", "c"))
     assert [each["preview"] for each in parked["confirmations"]] == [
@@ -115,7 +115,7 @@ def test_each_edit_of_a_step_is_previewed_on_top_of_the_last(start, wisp, proxy,
         {"diff": "--- a/f\n+++ b/f\n@@ -1 +1 @@\n-b\n+c\n"},
     ]
     wisp.kill()
-    wisp = start(confirmationModes=["policy", "interactive"])
+    wisp.start()
     assert wisp.get(f"/v1/runs/{parked['runId']}") == parked
     decide(wisp, parked, index=1)
     decide(wisp, parked)

@@ -19,7 +19,6 @@ _MODELS = {
     "session/prompt": "PromptResponse",
     "session/update": "SessionNotification",
     "session/request_permission": "RequestPermissionRequest",
-    "fs/read_text_file": "ReadTextFileRequest",
     "$/cancel_request": "CancelRequestNotification",
 }
 

@@ -34,9 +34,7 @@ def test_read_gives_the_lines_asked_for(call, content, arguments, text):
 
 
 def test_read_says_what_it_cannot_show(call):
-    assert call("fs_read", {"f": b"caf\xe9"}, path="f").text.startswith(
-        "caf\ufffd\n[Bytes that are not UTF-8"
-    )
+    assert call("fs_read", {"f": b"caf\xe9"}, path="f").text.startswith("caf\\xe9\n[The file is not UTF-8")
     with pytest.raises(ToolError, match="last line is 1"):
         call("fs_read", path="f", offset=1e300)
     with pytest.raises(ToolError, match="binary"):
@@ -45,7 +43,7 @@ def test_read_says_what_it_cannot_show(call):
 
 def test_what_is_written_is_read_back_exactly(call, tmp_path):
     content = "می\u200cشنید 👩\u200d🔬\r\n"
-    assert call("fs_write", path=str(tmp_path / "a/b/../c.md"), content=content).artifact == "a/c.md"
+    assert call("fs_write", path=str(tmp_path / "a/b/../c.md"), content=content).text.endswith(" a/c.md.")
     assert (tmp_path / "a/c.md").read_bytes() == content.encode()
     assert call("fs_read", path="a/c.md").text == content
 
@@ -68,7 +66,7 @@ def test_half_a_surrogate_pair_is_written_as_a_replacement_character(call, tmp_p
     ],
 )
 def test_an_edit_keeps_line_ends_and_every_other_byte(call, tmp_path, before, old, new, after):
-    assert call("fs_edit", {"f": before}, path="f", old=old, new=new).artifact == "f"
+    assert call("fs_edit", {"f": before}, path="f", old=old, new=new).text == "Edited f."
     assert (tmp_path / "f").read_bytes() == after
 
 
@@ -249,7 +247,7 @@ def test_a_name_that_is_not_utf8_breaks_no_result(call):
     assert call("fs_list", {"caf\udce9": "text", "link": Path("caf\udce9")}).text == "caf\ufffd\nlink@"
     assert call("fs_glob", pattern="c*").text == "caf\ufffd"
     assert call("fs_grep", pattern="text").text == "caf\ufffd:1:text"
-    assert call("fs_write", path="link", content="").artifact == "caf\ufffd"
+    assert call("fs_write", path="link", content="").text.endswith(" caf\ufffd.")
 
 
 def test_skill_load_gives_the_body_or_the_names_there_are(call):

@@ -147,8 +147,8 @@ def test_a_file_with_a_mark_is_searched_and_an_edit_keeps_its_encoding(call, tmp
 
 
 def test_what_is_not_text_is_refused_with_a_way_on(call):
-    for data, cause in [(b"a\0b\0", "binary"), (b"\xff\xfea\0b", "not valid utf-16")]:
-        with pytest.raises(ToolError, match=f"{cause}.*fs_write"):
+    for data, cause in [(b"a\0b\0", "binary.*shell"), (b"\xff\xfea\0b", "not utf-16.*fs_write")]:
+        with pytest.raises(ToolError, match=cause):
             call("fs_edit", {"f": data}, path="f", old="a", new="b")
 
 

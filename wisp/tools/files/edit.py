@@ -23,7 +23,7 @@ def replace(
     """`data` with `old` replaced. A result that would exceed `limit` bytes is refused before it is built."""
     encoding = encodings.encoding_to_keep(data, encoding_name)
     if is_binary(data, encoding):
-        raise ToolError("The file is binary, and only text can be edited.")
+        raise ToolError("The file is binary, and only text can be edited. Use the shell if you have one.")
     body = data.removeprefix(encoding.mark)
     encodings.refuse_copied_escapes((old + new).decode(), body, encoding)
     if encoding.codec == "utf-8":  # edited as bytes, so that those which are not UTF-8 are kept
