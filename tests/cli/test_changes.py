@@ -9,6 +9,7 @@ import pytest
 from tests.support.command import Terminal, finish, launch, refused
 from tests.support.folders import plant
 from tests.support.proxy import call
+from tests.support.runtime import eventually
 from wisp.cli.commands import artifacts, changes
 from wisp.cli.exits import Exit
 from wisp.cli.terminal.output import shell_word
@@ -87,6 +88,24 @@ def test_a_conflict_writes_nothing_and_the_line_that_is_shown_undoes_the_rest(wi
     assert files(project) == mine
     wisp.cli(*shlex.split(done.stderr.splitlines()[-1])[1:], cwd=project / "src")
     assert files(project) == BEFORE | {"src/b.txt": "the owner's\n"}
+
+
+def test_no_line_is_offered_once_the_rest_is_undone(wisp, turn, project):
+    turn()
+    plant(project, {"a.txt": "the owner's\n"})
+    wisp.cli("undo", "--path", "src")
+    assert "the rest" not in wisp.cli("undo").stderr
+
+
+def test_a_change_found_after_a_crash_is_named_and_undone_only_by_its_path(wisp, proxy, project):
+    proxy.script(call("bash_run", command="echo half >made; sleep 60"))
+    run = wisp.run(wait=False)["runId"]
+    eventually((project / "made").exists)
+    refused(wisp.cli("undo", run), 1, "has not ended")
+    wisp.kill()
+    wisp.start()
+    assert "only when --path names them:\n  made\n" in wisp.cli("undo").stderr
+    assert wisp.cli("undo", "--path", "made").stdout == "restored  made\n"
 
 
 def test_a_path_starts_at_the_current_folder(wisp, turn, project):

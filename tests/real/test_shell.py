@@ -36,7 +36,7 @@ async def test_a_failure_carries_the_output_and_the_status(bench):
 
 async def test_there_is_no_stdin_and_bytes_that_are_not_text_are_replaced(bench):
     assert await bench.run("cat") == "[no output]"
-    assert await bench.run(r"printf 'a\xffb\xe2'") == "a\ufffdb\ufffd"
+    assert await bench.run(r"printf 'a\xffb\xe2'") == r"a\xffb\xe2"
 
 
 async def test_the_environment_holds_nothing_of_the_runtimes(bench, monkeypatch):

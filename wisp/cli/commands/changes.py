@@ -72,8 +72,8 @@ def _restore(args: Namespace) -> int:
     root = project_of(client, client.call("GET", _route(run_id)))
     named = [_in_project(path, root) for path in args.path or ()]
     changes = _changes(client, run_id)
-    body = {"paths": named or None, "dryRun": args.dry_run}
-    answer = client.call("POST", f"{_route(run_id)}/{verb}", body, timeout=None)
+    route = f"{_route(run_id)}/{verb}"
+    answer = client.call("POST", route, {"paths": named or None, "dryRun": args.dry_run}, timeout=None)
 
     done = "would restore" if args.dry_run else "restored"
     rows = [("conflict", path) for path in answer["conflicts"]] + [(done, p) for p in answer["restored"]]
@@ -87,7 +87,8 @@ def _restore(args: Namespace) -> int:
     if not answer["conflicts"]:
         return 0
     note("Nothing was written, since a file in conflict has been changed since, or its bytes were not kept.")
-    if rest := _rest(changes, named, answer["conflicts"]):
+    rest = _rest(changes, named, answer["conflicts"])
+    if rest and client.call("POST", route, {"paths": rest, "dryRun": True}, timeout=None)["restored"]:
         note(f"To {verb} the rest:\n  {_command(args, run_id, [_as_typed(path, root) for path in rest])}")
     return FAILED
 
