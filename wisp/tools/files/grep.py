@@ -5,24 +5,26 @@ writes the reason and exits with EXIT_TOOL_ERROR. It also writes PROGRESS as it 
 that the Runtime can tell a large search from one that is stuck.
 """
 
-import codecs
 import json
-import re
 import sys
+from bisect import bisect
 from collections import deque
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 from wisp.failures import ToolError
 from wisp.project.folder import Folder, FolderError
 from wisp.system import limits
 from wisp.text.jsontext import fix_surrogates
-from wisp.tools.files import globs
+from wisp.tools.files import globs, patterns
+from wisp.tools.files.encodings import codec_named
 from wisp.tools.files.text import TextFile, is_binary
 
 MAX_MATCHES = 500
 MAX_CONTEXT_LINES = 50
 MAX_LINE_CHARS = 400
+MAX_UNDECODED_CHARS = 200  # of the names in a note
 MAX_MEMORY_BYTES = 2**30
 LONG_LINE_CHARS = 2**20  # a longer line is searched in pieces
 OVERLAP_CHARS = 2**12  # of those pieces, so a match up to this long is found wherever it lies
@@ -41,27 +43,27 @@ class Request(NamedTuple):
     glob: str
     context: int
     max_chars: int
+    encoding: str | None = None  # of the files that have no mark
 
 
 class Search:
     def __init__(self, request: Request) -> None:
-        try:
-            self._find = re.compile(request.pattern).search
-        except (re.error, OverflowError, RecursionError, ValueError) as error:
-            advice = "Put \\ before a character that is meant as it is."
-            raise ToolError(f"pattern is not a valid regular expression: {error}. {advice}") from None
+        self._find = patterns.compile_pattern(request.pattern).search
+        self._codec = codec_named(request.encoding)
         self._request = request
         self._matches = self._written = self._unreported = 0
+        self._searched = self._unreadable = 0  # files
+        self._undecoded: list[str] = []
 
     def run(self) -> Iterator[str]:
-        request, searched, unreadable = self._request, 0, 0
+        request = self._request
         folder = Folder(request.root, tuple(request.wisp_paths)).for_batch()
         selection = globs.select_files(folder, request.path, request.glob)
         for path, file in folder.open_files(request.path, selection.wants, selection.enters):
-            if not file or is_binary((text := TextFile(file)).head):
-                unreadable += 1
+            if not file or is_binary((text := TextFile(file, request.encoding)).head, text.encoding):
+                self._unreadable += 1
                 continue
-            searched += 1
+            self._searched += 1
             for line, is_match in self._result_lines(request.prefix + path, text):
                 self._matches += is_match
                 self._written += len(line) + 1
@@ -70,12 +72,28 @@ class Search:
                     yield from selection.ignored.notes()
                     return
                 yield line
-        if not self._matches:
-            no_file = request.glob and not (searched or unreadable)
-            yield "No file fits glob. Write it like *.py or src/**/*.{js,ts}." if no_file else "No matches."
-        if unreadable:
-            yield f"[Files not searched, being binary or unreadable: {unreadable}]"
+            if text.has_escapes:
+                self._undecoded.append(request.prefix + path)
+        yield from self._notes()
         yield from selection.ignored.notes()
+
+    def _notes(self) -> Iterator[str]:
+        """Whatever may have kept a match from being found."""
+        request = self._request
+        if request.glob and not (self._searched or self._unreadable):
+            yield "No file fits glob. Write it like *.py or src/**/*.{js,ts}."
+        elif not self._matches:
+            yield "No matches."
+            yield from (f"[{doubt}]" for doubt in patterns.doubts(request.pattern))
+        if self._undecoded:
+            yield (
+                f"[Not {self._codec.upper()}, so a match may be missed in: {_some(self._undecoded)}. "
+                "Search those with their encoding, such as cp1252 or shift_jis.]"
+            )
+        if self._codec != "utf-8" and self._searched > 1:
+            yield f"[Files without a byte-order mark were read as {self._codec}, those in UTF-8 too.]"
+        if self._unreadable:
+            yield f"[Files not searched, being binary or unreadable: {self._unreadable}]"
 
     def _result_lines(self, name: str, text: TextFile) -> Iterator[tuple[str, bool]]:
         """As grep writes them: a match with colons, its context with dashes, and -- for a gap."""
@@ -114,7 +132,7 @@ class Search:
             yield self._search_lines(rest)
 
     def _decode(self, text: TextFile) -> Iterator[str]:
-        for chunk in codecs.iterdecode(text.chunks(), "utf-8", "replace"):
+        for chunk in map(bytes.decode, text.chunks()):
             seconds, self._unreported = divmod(self._unreported + len(chunk), PROGRESS_CHARS)
             if seconds:
                 _write(PROGRESS * seconds)
@@ -142,6 +160,11 @@ class Search:
                 return (lines, hits), rest
             # The search starts inside the next piece, where `^` does not match.
             piece, start = piece[-OVERLAP_CHARS - MAX_LINE_CHARS :], MAX_LINE_CHARS
+
+
+def _some(names: list[str]) -> str:
+    count = max(bisect([*accumulate(len(name) + 2 for name in names)], MAX_UNDECODED_CHARS), 1)
+    return ", ".join(names[:count]) + (f" and {len(names) - count} more" if count < len(names) else "")
 
 
 def _excerpt(line: str, column: int = 0) -> str:

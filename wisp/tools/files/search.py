@@ -107,6 +107,7 @@ async def _run_grep(workspace: Workspace, arguments: Json) -> Result:
         _glob(arguments.get("glob", "")),
         int(arguments.get("context", 0)),
         page_size(workspace),
+        arguments.get("encoding"),
     )
     output, status = bytearray(), None
     try:
