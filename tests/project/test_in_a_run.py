@@ -54,14 +54,14 @@ def test_the_agent_finds_reads_edits_and_writes_files(wisp, proxy, project):
     assert served == [b"A\r\nb\r\n", b"second"]
 
 
-def test_an_artifact_that_became_a_link_out_is_not_served(wisp, proxy, project):
+def test_an_artifact_that_became_a_link_out_is_served_as_the_run_left_it(wisp, proxy, project):
     wisp.rule("fs_write")
     proxy.script(call("fs_write", path="out", content="text"))
     route = f"/v1/runs/{wisp.run()['runId']}/artifacts/0"
     (project / "out").unlink()
     (project / "out").symlink_to(wisp.home / "runtime.json")
     answer = wisp.request("GET", route)
-    assert answer.status >= 400 and TOKEN.encode() not in answer.data
+    assert answer.data == b"text"
 
 
 def test_a_project_that_holds_the_home_gives_away_nothing_of_it(wisp, proxy, tmp_path):
