@@ -1,6 +1,7 @@
 """A scripted day is stopped at each of its syncs, in each of five ways. Every commit is one such sync.
 
-FAULT_POINTS=all tries every point, and FAULT_POINTS=3,14 those two. Otherwise FAULT_SEED picks a sample.
+FAULT_POINTS=all tries every point, and FAULT_POINTS=3,14 those two. FAULT_POINTS=undo tries those of the
+step with that name. Otherwise FAULT_SEED picks a sample.
 """
 
 import json
@@ -92,7 +93,8 @@ def failed_sync(day, point):
     if day.wisp.process.poll() is None:
         day.check_nothing_is_lost()
     # A file tool that has put its file in place reports success, even if the folder then cannot be synced.
-    if (path := day.points[point][0]).is_relative_to(day.project) and path.is_dir():
+    path, moment = day.points[point]
+    if path.is_relative_to(day.project) and path.is_dir() and "use_tools" not in moment.world.done:
         for folder in (path, *path.parents[: len(path.relative_to(day.project).parts)]):
             day.disk.sync(folder)
     cut_power(day, day.now())
@@ -125,7 +127,9 @@ def test_every_promise_holds_wherever_the_day_is_stopped(day, way):
         points = random.Random(f"{SEED} {way.__name__}").sample(points, SAMPLE)
         points += [len(day.points) - 1] * (way is power_cut)  # which most missing syncs fail
     elif POINTS != "all":
-        points = [point for point in map(int, POINTS.split(",")) if point in points]
+        steps = [step.__name__ for step in day.steps] + [None]
+        named = {*POINTS.split(",")}
+        points = [each for each in points if named & {str(each), steps[len(day.points[each][1].world.done)]}]
     for point in points:
         path, moment = day.points[point]
         try:

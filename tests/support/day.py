@@ -22,6 +22,12 @@ SUMMARY = "THE SUMMARY"
 NEVER_RAN = "did not run, because the Run was interrupted"  # the model makes such calls again
 DELETED_WORDS = b"Nothing here."  # in the Session that the day deletes
 
+# The folder that a command changes and an undo restores. It has enough files for the record to use `syncfs`.
+NOTES = {f"note{number}": f"the owner's note {number}" for number in range(20)}
+REWRITE = (
+    "cd notes; echo new > note0; rm note1; mv note2 moved; rm note3; mkdir note3; echo new > note3/inside"
+)
+
 
 class Failed(Exception):
     """The Runtime has said that it cannot write, or has exited."""
@@ -53,6 +59,10 @@ class Day:
         self.project, self._commands = folder / "disk/project", folder / "commands"
         self.project.mkdir(parents=True)
         (self.project / "edited").write_text("END")
+        self._notes = self.project / "notes"
+        self._notes.mkdir()
+        for name, text in NOTES.items():
+            (self._notes / name).write_text(text)
         self.wisp = wisp = Runtime(folder, self.project)
         wisp.home = folder / "disk/state/wisp"
         if old_format:
@@ -63,6 +73,7 @@ class Day:
             self.steps += [self.stop]
         else:
             self.steps = [self.init, self.start, self.subscribe, self.write_rules, self.use_tools]
+            self.steps += [self.write_by_shell, self.undo]
         self.disk = Disk(folder / "disk", folder)
         settings = {
             "HOME": wisp.home,
@@ -91,6 +102,8 @@ class Day:
     # Stopping and resuming.
 
     def now(self):
+        if "write_by_shell" not in self.world.done:
+            self._write_out_the_notes()
         world = copy.deepcopy(self.world)
         world.deliveries, world.commands = list(self._receiver.deliveries), self._commands.read_text()
         return Moment(self.disk.image(), world)
@@ -163,6 +176,20 @@ class Day:
     def approve_and_deny(self):
         self._turn("asks", "new")
 
+    def write_by_shell(self):
+        self._turn("shell", "new")
+        self._write_out_the_notes()
+
+    def _write_out_the_notes(self):
+        """The worst case for their earlier bytes: what a command writes reaches the disk at once."""
+        for path in (self._notes, *self._notes.rglob("*")):
+            self.disk.sync(path)
+
+    def undo(self):
+        """It names the folder, since what is found after a crash is unpinned."""
+        path = f"/v1/runs/{self.world.completed['shell']['runId']}/undo"
+        assert self._send("POST", path, {"paths": ["."]})["conflicts"] == []
+
     def continue_old_turn(self):
         self._turn("live", "crashed")
 
@@ -181,14 +208,14 @@ class Day:
 
     def _send(self, method, path, body=None, gone=None):
         answer = self.wisp.request(method, path, body)
-        if answer.status == 507:
+        if answer.status == 507 or (answer.status == 409 and answer.json["code"] == "restore_failed"):
             raise Failed(answer.data)
         assert answer.status < 300 or answer.status == gone, answer
         return answer.json if answer.data and answer.status != gone else None
 
     def _ask(self, key, session_id):
         body = {"input": key, "idempotencyKey": key}
-        body |= {"confirmationMode": "interactive"} if key == "asks" else {}
+        body |= {"confirmationMode": "interactive"} if key in ("asks", "shell") else {}
         return self._send("POST", f"/v1/sessions/{session_id}/runs", body)
 
     def _turn(self, key, external_key):
@@ -229,12 +256,15 @@ class Day:
         if key == "compact" and SUMMARY not in str(messages):
             return exchange.play(overflow)
         results = [message["content"] for message in messages[opening:] if message["role"] == "tool"]
-        if key not in ("tools", "asks") or not all(NEVER_RAN in result for result in results):
+        if key not in ("tools", "asks", "shell") or not all(NEVER_RAN in result for result in results):
             return exchange.play(f"answer {one} to {key}")
         if key == "tools":
             write = {"path": "new/folder/written", "content": f"tools {one}\nEND"}
             edit = {"path": "edited", "old": "END", "new": f"tools {two}\nEND"}
             return exchange.play(calls(("fs_write", write), ("fs_edit", edit)))
+        if key == "shell":
+            command = f"{REWRITE}; echo shell {one} >> {self._commands} # approve {one}"
+            return exchange.play(calls(("bash_run", {"command": command})))
         commands = [
             {"command": f"echo asks {number} >> {self._commands} # {verdict} {number}"}
             for verdict, number in (("approve", one), ("deny", two))
@@ -259,6 +289,11 @@ class Day:
             assert wisp.request("POST", "/v1/sessions", {"externalKey": "done"}).status == 410
         if "delete_connector" in world.done:
             assert not wisp.get("/v1/connectors")["connectors"]
+        notes = {path.name: path.is_file() and path.read_text() for path in self._notes.iterdir()}
+        kept = {blob.read_text() for blob in wisp.home.glob("changes/*/*")}
+        assert {*NOTES.values()} <= {*notes.values(), *kept}
+        if "undo" in world.done:
+            assert notes == NOTES
 
         announced = [each.data for each in self._receiver.deliveries if each.type in RUN_EVENTS]
         announced = [{name: data[name] for name in data.keys() - {"externalKey"}} for data in announced]
@@ -285,6 +320,8 @@ class Day:
         assert all(file.read_text().endswith("END") for file in files)
         effects = re.findall(r"(\w+) (\d+)", "".join(f.read_text() + "\n" for f in [*files, self._commands]))
         rows = [row for row in promises.check_audit(wisp) if row["runId"] in ours]
+        assert any(row["tool"] == "undo" and row["ok"] for row in rows) == (self.undo in self.steps)
+        rows = [row for row in rows if row["tool"] != "undo"]
         promises.check_calls(effects, rows, said, runs, world.completed)
         assert all(world.decisions.get(number) == "approve" for key, number in effects if key == "asks")
 

@@ -23,14 +23,15 @@ static int is_on_disk(int fd) {
     return root && readlink(link, path, sizeof path - 1) > 0 && !strncmp(path, root, strlen(root));
 }
 
-int fsync(int fd) {
+/* `scope` is 1 for this file alone, and * for all of the disk. */
+static int report_sync(int fd, char scope) {
     if (!is_on_disk(fd)) return 0;
     struct sockaddr_un address = {AF_UNIX};
     int length = snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%s", getenv("DISK_SOCKET"));
     int peer = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
     if (connect(peer, (void *)&address, offsetof(struct sockaddr_un, sun_path) + 1 + length)) abort();
     char answer = 0;
-    dprintf(peer, "/proc/%d/fd/%d", getpid(), fd);
+    dprintf(peer, "%c/proc/%d/fd/%d", scope, getpid(), fd);
     while (read(peer, &answer, 1) < 0 && errno == EINTR) continue;
     close(peer);
     if (answer == 'F') room = 10; /* so the next write is torn */
@@ -39,7 +40,11 @@ int fsync(int fd) {
     return -1;
 }
 
+int fsync(int fd) { return report_sync(fd, '1'); }
+
 int fdatasync(int fd) { return fsync(fd); }
+
+int syncfs(int fd) { return report_sync(fd, '*'); }
 
 static ssize_t write_what_fits(long call, int fd, const void *data, size_t size, off64_t offset) {
     if (room != INT_MAX && is_on_disk(fd)) {

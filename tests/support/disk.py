@@ -149,9 +149,12 @@ class Disk:
             except OSError:
                 return
             with peer, self._lock, suppress(OSError):  # the process was killed meanwhile
-                if descriptor := peer.recv(64).decode():
-                    if (answer := self.on_sync(Path(descriptor).readlink())) != ERROR:
-                        self.sync(Path(descriptor))
+                if report := peer.recv(64).decode():
+                    scope, descriptor = report[0], Path(report[1:])
+                    if (answer := self.on_sync(descriptor.readlink())) != ERROR:
+                        self.sync(descriptor)
+                        if scope == "*":
+                            self._synced |= self.image().present
                     peer.send(answer)
 
     def _content(self, path):

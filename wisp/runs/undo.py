@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from wisp.concurrency.threads import in_thread
 from wisp.failures import Refusal, StorageError, invalid
-from wisp.project.changes.apply import apply
+from wisp.project.changes.apply import apply, sync_parents
 from wisp.project.changes.net import NetChange, moved_branches, net_changes
 from wisp.project.changes.plan import make_plan
 from wisp.project.changes.walk import with_parents
@@ -113,6 +113,8 @@ def _restore(folder: Folder, blobs: Blobs, chosen: Sequence[NetChange], request:
         conflicts = plan.conflicts
         if not (conflicts or request.dry_run):
             conflicts = [step.change for step in apply(folder, blobs, plan.steps)]
+            # Also of those that had no step, which a try that was killed may have restored and not synced.
+            sync_parents(folder, [change.path for change in chosen])
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise StorageError("the Project's disk is full") from None

@@ -29,7 +29,8 @@ _EXTEND = """UPDATE changes SET after_mode = ?9, after_size = ?10, after_digest 
     WHERE seq = (SELECT max(seq) FROM changes WHERE turn_id = ?2 AND path = ?3 AND subject = ?4)
     AND record_id = ?1 AND pinned = ?5 AND after_mode = ?6 AND after_size = ?7 AND after_digest = ?8"""
 _ADD_UNLESS_EXTENDED = f"""INSERT INTO changes (record_id, turn_id, path, subject, pinned, {_VERSIONS})
-    SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11 WHERE changes() = 0"""
+    SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11
+    WHERE changes() = 0 AND EXISTS (SELECT 1 FROM runs WHERE id = ?2)"""  # the turn may have been erased
 
 
 class Artifact(NamedTuple):

@@ -95,7 +95,7 @@ def add(run: Run, message: Message) -> Change:
 def add_notice(session_id: str, text: str) -> Change:
     """Something for the model to know, which has happened after the Session's messages so far."""
     sql = """INSERT INTO notices
-        SELECT ?1, coalesce(max(position) + 1, 0), ?2 FROM messages WHERE session_id = ?1"""
+        SELECT ?1, max(position) + 1, ?2 FROM messages WHERE session_id = ?1 GROUP BY session_id"""
     return sql, (session_id, text)
 
 

@@ -8,7 +8,7 @@ import errno
 import hashlib
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from wisp.project.changes.plan import Step
@@ -20,11 +20,14 @@ from wisp.system import disk, entries, nofollow
 
 def apply(folder: Folder, blobs: Blobs, steps: Sequence[Step]) -> list[Step]:
     """Gives the steps whose paths have changed since the plan. If there are any, nothing was done."""
-    with ExitStack() as unless_done:
-        for step in steps:
-            if step.present.is_folder and ~step.present.mode & stat.S_IRWXU:
-                _set_folder_mode(folder, step.path, step.present.mode | stat.S_IRWXU)
-                unless_done.callback(_set_folder_mode, folder, step.path, step.present.mode)
+    by_path = {step.path: step for step in steps}
+    with ExitStack() as in_the_end, ExitStack() as unless_done:
+        for path in sorted(by_path.keys() | {step.path.rpartition("/")[0] for step in steps} - {""}):
+            status = status_of(folder, path)
+            if status and stat.S_ISDIR(status.st_mode) and ~status.st_mode & stat.S_IRWXU:
+                _set_folder_mode(folder, path, status.st_mode | stat.S_IRWXU)
+                closing = unless_done if path in by_path else in_the_end
+                closing.callback(_set_folder_mode, folder, path, status.st_mode)
         staged = {}
         for step in steps:
             if step.wanted.has_bytes:
@@ -50,10 +53,9 @@ def apply(folder: Folder, blobs: Blobs, steps: Sequence[Step]) -> list[Step]:
                 ):
                     entries.rename(*source, *target)
         unless_done.pop_all()
-    for step in reversed(steps):
-        if step.wanted.is_folder:
-            _set_folder_mode(folder, step.path, step.wanted.mode)
-    _sync_folders(folder, {parent for step in steps for parent in ["", *with_parents(step.path)[:-1]]})
+        for step in reversed(steps):
+            if step.wanted.is_folder:
+                _set_folder_mode(folder, step.path, step.wanted.mode)
     return []
 
 
@@ -127,8 +129,9 @@ def _set_folder_mode(folder: Folder, path: str, mode: int) -> None:
         entries.set_folder_mode(parent, name, mode)
 
 
-def _sync_folders(folder: Folder, paths: set[str]) -> None:
-    for path in paths:
+def sync_parents(folder: Folder, paths: Iterable[str]) -> None:
+    parents = {parent for path in paths for parent in ["", *with_parents(path)[:-1]]}
+    for path in sorted(parents):
         gone_or_closed = suppress(FileNotFoundError, NotADirectoryError, PermissionError)
         with gone_or_closed, nofollow.open_folder(os.path.join(folder.root, path)) as opened:
             entries.sync_folder(opened)

@@ -44,7 +44,8 @@ def make_plan(folder: Folder, blobs: Blobs, changes: Sequence[NetChange], *, red
         except OSError:
             plan.conflicts.append(change)
             continue
-        if present.is_same_as(wanted):
+        # Between two spans the path held someone else's bytes, which the turn may have moved elsewhere.
+        if present.is_same_as(wanted) and len(change.spans) == 1:
             continue
         if not change.is_of_a_file:
             if _is_folder_as_expected(present, expected, wanted):

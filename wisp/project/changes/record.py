@@ -32,6 +32,7 @@ from wisp.store.database import Change
 from wisp.store.store import Store
 
 _FILES_PER_COMMIT = 2000  # so that a first copy holds up no other Run's commit for long
+_TIDY_WAIT_SECONDS = 2
 _NOTHING_NEW = Scan({}, [], set())
 _CANNOT_SCAN = StorageError, OSError, ToolError
 
@@ -44,7 +45,7 @@ class Record:
         self._max_bytes = max_bytes
         self._lock = anyio.Lock(fast_acquire=True)
         self._files: dict[str, Entry] | None = None  # a copy of their rows, while the record is in use
-        self._caches: set[str] = set()  # the folders that the last whole scan took for caches
+        self._caches: set[str] | None = None  # the folders that the last whole scan took for caches
         self._open: set[Watch] = set()
         self._abandoned = set(store.changes.watches(record_id))  # their calls have ended, with no scan after
         self._scans_begun = 0
@@ -176,7 +177,7 @@ class Record:
         self._scans_begun += 1
         # Old changes take from the room, but never all of it, or the smallest file could not be undone.
         room = max(self._max_bytes - self._store.changes.held_bytes(self.id), self._max_bytes // 16)
-        scanner = Scanner(folder, await self._load(), self.blobs, room, must_keep=opening is not None)
+        scanner = Scanner(folder, await self._load(), self.blobs, room)
         scan = await in_thread(folder.root, scanner.scan, paths, self._caches if self._commands else None)
         await self._commit(scan, blamed, opening, closing)
         if paths is None:
@@ -217,7 +218,10 @@ class Record:
 
     async def _save(self, updates: dict[str, Entry | None], along: Sequence[Change]) -> None:
         files = await self._load()
-        await self._store.db.write(*(rows.save_file(self.id, *update) for update in updates.items()), *along)
+        saves = [rows.save_file(self.id, *update) for update in updates.items()]
+        # A cancel does not stop the commit. If `files` missed it, the next scan would record it all again.
+        with anyio.CancelScope(shield=True):
+            await self._store.db.write(*saves, *along)
         for path, entry in updates.items():
             if entry:
                 files[path] = entry
@@ -249,7 +253,11 @@ class Record:
     async def tidy(self) -> None:
         """Remove the blobs that nothing refers to, and all the copies once the Project has no Run left."""
         store = self._store
-        async with self._lock:
+        with anyio.move_on_after(_TIDY_WAIT_SECONDS) as waiting:
+            await self._lock.acquire()
+        if waiting.cancelled_caught:  # the Project's disk may have hung; a later sweep comes back
+            return
+        try:
             await store.db.erase(rows.mark_tidy(self.id))
             if not store.changes.has_runs(self.id):
                 await store.db.erase(rows.forget_files(self.id))
@@ -261,6 +269,8 @@ class Record:
             await run_abandonable(self.blobs.keep_only, copies | in_changes.keys())
             held = sum(size for digest, size in in_changes.items() if digest not in copies)
             store.db.write_later(rows.set_held_bytes(self.id, held))
+        finally:
+            self._lock.release()
 
 
 @contextmanager

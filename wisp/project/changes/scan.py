@@ -43,7 +43,6 @@ class Scanner(NamedTuple):
     known: Mapping[str, Entry]
     blobs: Blobs
     room: int  # in bytes, for copies of the Project's files
-    must_keep: bool  # raise StorageError if the home refuses a copy, in place of going on without it
 
     def scan(self, paths: Sequence[str] | None, caches: set[str] | None) -> Scan:
         """All of the Project, or `paths` and their parents. `caches` is None if no command is open."""
@@ -95,13 +94,10 @@ class Scanner(NamedTuple):
             path for path, entry in files.items() if entry.version.digest is None and path in found.statuses
         ]
         try:
-            copied = dict(self._copy(sorted(wanted), found, began))
+            updates |= dict(self._copy(sorted(wanted), found, began))
             self.blobs.sync()
         except OSError as error:
-            if self.must_keep:
-                raise StorageError(f"the home cannot keep a copy of the files: {error.strerror}") from None
-        else:
-            updates |= copied
+            raise StorageError(f"the home cannot keep a copy of the files: {error.strerror}") from None
 
     def _without_room(self, files: Mapping[str, Entry]) -> list[str]:
         """Those that git ignores give way first, and then the large ones."""

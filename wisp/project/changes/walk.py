@@ -22,7 +22,7 @@ class TooLarge(Exception):
 class Walk(NamedTuple):
     statuses: dict[str, os.stat_result]  # of files, links and folders
     unseen: set[str]  # paths of which nothing is known, nor of what is in them
-    caches: set[str]  # the folders among those that are tagged as caches
+    caches: set[str]  # the folders among those that are tagged as caches, or closed
 
 
 def whole(folder: Folder, max_files: int, caches: set[str] | None) -> Walk:
@@ -67,6 +67,7 @@ def whole(folder: Folder, max_files: int, caches: set[str] | None) -> Walk:
                     visit(listing, each, prefix + each, depth + 1, in_git or each == ".git")
                 except (PermissionError, FileNotFoundError, NotADirectoryError):  # closed, or just removed
                     walk.unseen.add(prefix + each)
+                    walk.caches.add(prefix + each)  # or a command that opens it would seem to have filled it
 
     with nofollow.open_folder(folder.root) as top:
         visit(top, ".", "", 1, False)
