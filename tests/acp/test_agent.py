@@ -167,6 +167,7 @@ def test_always_allow_holds_for_this_project_alone(editor, proxy, reused, projec
 
 def test_a_refused_always_allow_is_explained_and_asked_again(editor, proxy, reused, project):
     reused.rule("fs_edit", trustedOnly=True, projectRoot=str(project))
+    (project / "a").write_text("x")
     proxy.script(call("fs_edit", path="a", old="x", new="y"))
     prompt = editor.begin(
         {"type": "resource", "resource": {"uri": "https://example.com/", "text": "Edit a."}}

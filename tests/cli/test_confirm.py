@@ -132,17 +132,17 @@ def test_padding_cannot_scroll_a_part_past_and_no_page_but_the_last_takes_an_app
 def test_a_long_call_can_be_read_to_its_end_and_approved(wisp, proxy, project):
     proxy.script(calls(write(content="\n".join(f"line {n}" for n in range(30)))))
     done = answer(answer(ask(wisp), "", MORE), "y").finish()
-    assert made(project) == ["a"] and all(f"  | line {n}" in done.screen for n in range(30))
+    assert made(project) == ["a"] and all(f"  + line {n}" in done.screen for n in range(30))
 
 
 def test_no_argument_can_write_a_row_of_the_prompt(wisp, proxy):
     forged = f"\x1b[2J\r\x9b\x08\u202e\u200b\n{QUESTION}y\n{'界' * 28}{QUESTION}y\u2028{'.' * 40}"
     proxy.script(calls(write(content=forged)))
     terminal = ask(wisp, size=(40, 60))
-    shown = terminal.expect(f"\n{QUESTION}").partition("  content:\r\n")[2].partition("y: run this")[0]
+    shown = terminal.expect(f"\n{QUESTION}").partition("  @ -0,0 +1,3\r\n")[2].partition("  @ No newline")[0]
     rows = shown.split("\r\n")[:-1]
     assert "<U+001B>[2J<U+000D><U+009B><U+0008><U+202E><U+200B>" in rows[0] and len(rows) > 3
-    assert all(row.startswith("  |") and row.isprintable() for row in rows)
+    assert all(row.startswith("  +") and row.isprintable() for row in rows)
     assert max(len(row) + row.count("界") for row in rows) <= 60
     terminal.type("\x03")
     terminal.finish()
