@@ -213,7 +213,7 @@ def test_without_a_terminal_it_exits_3_and_the_same_line_picks_the_run_up_again(
     assert (done.returncode, done.stdout) == (3, "") and "  | a\n" in done.stderr
     command = shlex.split(done.stderr.splitlines()[-1].removesuffix("|deny"))
     left = wisp.cli(*command[1:])
-    assert left.returncode == 0 and "  | <U+202E>\n" in left.stdout and made(project) == ["a"]
+    assert left.returncode == 0 and "  + <U+202E>\n" in left.stdout and made(project) == ["a"]
 
     done = unattended(wisp, "go", "--key", "k", "--json")
     assert (done.returncode, json.loads(done.stdout)) == (3, wisp.get(f"/v1/runs/{command[2]}"))
