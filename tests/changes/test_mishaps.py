@@ -7,6 +7,7 @@ from threading import Event
 
 import pytest
 
+from tests.support import old_homes
 from tests.support.changes import changes, shell, tree, undo
 from tests.support.counterparts import need
 from tests.support.disk import OK, THEN_FULL, Disk
@@ -198,3 +199,20 @@ def test_in_the_sandbox_a_destroyed_repository_comes_back(start, proxy, project)
     before = tree(project)
     undo(wisp, shell(wisp, proxy, "rm -rf .git a; true"))
     assert tree(project) == before
+
+
+def test_a_turn_is_undone_where_its_project_has_moved_to(wisp, proxy, project, tmp_path):
+    (project / "a").write_text("old")
+    outcome = shell(wisp, proxy, "echo new > a")
+    project.rename(moved := tmp_path / "moved")
+    wisp.post("/v1/projects/move", {"from": str(project), "to": str(moved)})
+    undo(wisp, outcome)
+    assert (moved / "a").read_text() == "old"
+
+
+def test_the_files_of_an_earlier_releases_run_are_conflicts(prepare, proxy, project):
+    wisp = prepare()
+    old_homes.unpack(2, wisp.home, project, proxy)
+    wisp.configure(runRecordRetentionMs=old_homes.FOR_EVER, idempotencyTtlMs=old_homes.FOR_EVER)
+    run = next(run for run in wisp.start().everything("/v1/runs", "runs") if run.get("artifacts"))
+    assert undo(wisp, run)["conflicts"] == sorted(run["artifacts"])

@@ -98,7 +98,7 @@ class Turn:
                 f"rm -rf {one}",
                 f"mv -T {one} {other}",
                 f"printf %s {text} >> {one}",
-                f"[ -s {one} ] && printf {rng.randrange(10)} 1<> {one}",  # in place, and of the same size
+                f'for f in ./* ./*/*; do [ -s "$f" ] && printf {rng.randrange(10)} 1<> "$f"; done',
                 f"chmod {rng.choice(['755', '700', 'go-r', 'u+x'])} {one}",
             ]
         )

@@ -1,6 +1,8 @@
 """Undo gives the tree before and redo the tree after, or else nothing is written."""
 
+import os
 import subprocess
+import sys
 
 import pytest
 
@@ -78,6 +80,21 @@ def test_a_folder_that_has_become_a_link_leads_no_write_out_of_the_project(wisp,
     sh(project, f"rmdir d; ln -s {outside} d")
     assert undo(wisp, outcome)["conflicts"] == ["d/b"]
     assert tree(outside) == {}
+
+
+def test_a_folder_that_has_become_a_link_leads_no_removal_out_of_the_project(wisp, proxy, project, tmp_path):
+    outcome = shell(wisp, proxy, "mkdir d; echo b > d/b")
+    sh(project, f"mv d {tmp_path}/outside; ln -s {tmp_path}/outside d")
+    undo(wisp, outcome)
+    assert (tmp_path / "outside/b").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Python sets extended attributes only on Linux")
+def test_a_restored_file_keeps_its_extended_attributes(wisp, proxy, project):
+    (project / "a").write_text("old")
+    os.setxattr(project / "a", "user.tag", b"red")
+    undo(wisp, shell(wisp, proxy, "echo new > a"))
+    assert os.getxattr(project / "a", "user.tag") == b"red"
 
 
 def test_a_new_folder_that_the_owner_has_used_stays(wisp, proxy, project):

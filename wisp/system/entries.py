@@ -9,8 +9,8 @@ import stat
 import sys
 from contextlib import suppress
 
-from wisp.system import disk
-from wisp.system.nofollow import at, open_listing
+from wisp.system import attributes, disk
+from wisp.system.nofollow import at, open_file, open_listing
 
 _MAX_SMALL = 2**24
 
@@ -69,12 +69,15 @@ def rename(folder: int, name: str, new_folder: int, new_name: str) -> None:
 
 
 def inherit(descriptor: int, folder: int, replaced: str | None) -> None:
-    """Give a new file the owner of the one that it will replace, or else of its folder."""
+    """Give a new file the owner and attributes of the one that it replaces, or else its folder's owner."""
     if sys.platform != "win32":
         old = status(folder, replaced or ".")
         with suppress(OSError):  # only root may give a file to another user
             os.fchown(descriptor, -1, old.st_gid)
             os.fchown(descriptor, old.st_uid, -1)
+        if replaced:
+            with open_file(folder, replaced) as file:
+                attributes.copy(file.fileno(), descriptor)
 
 
 def sync_folder(folder: int) -> None:

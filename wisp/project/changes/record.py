@@ -218,10 +218,7 @@ class Record:
 
     async def _save(self, updates: dict[str, Entry | None], along: Sequence[Change]) -> None:
         files = await self._load()
-        saves = [rows.save_file(self.id, *update) for update in updates.items()]
-        # A cancel does not stop the commit. If `files` missed it, the next scan would record it all again.
-        with anyio.CancelScope(shield=True):
-            await self._store.db.write(*saves, *along)
+        await self._store.db.write(*(rows.save_file(self.id, *update) for update in updates.items()), *along)
         for path, entry in updates.items():
             if entry:
                 files[path] = entry
