@@ -188,3 +188,10 @@ def test_a_run_that_changes_nothing_by_tool_makes_no_record(wisp, proxy, project
     proxy.script(call("fs_read", path="a"))
     wisp.run()
     assert not (wisp.home / "changes").exists()
+
+
+def test_a_token_finds_its_own_latest_turn_that_changed_a_file(wisp, proxy, project):
+    token = wisp.holder("ci", "run")
+    own = shell(token, proxy, "touch a")
+    shell(wisp, proxy, "touch b")
+    assert [run["runId"] for run in token.get("/v1/runs", changedIn=project)["runs"]] == [own["runId"]]

@@ -118,7 +118,7 @@ def _visible_to(token: Caller) -> tuple[str, list[object]]:
     marks = ", ".join("?" * len(projects))
     sql = f"""(SELECT * FROM runs WHERE session_creator != '' AND session_creator = ?
         UNION ALL SELECT * FROM runs WHERE status = 'parked' AND session_creator IS NOT ?
-        AND (SELECT project_root FROM sessions WHERE id = session_id) IN ({marks}))"""
+        AND (SELECT project_root FROM sessions WHERE id = session_id) IN ({marks})) AS runs"""
     return sql, [own, own, *projects]
 
 
