@@ -86,7 +86,7 @@ async def serve(config: Config, kind: str, accept_loss: bool = False, check_only
 def _build(config: Config, kind: str, client: Client, store: Store, tasks: TaskGroup) -> Parts:
     login = Login(config, client, Origin.of(config.proxy_url) if config.proxy_url else None)
     channel, connectors = Channel(config, client, login), Connectors(config, client)
-    projects = Projects(config, store)
+    projects = Projects(config, store, connectors.program_paths)
     tools = ToolRegistry(config, store, connectors, projects)
     sessions, executor = Sessions(store), Executor(Agent(config, store, channel, projects, tools), tasks)
     waits = Waits(store, executor, sessions, tools)

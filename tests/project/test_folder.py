@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.folders import SKILL, plant
 from tests.support.runtime import PATIENCE, in_background
+from wisp.project import survey
 from wisp.project.folder import MAX_FILE_BYTES, Folder, FolderError
 from wisp.project.protected import read_only, unreadable
 
@@ -61,7 +62,11 @@ def test_a_loop_of_links_does_not_smuggle_an_unresolved_link(root):
 
 def test_an_endless_chain_of_links_gives_an_error_and_no_crash(root):
     folder = plant(root, {"AGENTS.md": Path("0")} | {str(n): Path(str(n + 1)) for n in range(1500)})
-    for act in (lambda: folder.read_bytes("0"), lambda: folder.write("file", b""), lambda: read_only(folder)):
+    for act in (
+        lambda: folder.read_bytes("0"),
+        lambda: folder.write("file", b""),
+        lambda: read_only(folder, survey.take(folder.hidden()).git_entries),
+    ):
         with suppress(FolderError):  # newer Pythons resolve any length
             act()
     assert not (root / "1500").exists()
@@ -119,7 +124,11 @@ def test_a_vanished_project_says_so_and_is_not_made_again(root, replaced_by_link
         with pytest.raises(FolderError, match="folder is gone"):
             act("secret")
     assert root.exists() == replaced_by_link
-    assert unreadable(folder) == [*filter(os.path.lexists, read_only(folder))] == []
+    assert (
+        unreadable(folder)
+        == [*filter(os.path.lexists, read_only(folder, survey.take(folder.hidden()).git_entries))]
+        == []
+    )
 
 
 @pytest.mark.parametrize(
@@ -194,7 +203,7 @@ class TestPrivatePlaces:
     @pytest.fixture
     def home(self, root, monkeypatch):
         monkeypatch.setenv("HOME", str(root))
-        files = ["data/db", "data/work/notes", "wisp.json", ".ssh/id", "dotfiles/rc", "code/.env", "data-2"]
+        files = ["data/db", "data/work/notes", "wisp.json", ".ssh/id", "dotfiles/rc", "code/.rc", "data-2"]
         plant(root, dict.fromkeys(files, "text") | {".rc": Path("dotfiles/rc"), "keys": Path(".ssh")})
         return lambda part="": Folder(str(root / part), (str(root / "data"), str(root / "wisp.json")))
 
@@ -208,8 +217,8 @@ class TestPrivatePlaces:
                 act(path)
 
     def test_walks_leave_them_out(self, home):
-        assert everything(home()) == ["code", "code/.env", "data-2", "dotfiles", "keys"]
-        assert list(contents(home())) == ["code/.env", "data-2"]
+        assert everything(home()) == ["code", "code/.rc", "data-2", "dotfiles", "keys"]
+        assert list(contents(home())) == ["code/.rc", "data-2"]
 
     def test_they_are_closed_from_further_up(self, home):
         with pytest.raises(FolderError, match="private"):
@@ -279,7 +288,10 @@ class TestProtectedPlaces:
         assert folder.read_bytes(folder.write(path, b"x")) == b"x"
 
     def test_the_sandbox_is_told_of_those_that_trust_does_not_watch(self, folder, root):
-        assert {os.path.relpath(path, root) for path in filter(os.path.lexists, read_only(folder))} == {
+        assert {
+            os.path.relpath(path, root)
+            for path in filter(os.path.lexists, read_only(folder, survey.take(folder.hidden()).git_entries))
+        } == {
             *("extra", ".git/config", ".git/hooks", "scripts/check"),
             *(".git/hooks/pre-commit", "lib/nested/.git/config", "tree/.git", "bare/config"),
         }
@@ -287,7 +299,10 @@ class TestProtectedPlaces:
     def test_the_sandbox_is_never_told_to_show_what_is_outside_or_hidden(self, root):
         plant(root, {"a": Path("../outside/secret"), "b": Path("data/db"), "data/db": ""})
         folder = Folder(str(root), (str(root / "data"),), (str(root / "a"), str(root / "b")))
-        assert [*filter(os.path.lexists, read_only(folder))] == [str(root / "a"), str(root / "b")]
+        assert [*filter(os.path.lexists, read_only(folder, survey.take(folder.hidden()).git_entries))] == [
+            str(root / "a"),
+            str(root / "b"),
+        ]
 
 
 def test_a_write_that_hangs_holds_up_no_write_of_another_file(tmp_path):

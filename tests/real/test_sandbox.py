@@ -2,13 +2,14 @@
 
 import os
 import socket
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 
 from tests.support.shell import Bench, write
-from wisp.project import protected
+from tests.support.workspace import NoRecord
 from wisp.project.folder import Folder
+from wisp.project.survey import Sighting
 from wisp.records.rules import ProjectSettings
 from wisp.system.disk import write_private
 from wisp.tools.shell import mounts, sandbox, scratch
@@ -171,7 +172,7 @@ async def test_what_a_dangling_protected_symlink_names_cannot_be_created(bench):
 
 @pytest.mark.parametrize("padded_before_the_first_call", [False, True])
 async def test_no_number_of_folders_hides_a_repository(bench, monkeypatch, padded_before_the_first_call):
-    monkeypatch.setattr(protected, "MAX_FOLDERS_SEARCHED_FOR_GIT", 10)
+    monkeypatch.setattr(NoRecord, "command", lambda _: nullcontext(Sighting(set(), [""], 10)))
     write(bench.root / "libs/dep/.git/config")
     if padded_before_the_first_call:
         for number in range(20):
@@ -205,7 +206,7 @@ async def test_instructions_that_lead_to_a_secret_do_not_uncover_it(bench):
     (bench.home / "inner").mkdir()
     (bench.home / "inner/link").symlink_to(write(bench.home / "inner/secret"))
     (bench.root / "CLAUDE.md").symlink_to("wisp/inner/link")
-    assert (await bench.refusal("cat AGENTS.md CLAUDE.md wisp/inner/secret")).count("No such file") == 3
+    assert (await bench.refusal("cat AGENTS.md CLAUDE.md wisp/inner/secret")).count("Permission denied") == 3
 
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="no folder is closed to root")
@@ -412,3 +413,19 @@ async def test_a_read_path_that_would_undo_the_sandbox_withholds_the_tool(bench,
     bench.settings["bashReadPaths"] = [path]
     assert not await (withheld := bench.shell()).probe()
     assert "bashReadPaths" in withheld.error
+
+
+async def test_the_users_entry_names_the_sandboxs_home(bench):
+    assert await bench.run("getent passwd $(id -u) | cut -d: -f6") == "/tmp\n"
+
+
+@pytest.mark.skipif(not os.path.exists("/etc/maven/m2.conf"), reason="Debian's Maven is not installed")
+async def test_debians_maven_runs(bench):
+    names = "<groupId>a</groupId><artifactId>a</artifactId><version>1</version>"
+    write(bench.root / "pom.xml", f"<project><modelVersion>4.0.0</modelVersion>{names}</project>")
+    assert "BUILD SUCCESS" in await bench.run("mvn -o validate")
+
+
+async def test_a_secret_in_a_read_path_is_masked(bench):
+    bench.settings["bashReadPaths"] = [str(write(bench.base / "lib/deep/.env", "hush").parents[1])]
+    assert "Permission denied" in await bench.refusal(f"cat {bench.base}/lib/deep/.env")

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.counterparts import need
 from tests.support.shell import Bench, write
+from wisp.failures import ToolError
+from wisp.project.hiding import Globs
 
 pytestmark = pytest.mark.anyio
 need(shutil.which("git"), "git is not installed")
@@ -140,3 +142,68 @@ async def test_neither_another_worktree_nor_a_worktrees_submodule_can_be_set_to_
     attempts = "; ".join(f"echo evil >> {path}" for path in (*configs, theirs / "HEAD"))
     await bench.run(f"{attempts}; true")
     assert not any("evil" in path.read_text() for path in (*configs, theirs / "HEAD"))
+
+
+def hide_some(bench):
+    """An untracked secret, a tracked one that has changed, and a hidden folder with tracked files."""
+    write(bench.root / "app/.env.production", "committed")
+    write(bench.root / "app/main")
+    git(bench.root, "add", ".")
+    git(bench.root, "commit", "-qm", "second")
+    for name in (".env", "app/.env.production", "other/file"):
+        write(bench.root / name, "hush")
+    bench.bounds["globs"] = Globs(hidden=("other/",))
+
+
+@pytest.mark.parametrize("own_excludes", [False, True])
+async def test_git_works_beside_masks_and_commits_none(bench, own_excludes):
+    hide_some(bench)
+    if own_excludes:
+        git(bench.root, "config", "core.excludesFile", write(bench.root / ".git/mine", "*.log"))
+        write(bench.root / "a.log")
+    said = await bench.run(
+        "set -e; exec 2>/dev/null; git status --short; echo 1 > new; git add -A; "
+        "git stash -qu; git stash pop -q; "
+        "git checkout -qb topic; git mv app/main moved; git commit -qam third; git checkout -q main; "
+        "git checkout -q topic; git status --short"
+    )
+    assert said == "[no output]"
+    assert git(bench.root, "diff", "--name-status", "main") == (
+        "M\tapp/.env.production\nR100\tapp/main\tmoved\nA\tnew\nM\tother/file\n"
+    )
+    assert git(bench.root, "diff", "--name-only", "main", "topic") == "moved\nnew\n"
+
+
+async def test_git_without_the_wrapper_commits_no_deletion_of_a_masked_folder(bench):
+    bench.bounds["globs"] = Globs(hidden=("other/",))
+    await bench.run("echo 1 >> 'sub dir/a'; /usr/bin/git commit -qam second")
+    assert git(bench.root, "show", "--format=", "--name-only") == "sub dir/a\n"
+
+
+async def test_a_checkout_replaces_a_tracked_secret_that_is_unchanged(bench):
+    for text in ("one", "two"):
+        write(bench.root / ".env.test", text)
+        git(bench.root, "add", ".")
+        git(bench.root, "commit", "-qm", text)
+    assert await bench.run("git checkout -q HEAD~; cat .env*") == "one"
+
+
+async def test_git_reads_its_config_without_the_credentials(bench):
+    git(bench.root, "remote", "add", "origin", "https://me:hush@example.org/r")
+    git(bench.root, "remote", "add", "ssh", "ssh://git@example.org/r")
+    git(bench.root, "config", "http.extraHeader", "Authorization: hush")
+    said = await bench.run("cat .git/config; git remote get-url origin; git remote get-url ssh")
+    assert "hush" not in said
+    assert said.endswith("https://example.org/r\nssh://git@example.org/r\n")
+
+
+async def test_a_write_to_gits_config_is_explained(bench):
+    assert "that change was not made" in await bench.run("git config core.hooksPath .husky; true")
+
+
+async def test_output_is_withheld_if_a_mask_falls_off(bench):
+    write(bench.root / ".env")
+    with pytest.RaisesGroup(pytest.RaisesExc(ToolError, match="withheld")):
+        await bench.run_around(
+            lambda: write(bench.base / "new", "hush").rename(bench.root / ".env"), "cat .env"
+        )

@@ -24,6 +24,7 @@ class Bench:
         self.config_file = base / "runtime.json"
         self.settings = {}  # of the config
         self.own = {}  # the Project's, as fields of ProjectSettings
+        self.bounds = {}  # further fields of its Folder
         self.workspace = None
 
     def shell(self):
@@ -41,6 +42,7 @@ class Bench:
         self._tool = await self.shell().tool(own)
         need(self._tool, "bubblewrap cannot build a sandbox here")
         folder = Folder(str(self.root), (settings.wisp_home, settings.file), tuple(settings.skill_paths))
+        folder = folder._replace(**self.bounds)
         self.workspace = workspace = workspace_for(read_project(folder), own, settings.max_tool_result_chars)
         try:
             yield workspace

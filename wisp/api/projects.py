@@ -1,18 +1,22 @@
 """A Project's settings, and the changes to its instructions that wait for the owner's trust."""
 
 import os
+import re
 from itertools import islice
 
 from wisp.api.app import Call, Parts
 from wisp.concurrency.threads import in_thread
 from wisp.failures import invalid
 from wisp.http.server import Response, json_response
+from wisp.project import protected
+from wisp.project.gitignore import IgnoreFile
 from wisp.project.roots import resolve_root
 from wisp.project.unread import unread_instructions
 from wisp.text.jsontext import Json
 
 _DEFAULTS: Json = {"bashReadOnly": False, "bashReadPaths": [], "bashPath": [], "memory": False}
 _MAX_UNREAD = 50
+_MAX_HIDDEN_FILES = 1000
 
 
 async def get_project(wisp: Parts, call: Call) -> Response:
@@ -22,15 +26,19 @@ async def get_project(wisp: Parts, call: Call) -> Response:
 async def set_project_settings(wisp: Parts, call: Call) -> Response:
     given = dict(call.body())
     root = await resolve_root(given.pop("projectRoot"))
-    given = await in_thread(root, _checked_settings, given)
+    given = await in_thread(root, _checked_settings, root, given)
     table = wisp.store.project_settings
     async with table.changing:
         await table.put(root, table.by_root.get(root, {}) | given)
+    if given.keys() & {"hidden", "revealed"}:
+        await wisp.projects.records.erase_hidden(wisp.projects.folder(root))
     return await _view(wisp, root)
 
 
-def _checked_settings(given: Json) -> Json:
+def _checked_settings(root: str, given: Json) -> Json:
     """Blocks."""
+    for name in given.keys() & {"hidden", "revealed"}:
+        given[name] = list(dict.fromkeys(_checked_glob(root, glob) for glob in given[name]))
     for name in ("bashReadPaths", "bashPath"):
         if name in given:
             given[name] = list(dict.fromkeys(_checked(name, path) for path in given[name]))
@@ -44,6 +52,18 @@ def _checked_settings(given: Json) -> Json:
                 "bashRepository must be a git folder, as `git rev-parse --git-common-dir` gives it."
             )
     return given
+
+
+def _checked_glob(root: str, glob: str) -> str:
+    """A glob that would match nothing is refused, since the owner would take its files for hidden."""
+    glob = re.sub(rf"^(?:\.|{re.escape(root)})/", "/", glob)
+    is_sound = glob.isprintable() and IgnoreFile("", glob.lstrip("#!").encode()).has_rules
+    if not is_sound or {".", "..", "~"} & {*glob.split("/")} or re.search(r"\{.*,.*\}", glob):
+        raise invalid(
+            "hidden and revealed take globs inside the Project, as lines of a .gitignore are written, such "
+            "as *.sqlite or /config/prod.yml. They have no braces."
+        )
+    return glob
 
 
 def _checked(name: str, path: str) -> str:
@@ -67,6 +87,8 @@ async def _view(wisp: Parts, root: str) -> Response:
     own = wisp.store.project_settings.by_root.get(root, {})
     view = {"projectRoot": root, "bashNetwork": wisp.config.bash_network, **_DEFAULTS, **own}
     view["bashRepository"] = own.get("bashRepository") or None
+    view["hidden"], view["revealed"] = map(list, project.folder.globs)
+    view["hiddenFiles"] = (await in_thread(root, protected.hidden_files, project.folder))[:_MAX_HIDDEN_FILES]
     view["untrusted"] = await wisp.projects.trust.difference(project.folder)
     view["unread"] = await in_thread(root, list, islice(unread_instructions(project), _MAX_UNREAD))
     return json_response(view)

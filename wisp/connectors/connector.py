@@ -30,6 +30,13 @@ class Program:
     env: dict[str, str]
     cwd: str
 
+    def paths(self) -> list[str]:
+        """Each word of the command as a path, whether or not it is meant as one."""
+        words = [self.command, *self.args, *(word.partition("=")[2] for word in self.args)]
+        if "PATH" in self.env and not os.path.dirname(self.command):
+            words += [os.path.join(folder, self.command) for folder in self.env["PATH"].split(os.pathsep)]
+        return [os.path.normpath(os.path.join(self.cwd, word)) for word in words if word]
+
 
 @dataclass(frozen=True, repr=False)
 class Endpoint:

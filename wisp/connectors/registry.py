@@ -11,14 +11,14 @@ from anyio.abc import TaskGroup, TaskStatus
 from wisp.concurrency.threads import in_thread
 from wisp.config import Config
 from wisp.connectors.auth import ConnectorLogin
-from wisp.connectors.connector import Connector
+from wisp.connectors.connector import Connector, Program
 from wisp.connectors.migration import migrated
 from wisp.connectors.server import McpServer
 from wisp.connectors.translate import RemoteTool
 from wisp.failures import Refusal, StorageError, invalid, not_found
 from wisp.http.client import Client
 from wisp.records.model import ToolSpec
-from wisp.records.moves import Move
+from wisp.records.moves import Move, is_under
 from wisp.store.secrets import SecretFile
 from wisp.system.paths import resolved
 from wisp.text.jsontext import Json
@@ -66,6 +66,16 @@ class Connectors:
             else:
                 tools += offered
         return tools, down
+
+    def program_paths(self, project_root: str) -> tuple[str, ...]:
+        """What the commands of this Project's Connectors may name, and what any other's may name in it."""
+        return tuple(
+            path
+            for each in self.by_name.values()
+            if isinstance(each.target, Program)
+            for path in each.target.paths()
+            if project_root in each.projects or is_under(path, project_root)
+        )
 
     def is_enabled(self, name: str, project_root: str) -> bool:
         return name in self.by_name and project_root in self.by_name[name].projects

@@ -1,7 +1,8 @@
 """Which parts of a Project the agent may not see, and which it may not write. Paths are absolute.
 
 Private paths are Wisp's home and config file, `/proc`, and the dot-entries of the user's home folder, with
-its `AppData` on Windows and its `Library` on macOS. Those that lie in a Project are hidden there.
+its `AppData` on Windows and its `Library` on macOS. Those that lie in a Project are hidden there, as are
+the secrets that hiding.py knows.
 Instructions, skills and the files that control git may be read but not written, because a change to them
 would steer later Runs, or run code outside the sandbox. The one exception is that the shell may write the
 Project's own instructions and skills: see trust.py.
@@ -13,12 +14,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 
+from wisp.project.hiding import Globs, Secrets
 from wisp.system import nofollow, user
 from wisp.system.paths import is_link, resolved
 
 INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md")
 SKILL_FOLDERS = (".settings/skills", ".agents/skills", ".claude/skills")
 SKILL_FILE = "SKILL.md"
+_SCRIPT_ENDINGS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".php", ".pl", ".jar")
 
 
 def instruction_files(root: str) -> list[str]:
@@ -77,9 +80,11 @@ class PrivatePaths:
 
 
 class HiddenPaths:
-    """The private paths that apply to the Project at `root`. Test a resolved path with `path in hidden`."""
+    """The private paths and secrets of the Project at `root`. Test a resolved path with `path in hidden`."""
 
-    def __init__(self, root: str, private: PrivatePaths) -> None:
+    def __init__(self, root: str, private: PrivatePaths, globs: Globs) -> None:
+        self.root, self.globs, self.secrets = root, globs, Secrets(root, globs)
+        self._prefix = os.path.join(root, "")
         top = normcase(root)
         # An owner who puts a Project in a private folder, such as ~/.config/app, means the agent to see it.
         # The exception is a Project that is Wisp's home itself, which holds the secrets.
@@ -94,7 +99,32 @@ class HiddenPaths:
         self._prefixes = tuple(prefix for prefix in prefixes if prefix.startswith(top))
 
     def __contains__(self, path: str) -> bool:
+        return self.is_private(path) or self.secret_at(path) is not None
+
+    def is_private(self, path: str) -> bool:
         return bool(self._prefixes) and normcase(path).startswith(self._prefixes)
+
+    def secret_at(self, path: str) -> str | None:
+        """The secret that `path` is or lies in, relative to the Project."""
+        if not is_within(path, self.root):
+            return None
+        inside = path[len(self._prefix) :].replace(os.sep, "/")
+        return self._link_targets.get(inside) or self.secrets.covering(inside)
+
+    def is_secret_entry(self, inside: str, is_folder: bool) -> bool:
+        """For a walk, which has checked the folders above. `inside` is relative to the Project."""
+        return self.secrets.has(inside, is_folder) or inside in self._link_targets
+
+    @cached_property
+    def _link_targets(self) -> dict[str, str]:
+        """By the file that it leads to, each of the usual secrets at the top that is a link."""
+        links = (name for name in (".env", ".env.local") if is_link(self._prefix + name))
+        targets = {resolved(self._prefix + name): name for name in links if self.secrets.has(name, False)}
+        return {
+            path[len(self._prefix) :].replace(os.sep, "/"): name
+            for path, name in targets.items()
+            if is_within(path, self.root) and os.path.isfile(path)
+        }
 
 
 def instruction_paths(root: str, skill_paths: Sequence[str]) -> list[str]:
@@ -108,6 +138,18 @@ def skill_sources(folders: Sequence[str]) -> list[str]:
     skills = [entry.path for folder in folders for entry in _scan(folder)]
     skill_files = [*skills, *(os.path.join(skill, SKILL_FILE) for skill in skills)]
     return [*folders, *filter(is_link, skill_files)]
+
+
+def program_places(paths: Iterable[str]) -> Iterator[str]:
+    """Of the paths that Connectors' commands may name, the files, and the Python environment of any."""
+    for path in paths:
+        if os.path.isfile(path):
+            yield path
+            parent, folder = os.path.split(os.path.dirname(path))
+            if folder in ("bin", "Scripts") and os.path.isfile(os.path.join(parent, "pyvenv.cfg")):
+                yield parent
+        elif path.endswith(_SCRIPT_ENDINGS) and not os.path.isdir(path):  # it would run once it was there
+            yield path
 
 
 def git_control_paths(git_dir: str) -> list[str]:

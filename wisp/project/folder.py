@@ -10,9 +10,10 @@ import heapq
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from enum import Enum, auto
+from functools import cache
 from itertools import islice
 from operator import attrgetter
 from typing import BinaryIO, NamedTuple
@@ -21,7 +22,7 @@ from weakref import WeakValueDictionary
 
 from wisp import log
 from wisp.failures import ToolError
-from wisp.project import bounds
+from wisp.project import bounds, hiding, survey
 from wisp.system import install, nofollow
 from wisp.system.nofollow import AtomicWrite
 from wisp.text.decoding import as_text
@@ -94,7 +95,10 @@ class Folder(NamedTuple):
     root: str  # resolved
     wisp_paths: tuple[str, ...]  # Wisp's home and config file
     skill_paths: tuple[str, ...] = ()
+    globs: hiding.Globs = hiding.Globs()
+    programs: tuple[str, ...] = ()  # the absolute paths that Connectors' commands may name
     private_paths: bounds.PrivatePaths | None = None  # if None, each access looks them up again
+    passed_over: set[str] | None = None  # collects the secrets that listings and searches leave out
 
     def for_batch(self) -> "Folder":
         """A copy for several reads in a row, which looks up the private paths only once."""
@@ -106,7 +110,13 @@ class Folder(NamedTuple):
 
     def resolve(self, path: str) -> str:
         """Where `path` leads, which need not exist. The Project itself is `""`."""
-        return self._resolve(path, self.hidden())
+        hidden = self.hidden()
+        resolved = self._resolve(path, hidden)
+        if shared := survey.shared_inodes(self.root, [resolved]):
+            for secret in self._secrets_with_names(hidden):
+                if shared == survey.shared_inodes(self.root, [secret]):
+                    raise self._hidden_error(path, secret)
+        return resolved
 
     def real_path(self, path: str) -> str:
         """As `resolve`, but absolute, and it ignores the bounds."""
@@ -209,17 +219,37 @@ class Folder(NamedTuple):
             with self.open_file(path) as only:
                 yield start, only
             return
+        secret_inodes = cache(lambda: survey.shared_inodes(self.root, survey.take(self.hidden()).secrets))
         for folder, entry in self._walk(path, enter):
             if want(entry) and entry.kind is Kind.FILE:
                 with ExitStack() as stack:
                     file = None
                     with suppress(OSError):
-                        file = stack.enter_context(nofollow.open_file(folder, entry.name))
+                        opened = stack.enter_context(nofollow.open_file(folder, entry.name))
+                        status = os.fstat(opened.fileno())
+                        if status.st_nlink < 2 or (status.st_dev, status.st_ino) not in secret_inodes():
+                            file = opened
                     yield entry.path, file
 
     def hidden(self) -> bounds.HiddenPaths:
         with self.translate_errors("inspect", "the Project"):
-            return bounds.HiddenPaths(self.root, self.private_paths or bounds.PrivatePaths(self.wisp_paths))
+            private = self.private_paths or bounds.PrivatePaths(self.wisp_paths)
+            return bounds.HiddenPaths(self.root, private, self.globs)
+
+    def hidden_among(self, paths: Iterable[str]) -> list[str]:
+        hidden = self.hidden()
+        return [path for path in paths if os.path.join(self.root, path) in hidden]
+
+    def how_to_reveal(self, secret: str) -> str:
+        return fix_surrogates(hiding.how_to_reveal(self.root, next(iter(self.wisp_paths), ""), secret))
+
+    def hidden_notes(self, secrets: Iterable[str]) -> list[str]:
+        """What the model is told of secrets that it has gone without."""
+        if not (names := sorted(secrets)):
+            return []
+        more = f" and {len(names) - 3} more" if names[3:] else ""
+        listed = fix_surrogates(", ".join(name[:200] for name in names[:3]))
+        return [f"Hidden from you, as secrets: {listed}{more}. {self.how_to_reveal(names[0])}"]
 
     def git_control_paths(self, entry: str) -> list[str]:
         """The hooks and config of a `.git` entry, which is git's folder or a file that points to it."""
@@ -253,9 +283,19 @@ class Folder(NamedTuple):
         if not bounds.is_within(real, self.root):
             self._check_root()
             raise FolderError(f"{path} is outside the Project.", advice=_STAY_INSIDE)
-        if real in hidden:
+        if hidden.is_private(real):
             raise FolderError(f"{path} is private, and closed to the agent.", advice=_GO_WITHOUT)
+        for name in {real, os.path.normpath(os.path.join(self.root, path))}:  # a link may have the name
+            if (secret := hidden.secret_at(name)) is not None:
+                raise self._hidden_error(path, secret)
         return real[len(self.root) :].replace(os.sep, "/").lstrip("/")
+
+    def _secrets_with_names(self, hidden: bounds.HiddenPaths) -> list[str]:
+        """This searches the whole Project, so it is only for a file that has several hard links."""
+        return [path for path in survey.take(hidden).secrets if hidden.secrets.covering(path) is not None]
+
+    def _hidden_error(self, path: str, secret: str) -> FolderError:
+        return FolderError(f"{path} is hidden, since it may hold a secret. {self.how_to_reveal(secret)}")
 
     def _as_stored(self, real: str) -> str:
         """Spell each missing name as the only one in its folder that differs just in Unicode's normal form.
@@ -288,6 +328,8 @@ class Folder(NamedTuple):
                 raise _protected(path, "the agent cannot change its instructions or skills")
             if bounds.is_within_any(real, install.code_places(self.root)):
                 raise _protected(path, "it is part of Wisp, or of the Python that runs it")
+            if bounds.is_within_any(real, bounds.program_places(self.programs)):
+                raise _protected(path, "a Connector's command names it, and runs outside the sandbox")
             if self._belongs_to_git(resolved) or "/.git/" in bounds.normcase("/" + os.path.normpath(path)):
                 raise _protected(path, "the agent cannot change git's own files")
             with _write_locks_guard:
@@ -316,10 +358,19 @@ class Folder(NamedTuple):
     def _scan(self, folder: int, resolved: str, hidden: bounds.HiddenPaths) -> Iterator[list[DirEntry]]:
         """The visible entries of the open `folder`, whose path is `resolved`, in batches."""
         prefix, root = bounds.with_slash(resolved), os.path.join(self.root, "")
+
+        def is_secret(entry: DirEntry) -> bool:
+            found = hidden.is_secret_entry(entry.path, entry.kind is Kind.FOLDER)
+            if found and self.passed_over is not None:
+                self.passed_over.add(entry.path)
+            return found
+
         with nofollow.scan(folder) as items:
             while batch := [*islice(items, BATCH_ENTRIES)]:
                 entries = (DirEntry(prefix + item.name, item.name, _kind(item)) for item in batch)
-                yield [entry for entry in entries if root + entry.path not in hidden]
+                yield [
+                    each for each in entries if not (hidden.is_private(root + each.path) or is_secret(each))
+                ]
 
     def _belongs_to_git(self, resolved: str) -> bool:
         if "/.git/" in bounds.normcase("/" + resolved):

@@ -53,6 +53,10 @@ class IgnoreFile:
                 self._rules.append(_parse(number, line.removesuffix(b"\r")))
         self._by_name, self._by_path = (_Choice(self._rules, anchored) for anchored in (False, True))
 
+    @property
+    def has_rules(self) -> bool:
+        return bool(self._rules)
+
     def last_match(self, path: str, is_folder: bool) -> Rule | None:
         subject = os.fsencode(path.removeprefix(self.prefix))
         end = b"/d" if is_folder else b"/f"

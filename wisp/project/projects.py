@@ -4,6 +4,7 @@ Nothing here looks at a Project's disk on the event loop. Neither may a caller: 
 """
 
 import os
+from collections.abc import Callable
 
 import anyio
 
@@ -12,6 +13,7 @@ from wisp.config import Config
 from wisp.failures import Refusal
 from wisp.project.changes.records import Records
 from wisp.project.folder import Folder
+from wisp.project.hiding import Globs
 from wisp.project.instructions import Project, read_project
 from wisp.project.roots import root_for
 from wisp.project.trust import Trust
@@ -25,7 +27,11 @@ START_UP_SECONDS = 2  # how long the Runtime's start waits for a Project's disk
 class Projects:
     """Gives the Folder and the Project for a root, confined as the config says."""
 
-    def __init__(self, config: Config, store: Store) -> None:
+    def __init__(
+        self, config: Config, store: Store, programs: Callable[[str], tuple[str, ...]] = lambda _: ()
+    ) -> None:
+        """`programs` gives, for a root, the paths that Connectors' commands may name."""
+        self._programs = programs
         self.trust = Trust(store.baselines)
         self.records = Records(store, config.undo_max_bytes)
         self._store = store
@@ -35,7 +41,9 @@ class Projects:
         self._skill_paths = tuple(config.skill_paths)
 
     def folder(self, root: str) -> Folder:
-        return Folder(root, self._private, self._skill_paths)
+        own = self._settings.get(root, {})
+        globs = Globs(tuple(own.get("hidden", ())), tuple(own.get("revealed", ())))
+        return Folder(root, self._private, self._skill_paths, globs, self._programs(root))
 
     def settings(self, root: str) -> ProjectSettings:
         own = self._settings.get(root, {})

@@ -3,9 +3,10 @@
 Paths are stored as bytes, since a file's name need not be text.
 """
 
+import json
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from wisp.records.changes import Entry, FileChange, Subject, Version, Watch
@@ -89,6 +90,12 @@ class ChangeTable:
             UNION SELECT after_digest, after_size FROM changes WHERE record_id = ?1 AND after_digest != ''"""
         return await self._db.scan(lambda connection: dict(connection.execute(sql, (record_id,))))
 
+    async def changed_paths(self, record_id: str) -> list[str]:
+        sql = "SELECT DISTINCT path FROM changes WHERE record_id = ?"
+        return await self._db.scan(
+            lambda db: [os.fsdecode(path) for (path,) in db.execute(sql, (record_id,))]
+        )
+
     # A turn's changes.
 
     async def of_turn(self, turn_id: str) -> list[FileChange]:
@@ -137,6 +144,15 @@ def save_file(record_id: str, path: str, entry: Entry | None) -> Change:
 
 def forget_files(record_id: str) -> Change:
     return "DELETE FROM record_files WHERE record_id = ?", (record_id,)
+
+
+def erase_bytes(record_id: str, paths: Sequence[str]) -> list[Change]:
+    """Leave nothing that refers to the blobs of these paths. An empty digest stands for no bytes."""
+    unrefer = """UPDATE changes SET before_digest = CASE before_digest WHEN '' THEN '' END,
+        after_digest = CASE after_digest WHEN '' THEN '' END
+        WHERE record_id = ? AND hex(path) IN (SELECT value FROM json_each(?))"""
+    listed = json.dumps([os.fsencode(path).hex().upper() for path in paths])
+    return [(unrefer, (record_id, listed)), *(save_file(record_id, path, None) for path in paths)]
 
 
 def open_watch(record_id: str, watch: Watch) -> Change:

@@ -1,6 +1,6 @@
 """What a tool is. Only the toolbox runs one."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from wisp.project.changes.records import TurnRecord
 from wisp.project.instructions import Project
+from wisp.project.survey import Sighting
 from wisp.project.trust import Trust
 from wisp.records.calls import Preview, Result
 from wisp.records.model import ToolSpec
@@ -28,6 +29,8 @@ class Workspace:
     warn: Callable[[str, str], None]  # adds a warning, by its code and name, to the Run's outcome
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # closed when the Run ends
     scratch: str | None = None  # the folder behind the shell's /tmp, once a command has needed it
+    sighting: Sighting | None = None  # what the record saw just before the present command
+    masked: Sequence[str] = ()  # the secrets that its sandbox hides
     # The toolbox sets these two for each call of a tool that has a `check`.
     knows: Callable[[str], bool] = lambda _: False  # whether the model knew all of a file, by its fingerprint
     approved: Preview | None = None  # what a person was shown

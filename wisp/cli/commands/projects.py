@@ -5,6 +5,7 @@ import shlex
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from fnmatch import fnmatch
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -36,6 +37,9 @@ def define_projects(parser: ArgumentParser) -> None:
         help="take back a read path, PATH entry or repository",
         **paths,
     )
+    globs: dict[str, Any] = {"action": "append", "default": [], "type": nonempty, "metavar": "GLOB"}
+    change.add_argument("--hide", help="hide these files from the agent, and erase their copies", **globs)
+    change.add_argument("--reveal", help="let the agent see these hidden files", **globs)
     change.add_argument("--memory", choices=("on", "off"), help="whether Runs are shown MEMORY.md")
 
     expose = actions.add("expose", _expose, "let the shell run programs from your PATH")
@@ -95,9 +99,24 @@ def _set(args: Namespace) -> None:
         changes["bashPath"] = [path for path in view["bashPath"] if not is_in(Path(path), args.remove)]
     if args.repository or view["bashRepository"] in args.remove:
         changes["bashRepository"] = args.repository or ""
+    if args.hide or args.reveal:
+        changes["hidden"] = [glob for glob in view["hidden"] if not _covers(args.reveal, glob)] + args.hide
+        changes["revealed"] = [
+            glob for glob in view["revealed"] if not _covers(args.hide, glob)
+        ] + args.reveal
     if not changes:
         raise Exit(USAGE, "name a setting to change; see `wisp projects set --help`")
     _save(args, client, changes)
+
+
+def _covers(globs: list[str], earlier: str) -> bool:
+    """Whether one of `globs` takes back what an earlier one said."""
+    path = earlier.strip("/")
+    return any(
+        glob == earlier or fnmatch(name, glob.removeprefix("./").strip("/"))
+        for glob in globs
+        for name in (path, os.path.basename(path))
+    )
 
 
 def _expose(args: Namespace) -> None:
@@ -168,6 +187,9 @@ def _settings(view: Any) -> str:
         *(("PATH", path) for path in view["bashPath"]),
         ("repository", view["bashRepository"] or "-"),
         ("memory", "on" if view["memory"] else "off"),
+        *(("hide", glob) for glob in view["hidden"]),
+        *(("reveal", glob) for glob in view["revealed"]),
+        *(("hidden", path) for path in view["hiddenFiles"]),
     ]
     return table((name, _visible(value)) for name, value in rows)
 

@@ -24,6 +24,7 @@ from wisp.project.changes.repositories import repository_of
 from wisp.project.changes.scan import Scan, Scanner
 from wisp.project.changes.walk import TooLarge
 from wisp.project.folder import Folder
+from wisp.project.survey import Sighting
 from wisp.records.changes import Entry, FileChange, Subject, Watch
 from wisp.records.clock import new_id
 from wisp.store import changes as rows
@@ -46,6 +47,7 @@ class Record:
         self._lock = anyio.Lock(fast_acquire=True)
         self._files: dict[str, Entry] | None = None  # a copy of their rows, while the record is in use
         self._caches: set[str] | None = None  # the folders that the last whole scan took for caches
+        self._sighting: Sighting | None = None  # of the last whole scan
         self._open: set[Watch] = set()
         self._abandoned = set(store.changes.watches(record_id))  # their calls have ended, with no scan after
         self._scans_begun = 0
@@ -60,15 +62,15 @@ class Record:
     @asynccontextmanager
     async def command(
         self, folder: Folder, turn_id: str, incomplete: Callable[[], None]
-    ) -> AsyncIterator[None]:
+    ) -> AsyncIterator[Sighting | None]:
         """Hold this while a command runs. `incomplete` is called if its changes cannot be recorded."""
         watch = Watch(new_id("wch"), turn_id, None)
         if not await self._open_command(folder, watch):
             incomplete()
-            yield
+            yield None
             return
         try:
-            yield
+            yield self._sighting
         finally:
             try:
                 await clean_up(partial(self._close_command, folder, watch))
@@ -182,6 +184,7 @@ class Record:
         await self._commit(scan, blamed, opening, closing)
         if paths is None:
             self._last_whole_scan, self._caches = self._scans_begun, scan.caches
+            self._sighting = scan.sighting
 
     async def _load(self) -> dict[str, Entry]:
         self.was_used = True
@@ -242,6 +245,15 @@ class Record:
         return found
 
     # Tidying.
+
+    async def erase_hidden(self, folder: Folder) -> None:
+        """Forget the bytes of all that is now hidden. The changes to it stay listed, and cannot be undone."""
+        async with self._lock:
+            paths = {*await self._load(), *await self._store.changes.changed_paths(self.id)}
+            hidden = await in_thread(folder.root, folder.hidden_among, paths)
+            await self._store.db.erase(rows.mark_untidy(self.id, 0), *rows.erase_bytes(self.id, hidden))
+            self._files = None
+        await self.tidy()
 
     def unload(self) -> None:
         if not self._lock.locked():

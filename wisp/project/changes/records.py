@@ -8,6 +8,7 @@ from typing import NamedTuple
 from wisp.concurrency.threads import in_thread
 from wisp.project.changes.record import Record, refusing_the_call
 from wisp.project.folder import Folder
+from wisp.project.survey import Sighting
 from wisp.store.store import Store
 
 
@@ -33,6 +34,10 @@ class Records:
         if record_id := self._store.changes.record_of(root):
             await self._with_id(record_id).tidy()
 
+    async def erase_hidden(self, folder: Folder) -> None:
+        if record_id := self._store.changes.record_of(folder.root):
+            await self._with_id(record_id).erase_hidden(folder)
+
     async def sweep(self) -> None:
         """Tidy those that need it, and free the memory of those that are idle."""
         # A crash may have left blobs behind in any of them.
@@ -54,10 +59,10 @@ class TurnRecord(NamedTuple):
     warn: Callable[[str, str], None]
 
     @asynccontextmanager
-    async def command(self) -> AsyncIterator[None]:
+    async def command(self) -> AsyncIterator[Sighting | None]:
         incomplete = partial(self.warn, "changes_incomplete", self.folder.root)
-        async with (await self._record()).command(self.folder, self.turn_id, incomplete):
-            yield
+        async with (await self._record()).command(self.folder, self.turn_id, incomplete) as sighting:
+            yield sighting
 
     @asynccontextmanager
     async def write(self, path: str) -> AsyncIterator[None]:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from anyio.from_thread import check_cancelled
 
 from wisp.failures import StorageError
+from wisp.project import survey
 from wisp.project.changes import repositories, walk
 from wisp.project.changes.walk import Walk, with_parents
 from wisp.project.folder import DirEntry, Folder, Kind
@@ -36,6 +37,7 @@ class Scan(NamedTuple):
     updates: dict[str, Entry | None]  # None for a path that is forgotten
     changes: list[FileChange]
     caches: set[str]
+    sighting: survey.Sighting | None = None
 
 
 class Scanner(NamedTuple):
@@ -50,6 +52,7 @@ class Scanner(NamedTuple):
         if paths is None:
             # A command may pass the limit, and what it has changed is still recorded.
             found = walk.whole(self.folder, MAX_FILES if caches is None else 2 * MAX_FILES, caches)
+            self._leave_out_other_names(found, after_a_command=caches is not None)
             gone = self.known.keys() - found.statuses.keys()
         else:
             looked_at = {each for path in paths for each in with_parents(path)}
@@ -68,7 +71,7 @@ class Scanner(NamedTuple):
                 )
                 updates[path] = Entry(version, stamp)
         if not updates:
-            return Scan({}, [], found.caches)
+            return Scan({}, [], found.caches, found.sighting)
         touched = sorted(updates)
         self._keep_copies(updates, found, began)
 
@@ -76,7 +79,15 @@ class Scanner(NamedTuple):
             FileChange(path, _version(self.known.get(path)), _version(updates[path])) for path in touched
         ]
         changes = [change for change in changes if not change.before.is_same_as(change.after)]
-        return Scan(updates, repositories.sort_out(changes, self.known, updates, self.blobs), found.caches)
+        changes = repositories.sort_out(changes, self.known, updates, self.blobs)
+        return Scan(updates, changes, found.caches, found.sighting)
+
+    def _leave_out_other_names(self, found: Walk, *, after_a_command: bool) -> None:
+        """Those of secrets. A known file that a command has linked to such a name is still compared."""
+        if shared := survey.shared_inodes(self.folder.root, found.sighting.paths, symlinks=True):
+            for path, status in [*found.statuses.items()]:
+                if (status.st_dev, status.st_ino) in shared and not (after_a_command and path in self.known):
+                    del found.statuses[path]
 
     def _keep_copies(self, updates: dict[str, Entry | None], found: Walk, began: int) -> None:
         """Give each file that there is room for its digest, and take it from those that must give way."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from anyio.from_thread import check_cancelled
 
+from wisp.project import survey
 from wisp.project.folder import MAX_DEPTH, Folder
 from wisp.system import entries, nofollow, user
 
@@ -23,13 +24,16 @@ class Walk(NamedTuple):
     statuses: dict[str, os.stat_result]  # of files, links and folders
     unseen: set[str]  # paths of which nothing is known, nor of what is in them
     caches: set[str]  # the folders among those that are tagged as caches, or closed
+    sighting: survey.Sighting  # for the sandbox, which then need not walk the Project again
 
 
 def whole(folder: Folder, max_files: int, caches: set[str] | None) -> Walk:
     """With `caches`, exactly those are left out, so that a command cannot hide its work by adding a tag."""
     if folder.root in user.home_folders():
         raise TooLarge
-    walk, hidden, root = Walk({}, set(), set()), folder.hidden(), os.path.join(folder.root, "")
+    skipped: list[str] = []
+    walk = Walk({}, set(), set(), survey.Sighting(set(), skipped))
+    hidden, root = folder.hidden(), os.path.join(folder.root, "")
     files = 0
 
     def visit(parent: int, name: str, path: str, depth: int, in_git: bool) -> None:
@@ -43,10 +47,14 @@ def whole(folder: Folder, max_files: int, caches: set[str] | None) -> Walk:
             if is_cache and path:
                 walk.caches.add(path)
                 walk.unseen.add(path)
+                skipped.append(path)
                 return
             for item in items:
                 inside = prefix + item.name
-                if item.name in LEFT_OUT or root + inside in hidden:
+                is_secret = hidden.secrets.has(inside, item.is_dir(follow_symlinks=False))
+                if is_secret or survey.is_git_entry(inside):
+                    walk.sighting.paths.add(inside)
+                if is_secret or item.name in LEFT_OUT or hidden.is_private(root + inside):
                     walk.unseen.add(inside)
                     continue
                 try:
@@ -68,6 +76,7 @@ def whole(folder: Folder, max_files: int, caches: set[str] | None) -> Walk:
                 except (PermissionError, FileNotFoundError, NotADirectoryError):  # closed, or just removed
                     walk.unseen.add(prefix + each)
                     walk.caches.add(prefix + each)  # or a command that opens it would seem to have filled it
+                    skipped.append(prefix + each)
 
     with nofollow.open_folder(folder.root) as top:
         visit(top, ".", "", 1, False)
@@ -76,7 +85,7 @@ def whole(folder: Folder, max_files: int, caches: set[str] | None) -> Walk:
 
 def some(folder: Folder, paths: Iterable[str]) -> Walk:
     found = {path: status for path in paths if (status := status_of(folder, path))}
-    return Walk(found, set(), set())
+    return Walk(found, set(), set(), survey.Sighting(set(), []))
 
 
 def status_of(folder: Folder, path: str) -> os.stat_result | None:

@@ -9,12 +9,13 @@ import json
 import sys
 from bisect import bisect
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from wisp.failures import ToolError
 from wisp.project.folder import Folder, FolderError
+from wisp.project.hiding import Globs
 from wisp.system import limits
 from wisp.text.jsontext import fix_surrogates
 from wisp.tools.files import globs, patterns
@@ -37,6 +38,7 @@ Block = tuple[list[str], dict[int, str]]  # some lines, and an excerpt for the i
 class Request(NamedTuple):
     root: str
     wisp_paths: list[str]
+    globs: Sequence[Sequence[str]]  # those that hide, and those that reveal
     prefix: str
     pattern: str
     path: str
@@ -57,7 +59,8 @@ class Search:
 
     def run(self) -> Iterator[str]:
         request = self._request
-        folder = Folder(request.root, tuple(request.wisp_paths)).for_batch()
+        own, secrets = Globs(*map(tuple, request.globs)), set[str]()
+        folder = Folder(request.root, tuple(request.wisp_paths), globs=own, passed_over=secrets).for_batch()
         selection = globs.select_files(folder, request.path, request.glob)
         for path, file in folder.open_files(request.path, selection.wants, selection.enters):
             if not file or is_binary((text := TextFile(file, request.encoding)).head, text.encoding):
@@ -75,6 +78,7 @@ class Search:
             if text.has_escapes:
                 self._undecoded.append(request.prefix + path)
         yield from self._notes()
+        yield from (f"[{note}]" for note in folder.hidden_notes(secrets))
         yield from selection.ignored.notes()
 
     def _notes(self) -> Iterator[str]:

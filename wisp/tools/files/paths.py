@@ -34,7 +34,7 @@ def place_of(project: Project, path: str) -> Place:
     roots = [skill.folder for skill in project.skills if os.path.isabs(skill.folder)]
     if roots and (os.path.isabs(path) or path.startswith("~/")):
         real = project.folder.real_path(path)
-        if bounds.is_within(real, project.folder.root) and real not in project.folder.hidden():
+        if bounds.is_within(real, project.folder.root) and not project.folder.hidden().is_private(real):
             return Place(project.folder)
         # A Folder opens the private place that it lies in, as a skill in ~/.agents/skills needs. A skill
         # that is such a place itself would open all of it.

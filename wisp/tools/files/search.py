@@ -32,14 +32,18 @@ async def list_folder(workspace: Workspace, arguments: Json) -> Result:
     path = arguments.get("path", "")
     first: list[tuple[str, str]] = []  # the MAX_ENTRIES names that sort first so far, with their indicators
 
+    notes: list[str] = []
+
     def work() -> int:
-        total = 0
-        for batch in paths.place_of(workspace.project, path).folder.list_in_batches(path):
+        total, secrets = 0, set[str]()
+        folder = paths.place_of(workspace.project, path).folder._replace(passed_over=secrets)
+        for batch in folder.list_in_batches(path):
             total += len(batch)
             first.extend((entry.name, _INDICATORS[entry.kind]) for entry in batch)
             first.sort()
             del first[MAX_ENTRIES:]
             check_cancelled()
+        notes.extend(f"[{note}]" for note in folder.hidden_notes(secrets))
         return total
 
     async with paths.with_advice(workspace.project, path):
@@ -48,6 +52,7 @@ async def list_folder(workspace: Workspace, arguments: Json) -> Result:
     del lines[bisect([*accumulate(len(line) + 1 for line in lines)], page_size(workspace)) :]
     if total > len(lines):
         lines.append(f"[{total - len(lines)} more entries. Use fs_glob to narrow them.]")
+    lines += notes
     # A model cannot see these, and macOS puts one in the name of every screenshot.
     if odd := sorted({f"U+{ord(space):04X}" for space in re.findall(r"[^\S\x00-\x7f]", "".join(lines))}):
         lines.append(
@@ -101,6 +106,7 @@ async def _run_grep(workspace: Workspace, arguments: Json) -> Result:
     request = grep.Request(
         folder.root,
         [*folder.wisp_paths],
+        folder.globs,
         prefix,
         _pattern(arguments["pattern"]),
         path,

@@ -34,6 +34,10 @@ _BASH = (
     "-c",
     'IFS= read -rd "" BASH_EXECUTION_STRING && exec </dev/null && eval -- "$BASH_EXECUTION_STRING"',
 )
+_WITHHELD = (
+    "The command ran, but its output is withheld: a hidden file was replaced from outside meanwhile, and so "
+    "could be read. Check what the command did before you run it again."
+)
 
 
 class Runner:
@@ -82,7 +86,7 @@ class Runner:
         recorded = nullcontext() if workspace.settings.bash_read_only else workspace.record.command()
         async with (
             workspace.trust.shell_call(folder) as untrusted,
-            recorded,
+            recorded as workspace.sighting,
             self._start(workspace, problems) as shell,
         ):
             with anyio.move_on_after(timeout_ms / 1000) as deadline:
@@ -103,6 +107,9 @@ class Runner:
             hints.append(wording.untrusted(sorted(path for path, _ in changed), root, home))
         if self._bwrap:
             text, settings = output.sample, workspace.settings
+            hints.append(wording.git_config(text))
+            told = folder, workspace.masked, command.decode(), text, bool(status)
+            hints += await in_thread(root, wording.hidden_files, *told) if workspace.masked else []
             hints.append(wording.missing_program(text, status, root, home))
             hints.append(await in_thread(root, wording.missing_repository, text, settings, root, home))
         return problems, hints
@@ -127,6 +134,8 @@ class Runner:
             finally:
                 for path in mounts.lifted:
                     workspace.warn("guard_lifted", fix_surrogates(str(path).removeprefix(f"{root}/")))
+        if mounts.has_leaked:
+            raise ToolError(_WITHHELD)
         problems += mounts.reverted
 
     def _env(self, settings: ProjectSettings) -> dict[str, str]:
@@ -140,7 +149,7 @@ class Runner:
         granted = tuple(os.path.join(path, "") for path in settings.bash_read_paths)
         extra = [folder for folder in os.get_exec_path() if os.path.join(folder, "").startswith(granted)]
         path = [
-            *([sandbox.BIN] if settings.bash_repository else []),
+            sandbox.BIN,
             *settings.bash_path,
             *extra,
             *SYSTEM_BIN,

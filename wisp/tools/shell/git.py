@@ -1,24 +1,27 @@
 """What git needs in the sandbox: the owner's identity, and a way to a repository. Everything here blocks."""
 
+import hashlib
 import os
 import re
 import shlex
 import subprocess
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from wisp.project import hiding
 from wisp.system import nofollow
 from wisp.system.paths import SYSTEM_BIN, real_path
 
+_MAX_INDEX_BYTES = 2**26
 _CONFIG_VARIABLES = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM")
 
-# A Project that is a subfolder sees nothing else of its work tree, so `git commit -a` would delete the rest.
-# Git ignores files that the index marks skip-worktree, but marks in the real index would hide the owner's
-# edits from the owner. So this stands in for git: it runs git on a marked copy of the index, and then enters
-# in the real one just the entries that changed.
-_SUBFOLDER_GIT = r"""#!/bin/bash
-top=%(top)s project=%(project)s
+# Git cannot read a mask, and a Project that is a subfolder sees nothing else of its work tree, so that
+# `git commit -a` would delete the rest. Git ignores files that the index marks skip-worktree, but marks in
+# the real index would hide the owner's edits from the owner. So this stands in for git: it runs git on a
+# marked copy of the index, and then enters in the real one just the entries that changed.
+_WRAPPER = r"""#!/bin/bash
 while read -r real && [[ $real -ef $0 ]]; do :; done < <(type -ap git)
 real=${real:-/usr/bin/git}
 args=("$@") options=()
@@ -26,10 +29,12 @@ while [[ $1 == -* ]]; do
     case $1 in -C | -c | --git-dir | --work-tree | --namespace) options+=("$1"); shift ;; esac
     options+=("$1"); shift
 done
-if [[ $GIT_INDEX_FILE || $1 =~ ^(|init|clone|worktree)$ ]] ||
-    [[ $("$real" "${options[@]}" rev-parse --show-toplevel 2>/dev/null) != "$top" ]]; then
-    exec "$real" "${args[@]}"
-fi
+[[ $GIT_INDEX_FILE || $1 =~ ^(|init|clone|worktree|config)$ ]] && exec "$real" "${args[@]}"
+top=$("$real" "${options[@]}" rev-parse --show-toplevel 2>/dev/null)
+case $top in
+%(cases)s
+*) exec "$real" "${args[@]}" ;;
+esac
 
 plain() { "$real" -C "$top" -c core.fsmonitor= -c core.hooksPath=/dev/null "$@"; }
 copy() { GIT_INDEX_FILE=$work/index plain "$@"; }
@@ -38,10 +43,16 @@ only() { LC_ALL=C comm -z "$1" "$work/before" "$work/after"; }
 set -eo pipefail
 work=$(mktemp -d -p /dev/shm)
 trap 'rm -rf "$work"' EXIT
-index=$(plain rev-parse --absolute-git-dir)/index
-[[ ! -e $index ]] || cp -p "$index" "$work/index"
-copy --no-literal-pathspecs ls-files -z -- . ":(exclude,literal)$project" |
-    copy update-index -q --ignore-missing --unmerged --refresh -z --skip-worktree --stdin
+unseen() {
+    [[ ! $project ]] || plain --no-literal-pathspecs ls-files -z -- . ":(exclude,literal)$project"
+    [[ ! $masks ]] || plain --literal-pathspecs ls-files -z -- "${masks[@]}"
+}
+{ cat "$(plain config --path core.excludesFile)" || :; echo; cat %(excludes)s; } >"$work/excludes" 2>/dev/null
+args=(-c "core.excludesFile=$work/excludes" "${args[@]}")
+unseen >"$work/unseen"
+[[ -s $work/unseen ]] || { "$real" "${args[@]}"; exit; }
+cp -p "$(plain rev-parse --absolute-git-dir)/index" "$work/index"
+copy update-index -q --ignore-missing --unmerged --refresh -z --skip-worktree --stdin <"$work/unseen"
 entries >"$work/before"
 status=0
 GIT_INDEX_FILE=$work/index "$real" "${args[@]}" || status=$?
@@ -82,8 +93,46 @@ def find_work_tree(root: Path) -> WorkTree | None:
     return None
 
 
-def subfolder_script(top: Path, root: Path) -> str:
-    return _SUBFOLDER_GIT % {"top": shlex.quote(str(top)), "project": shlex.quote(str(root.relative_to(top)))}
+def by_work_tree(paths: Iterable[Path]) -> dict[WorkTree, list[str]]:
+    """Those that lie in one, relative to its top."""
+    found: dict[WorkTree, list[str]] = {}
+    for path in sorted(paths):
+        if tree := find_work_tree(path.parent):
+            found.setdefault(tree, []).append(str(path.relative_to(tree.top)))
+    return found
+
+
+def not_committed(root: Path, paths: Sequence[str]) -> list[str]:
+    """Leaves out the files that are just as the index has them. Git shows those anyway, and replaces them.
+
+    Git is not asked, since a repository's config can make it run a program. In the usual formats of the index
+    a file's hash is followed by its flags and its path. In any other, no file is left out.
+    """
+    committed = set()
+    for tree, names in by_work_tree(root / path for path in paths).items():
+        index = hiding.read_small(str(tree.git_dir / "index"), _MAX_INDEX_BYTES)
+        for name in names:
+            if (ending := os.fsencode(name) + b"\0") in index and (
+                data := hiding.read_small(f"{tree.top}/{name}")
+            ):
+                digest = hashlib.sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).digest()
+                if re.search(re.escape(digest) + b"(?s:..|....)" + re.escape(ending), index):
+                    committed.add(tree.top / name)
+    return [path for path in paths if root / path not in committed]
+
+
+def excludes(masks: Mapping[Path, Sequence[str]]) -> str:
+    return "".join(f"{hiding.glob_for(name)}\n" for names in masks.values() for name in names)
+
+
+def wrapper(masks: Mapping[Path, Sequence[str]], subfolders: Mapping[Path, str], excludes_file: str) -> str:
+    """Both mappings are by the top of a work tree."""
+    cases = (
+        f"{shlex.quote(str(top))}) project={shlex.quote(subfolders.get(top, ''))} "
+        f"masks=({shlex.join(masks.get(top, ()))}) ;;"
+        for top in {*masks, *subfolders}
+    )
+    return _WRAPPER % {"cases": "\n".join(cases), "excludes": excludes_file}
 
 
 def identity(root: str) -> str:

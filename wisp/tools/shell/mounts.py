@@ -1,13 +1,14 @@
 """The files that a sandboxed command sees, as bubblewrap's mounts. Everything here blocks.
 
 The system's programs are mounted read-only and the Project writable. A protected path in the Project gets a
-read-only mount on top, and a private one an empty mount that hides it. A file is mounted at its real path
+read-only mount on top, and a hidden one a mask that cannot be opened. A file is mounted at its real path
 only, and its other names are symlinks, so one mount is enough to hide it.
 
 Mounts alone leave four gaps:
 
 - A command could rename the folder above a protected path and make a new one. So each such folder is
-  pinned: it is mounted on itself, because a mount point cannot be renamed.
+  pinned: it is mounted on itself, because a mount point cannot be renamed. The Project is mounted once more
+  over those, since no file can be renamed from one mount to another.
 - Nothing can be mounted on a symlink. A protected symlink that a command changes is restored afterwards.
 - Nothing can be mounted on a path that does not exist. What a command creates at a protected path is moved
   aside afterwards.
@@ -17,7 +18,9 @@ Mounts alone leave four gaps:
 
 import errno
 import os
+import re
 import stat
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from enum import Enum, auto
@@ -26,23 +29,25 @@ from pathlib import Path
 from wisp import log
 from wisp.config import Config
 from wisp.failures import ToolError
-from wisp.project import protected
+from wisp.project import hiding, protected, survey
 from wisp.project.folder import Folder
 from wisp.project.skills import Skill
 from wisp.records.rules import ProjectSettings
 from wisp.system import nofollow
 from wisp.system.paths import SYSTEM_FOLDERS, has_link_in, is_in, links_to, real_path
-from wisp.tools.shell import scratch
+from wisp.tools.shell import git, scratch
 
 MAX_MOUNTS = 500
 HOME = "/tmp"
 
 _ETC = (
-    *("alternatives", "ld.so.cache", "localtime", "timezone", "os-release", "passwd", "group"),
+    *("alternatives", "ld.so.cache", "localtime", "timezone", "os-release", "group"),
     *("nsswitch.conf", "protocols", "services", "mime.types", "fonts", "java", "java-*"),
+    *("maven/m2.conf", "maven/logging", "maven/toolchains.xml"),  # its settings.xml can hold passwords
     *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates/extracted", "crypto-policies"),
     *("pki/tls/certs", "pki/tls/cert.pem", "pki/tls/openssl.cnf", "pki/ca-trust"),
 )
+_READ_PATH_SIGHTING = survey.Sighting(set(), [""], 20)  # after the first search, only near the top
 _ETC_NETWORK = ("resolv.conf", "hosts", "host.conf", "gai.conf")
 
 
@@ -57,10 +62,13 @@ class Mounts:
 
     def __init__(self) -> None:
         self.descriptors: list[int] = []
-        # These two are filled by `close`.
+        # These three are filled by `close`.
         self.reverted: list[str] = []  # messages for the model
         self.lifted: list[Path] = []  # the protected paths whose mounts fell off
+        self.has_leaked = False  # one of those was hidden
+        self.secrets: list[str] = []  # those of the Project that are masked, relative to it
         self._stack = ExitStack()
+        self._stand_ins: dict[Path, bytes] = {}  # shown in place of the real files
         self._access: dict[Path, _Access] = {}
         self._own: list[Path] = []  # the Project and its repository: a command may have written them
         self._guards: set[Path] = set()
@@ -74,7 +82,9 @@ class Mounts:
         """After the command: put back what mounts could not protect, and close the descriptors."""
         self._stack.close()
 
-    def add_project(self, folder: Folder, settings: ProjectSettings) -> None:
+    def add_project(
+        self, folder: Folder, settings: ProjectSettings, sighting: survey.Sighting | None = None
+    ) -> None:
         root = Path(folder.root)
         self._own = [root]
         # Fail if these cannot be read. The protected paths in them would be missed, and a command could
@@ -93,16 +103,51 @@ class Mounts:
             self._own.append(Path(repository))
         self._access |= dict.fromkeys(self._own, _Access.READ if settings.bash_read_only else _Access.WRITE)
         self._protect(protected.unreadable(folder), _Access.NONE)
-        read_only = set(protected.read_only(folder, repository))
+        hidden = folder.hidden()
+        if hiding.is_wisp_home(folder.root):
+            self._protect([folder.root], _Access.NONE)
+        found = survey.take(hidden, sighting)
+        self.secrets = self._mask(root, git.not_committed(root, found.secrets))
+        read_only = set(protected.read_only(folder, found.git_entries, repository))
         present = set(filter(os.path.lexists, read_only))
         self._protect([*present], _Access.READ)
         self._guard_absent([*read_only - present])
+        for name in present:
+            cleaned = hiding.git_config_without_credentials(name)
+            if cleaned is not None and (name in hidden or not Path(name).is_relative_to(root)):
+                self._stand_in(Path(name), cleaned)
+
+    @property
+    def masks(self) -> list[Path]:
+        """Those in the Project."""
+        return [
+            path for path in self._guards if self._access[path] is _Access.NONE and is_in(path, self._own)
+        ]
+
+    def _mask(self, root: Path, secrets: Sequence[str]) -> list[str]:
+        """Gives those that it masked. A repository's config is replaced instead, since git must read it."""
+        masked = []
+        for secret in secrets:
+            real = real_path(root / secret)
+            if (cleaned := hiding.git_config_without_credentials(str(real))) is not None:
+                self._stand_in(real, cleaned)
+            # A link to a folder or a program could have been made by a command, to close those to the next.
+            elif real == root / secret or (real.is_relative_to(root) and real.is_file()):
+                self._protect([str(real)], _Access.NONE)
+                masked.append(secret)
+        return masked
+
+    def _stand_in(self, path: Path, data: bytes) -> None:
+        if self._access_to(path) in (_Access.READ, _Access.WRITE):
+            self._protect([str(path)], _Access.READ)
+            self._access[path], self._stand_ins[path] = _Access.READ, data
 
     def add_extras(self, config: Config, settings: ProjectSettings, skills: Sequence[Skill]) -> None:
         """Parts of /etc, `bashReadPaths` and skills, less the secrets among them. Follows `add_project`."""
         for pattern in (*_ETC, *(_ETC_NETWORK if settings.bash_network else ())):
             for path in Path("/etc").glob(pattern):
                 self._expose(path)
+        self.add_file("/etc/passwd", _passwd())
         self._hide_secrets(config)
         secrets = [real_path(config.wisp_home), real_path(config.file)]
         folders = [skill.folder for skill in skills if not has_link_in(Path(skill.path), self._own)]
@@ -118,7 +163,21 @@ class Mounts:
                 private = protected.unreadable(Folder(str(real), ()))
                 self._protect([name for name in private if Path(name) not in self._access], _Access.NONE)
                 self._hide_secrets(config)
+                self._mask_in_read_path(real)
         self._link_from_home(granted)
+
+    def _mask_in_read_path(self, real: Path) -> None:
+        found = survey.take(Folder(str(real), ()).hidden(), _READ_PATH_SIGHTING)
+        paths = (
+            real / path for path in (*found.secrets, *(f"{entry}/config" for entry in found.git_entries))
+        )
+        wanted = [
+            str(path.relative_to(real))
+            for path in paths
+            if not (is_in(path, self._own) or path in self._access)
+            and (path.name != "config" or hiding.git_config_without_credentials(str(path)) is not None)
+        ]
+        self._mask(real, wanted)
 
     def add_file(self, path: Path | str, text: str) -> None:
         """A file that exists only in the sandbox, unless the real one can be seen."""
@@ -131,10 +190,12 @@ class Mounts:
     def arguments(self, tmp: str | None = None) -> list[str]:
         """`tmp` is the Run's scratch folder."""
         # A mount point cannot be renamed, which is what stops `mv .git old && mkdir .git`.
-        writable = [path for path in self._pinned if self._access_to(path) is _Access.WRITE]
-        self._access |= dict.fromkeys(writable, _Access.WRITE)
-        if len(self._access) > MAX_MOUNTS:  # each mount costs a descriptor, and slows down the next
-            raise ToolError("The Project holds too many repositories for the shell to protect them all.")
+        pins = sorted(path for path in self._pinned if self._access_to(path) is _Access.WRITE)
+        if len({*self._access, *pins}) > MAX_MOUNTS:  # each mount costs a descriptor, and slows down the next
+            raise ToolError(
+                "The Project holds too many repositories and hidden files for the shell to protect them all. "
+                "`wisp projects show` lists those files: the owner can --hide their folder, or reveal them."
+            )
         occupied = {
             path
             for path in (*self._access, *self._files, *self._aliases)
@@ -142,18 +203,22 @@ class Mounts:
         }
         mounts: list[object] = ["--bind", tmp, HOME] if tmp else []
         remounts: list[object] = []
-        for path, access in sorted(self._access.items()):  # parents first
-            source = self._open_source(path)
-            if access is not _Access.NONE:
+        for path, access in (*((pin, _Access.WRITE) for pin in pins), *sorted(self._access.items())):
+            source = self._open_source(path, access)
+            if access is _Access.READ and path in self._stand_ins:
+                mounts += ["--perms", "0444", "--ro-bind-data", self._open_data(self._stand_ins[path]), path]
+            elif access is not _Access.NONE:
                 self.descriptors.append(source)
                 mounts += ["--bind-fd" if access is _Access.WRITE else "--ro-bind-fd", source, path]
             elif path.is_dir():
-                mounts += ["--perms", "0111", "--tmpfs", path]
+                # In a folder that it can enter, git takes the tracked files for deleted.
+                is_way = any(path in other.parents for other in (*self._access, *self._aliases))
+                mounts += ["--perms", "0111" if is_way else "0000", "--tmpfs", path]
                 remounts += ["--remount-ro", path]
             else:
                 mounts += ["--ro-bind", os.devnull, path]  # no device can be opened on such a mount
         for path, text in self._files.items():
-            mounts += ["--perms", "0555", "--ro-bind-data", self._open_text(text), path]
+            mounts += ["--perms", "0555", "--ro-bind-data", self._open_data(os.fsencode(text)), path]
         for name, real in self._aliases.items():
             if not (self._access_to(name) or name in occupied or self._aliases.keys() & name.parents):
                 mounts += ["--symlink", real, name]
@@ -253,13 +318,13 @@ class Mounts:
                 return
         log.error("sandbox.new_path_not_moved")
 
-    def _open_source(self, path: Path) -> int:
+    def _open_source(self, path: Path, access: _Access) -> int:
         """Open what is to be mounted, since another command could swap a name for a symlink meanwhile."""
         descriptor = os.open(path, nofollow.O_PATH)
         self._stack.callback(os.close, descriptor)
         if os.readlink(f"/proc/self/fd/{descriptor}") != str(path):
             raise OSError(errno.ESTALE, "a folder has been moved or replaced by a symlink", str(path))
-        if self._access[path] is _Access.WRITE:
+        if access is _Access.WRITE:
             self._stack.callback(_restore_mode, descriptor, os.fstat(descriptor).st_mode)
         if path in self._guards:
             self._stack.callback(self._check_guard, path, descriptor)
@@ -270,14 +335,22 @@ class Mounts:
             if os.path.samestat(path.lstat(), os.fstat(descriptor)):
                 return
         self.lifted.append(path)
+        self.has_leaked |= self._access[path] is _Access.NONE or path in self._stand_ins
 
-    def _open_text(self, text: str) -> int:
-        reader, writer = os.pipe()
-        self._stack.callback(os.close, reader)
-        with open(writer, "wb") as pipe:
-            pipe.write(os.fsencode(text))  # a few kilobytes, which a pipe holds without a reader
-        self.descriptors.append(reader)
-        return reader
+    def _open_data(self, data: bytes) -> int:
+        assert sys.platform == "linux"
+        descriptor = os.memfd_create("sandbox")
+        self._stack.callback(os.close, descriptor)
+        os.pwrite(descriptor, data, 0)
+        self.descriptors.append(descriptor)
+        return descriptor
+
+
+def _passwd() -> str:
+    """With the sandbox's HOME as the user's, since Java and ssh look here and not at the variable."""
+    assert sys.platform == "linux"
+    text = os.fsdecode(hiding.read_small(str(real_path("/etc/passwd"))))
+    return re.sub(rf"(?m)^((?:[^:\n]*:){{2}}{os.getuid()}:(?:[^:\n]*:){{2}})[^:\n]*", rf"\1{HOME}", text)
 
 
 def undoes_sandbox(real: Path) -> bool:

@@ -17,6 +17,7 @@ from wisp.tools.tool import Workspace
 
 # Files that Wisp makes for the sandbox.
 GIT_CONFIG = "/.sandbox/gitconfig"
+GIT_EXCLUDES = "/.sandbox/gitignore"
 BIN = "/.sandbox/bin"
 
 _ISOLATION_OPTIONS = (
@@ -38,9 +39,9 @@ _UPGRADE_ADVICE = (
     "in /usr/local/bin."
 )
 _NAMESPACE_ADVICE = (
-    "It needs user namespaces. On Ubuntu 24.04 and later AppArmor restricts them: give bwrap a profile with "
-    "`userns,` as docs/shell.md shows. Elsewhere check `sysctl user.max_user_namespaces`, a service's "
-    "RestrictNamespaces, and a container's seccomp and AppArmor profiles."
+    "It needs user namespaces. On Ubuntu 24.04 and later AppArmor restricts them: load the profile "
+    "bwrap-userns-restrict, as docs/shell.md shows. Elsewhere check `sysctl user.max_user_namespaces`, a "
+    "service's RestrictNamespaces, and a container's seccomp and AppArmor profiles."
 )
 
 
@@ -104,25 +105,39 @@ def _confine(workspace: Workspace, bwrap: str, config: Config, mounts: Mounts) -
     root = project.folder.root
     if any(Path(path).resolve().is_relative_to(root) for path in SYSTEM_BIN):
         raise ToolError("The shell cannot be confined to a Project that contains the system's programs.")
-    mounts.add_project(project.folder, settings)
+    mounts.add_project(project.folder, settings, workspace.sighting)
+    workspace.masked = mounts.secrets
     outside = [skill for skill in project.skills if os.path.isabs(skill.folder) and skill.has_files(root)]
     mounts.add_extras(config, settings, outside)
-    mounts.add_file(GIT_CONFIG, git.identity(root))
     if not settings.bash_network:
         mounts.add_file("/etc/hosts", f"127.0.0.1 localhost {socket.gethostname()}\n::1 localhost\n")
-    if settings.bash_repository:
-        _add_work_tree(mounts, Path(root), Path(settings.bash_repository))
+    _add_git(mounts, Path(root), settings.bash_repository)
     return _command(bwrap, settings.bash_network, [*mounts.arguments(workspace.scratch), "--chdir", root])
 
 
-def _add_work_tree(mounts: Mounts, root: Path, repository: Path) -> None:
+def _add_git(mounts: Mounts, root: Path, repository: str | None) -> None:
+    subfolders = _add_work_tree(mounts, root, Path(repository)) if repository else {}
+    masks = {tree.top: names for tree, names in git.by_work_tree(mounts.masks).items()}
+    if mounts.secrets:  # for a repository that the command makes
+        masks.setdefault(root, mounts.secrets)
+    config = git.identity(str(root))
+    if masks or subfolders:
+        config += f"[core]\nexcludesFile = {GIT_EXCLUDES}\n" if masks else ""
+        mounts.add_file(GIT_EXCLUDES, git.excludes(masks))
+        mounts.add_file(f"{BIN}/git", git.wrapper(masks, subfolders, GIT_EXCLUDES))
+    mounts.add_file(GIT_CONFIG, config)
+
+
+def _add_work_tree(mounts: Mounts, root: Path, repository: Path) -> dict[Path, str]:
+    """If the Project is a subfolder, gives its path by the top of its work tree."""
     tree = git.find_work_tree(root)
     git_dir = real_path(tree.git_dir) if tree and tree.is_genuine() else None
     # The other work trees cannot be seen, so `git worktree prune` and `git gc` would take them for deleted.
     mounts.make_read_only([other for other in repository.glob("worktrees/*") if other != git_dir])
     if tree and git_dir and git_dir.is_relative_to(repository) and tree.top != root:
         mounts.add_file(tree.top / ".git", f"gitdir: {git_dir}\n")
-        mounts.add_file(f"{BIN}/git", git.subfolder_script(tree.top, root))
+        return {tree.top: str(root.relative_to(tree.top))}
+    return {}
 
 
 def _command(bwrap: str, network: bool, options: list[str]) -> list[str]:

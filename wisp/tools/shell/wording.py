@@ -3,9 +3,11 @@
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from wisp import home
+from wisp.project.folder import Folder
 from wisp.records.rules import ProjectSettings
 from wisp.text.jsontext import dumps
 from wisp.tools.shell import git
@@ -18,6 +20,10 @@ _NOT_FOUND = (
     rf"|^\S{{0,20}}env: .{_NAME}.: No such file|\d: {_NAME}: \S{{1,200}}: bad interpreter"
 )
 _NO_SUCH_PATH = rf"(?m)^bash: line \d+: {_NAME}: No such file or directory$"
+_SEARCH = r"\b(?:[ef]?grep|rg|ag|ack)\b"
+_GIT_CONFIG_REFUSED = (
+    r"could not (?:write|lock) config file|\.git/(?:config|hooks).{0,200}(?:busy|[Rr]ead-only)"
+)
 
 
 def describe(settings: ProjectSettings, *, sandboxed: bool) -> str:
@@ -66,6 +72,25 @@ def missing_repository(output: str, settings: ProjectSettings, root: str, wisp_h
         return None
     command = _command(wisp_home, "set", root, "--repository", str(tree.repository))
     return f"The repository is outside the sandbox. Do not `git init`: the owner can run {command}."
+
+
+def hidden_files(
+    folder: Folder, secrets: Sequence[str], command: str, output: str, failed: bool
+) -> list[str]:
+    """Blocks. Programs pass over a mask in silence or fail without naming it, so those cases are told too."""
+    text = f"{command}\n{output}"
+    named = [path for path in secrets if os.path.basename(path) in text]
+    named = [path for path in named if "/" in path and path in text] or named
+    return folder.hidden_notes(named or (secrets if failed or re.search(_SEARCH, command) else []))
+
+
+def git_config(output: str) -> str | None:
+    if not re.search(_GIT_CONFIG_REFUSED, output):
+        return None
+    return (
+        "Git's config and hooks are read-only here, since they run code outside the sandbox, so that change "
+        "was not made. Use `git -c NAME=VALUE` for one command, or ask the owner to make it."
+    )
 
 
 def untrusted(paths: list[str], root: str, wisp_home: str) -> str:

@@ -1,0 +1,171 @@
+"""Secrets stay at home: through a real Runtime, its file tools, its sandbox, its record and its routes."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+
+import pytest
+
+from tests.support.changes import changes, shell
+from tests.support.counterparts import need
+from tests.support.proxy import call
+from tests.support.shell import write
+
+SECRET = "KEY=hush-4711"
+HIDDEN = [".env", ".ENV.Local", "a/b/.env.production", "deploy/id_ed25519", ".netrc", "tls.key", "tls.pem"]
+
+
+def results(wisp, proxy, *calls):
+    proxy.script(*calls)
+    wisp.run()
+    assert "hush-4711" not in json.dumps(proxy.messages)
+    return proxy.results
+
+
+def kept(wisp):
+    return b"".join(path.read_bytes() for path in wisp.home.glob("changes/*/*"))
+
+
+@pytest.fixture
+def wisp(start):
+    need(shutil.which("bwrap"), "bubblewrap is not installed")
+    wisp = start()
+    wisp.rule("bash_run")
+    return wisp
+
+
+@pytest.fixture
+def secrets(wisp, project):
+    for tool in ("fs_read", "fs_grep", "fs_list", "fs_edit", "fs_write"):
+        wisp.rule(tool)
+    for name in HIDDEN:
+        write(project / name, SECRET)
+    write(project / "restored/wisp.db", SECRET)
+    write(project / "restored/runtime.json", SECRET)
+    write(project / ".git/config", '[remote "o"]\n\turl = https://me:hush-4711@example.org/r\n# KEY\n')
+    (project / "soft").symlink_to(".env")
+    os.link(project / ".netrc", project / "a/hard")
+    (project / ".env.local").symlink_to(write(project / "prod.cfg", SECRET).name)
+    return [*HIDDEN, "restored/wisp.db", "soft", "a/hard", ".env.local", "prod.cfg"]
+
+
+def test_no_file_tool_opens_a_secret(wisp, proxy, secrets):
+    reads = [call("fs_read", path=path) for path in (*secrets, ".git/config")]
+    said = results(wisp, proxy, *reads, call("fs_write", path=".env", content="x"))
+    assert [text for text in said if "is hidden" not in text] == []
+
+
+@pytest.mark.parametrize("made", [call("fs_grep", pattern="KEY|hush"), call("fs_list", path=".")])
+def test_a_search_or_a_listing_says_what_it_passed_over(wisp, proxy, secrets, made):
+    assert "Hidden from you" in results(wisp, proxy, made)[0]
+
+
+def test_no_command_opens_a_secret(wisp, proxy, secrets):
+    opens = f"for f in {shlex.join(secrets)}; do cat $f >/dev/null 2>&1 && echo OPENED $f; done; echo done"
+    moves = "mv .env x; ln .env y; mkdir node_modules; mv a node_modules; touch deploy/CACHEDIR.TAG"
+    commands = opens, moves, "grep -r hush .; cat x y node_modules/a/b/.env* deploy/*"
+    said = results(wisp, proxy, *(call("bash_run", command=command) for command in commands))
+    assert re.findall("OPENED .*|done", said[0]) == ["done"]
+
+
+def test_a_secret_that_appears_later_is_hidden_too(wisp, proxy, project):
+    write(project / "cache/CACHEDIR.TAG")
+    shell(wisp, proxy, "true")
+    for folder in ("cache", "deep/down"):
+        write(project / folder / ".env", SECRET)
+    assert results(wisp, proxy, call("bash_run", command="cat */.env */*/.env"))[0].count("denied") == 2
+
+
+def test_the_record_keeps_no_secret(wisp, proxy, secrets):
+    outcome = shell(wisp, proxy, "mkdir new; echo KEY=hush-4711 > new/.env; echo 1 > plain")
+    assert changes(wisp, outcome) == {"plain": "created"}
+    assert b"hush" not in kept(wisp)
+
+
+def test_the_files_route_refuses_a_secret(wisp, secrets):
+    files = f"/v1/sessions/{wisp.session()}/files"
+    assert {wisp.request("GET", f"{files}/{path}").status for path in secrets} == {403}
+
+
+def test_what_only_looks_like_a_secret_stays_open(wisp, proxy, project):
+    names = [
+        ".env.example",
+        "x/.env.local.sample",
+        "id_rsa.pub",
+        ".env/pyvenv.cfg",
+        ".env/lib/a.py",
+        "config",
+    ]
+    for name in names:
+        write(project / name)
+    write(project / "ca.pem", "-----BEGIN CERTIFICATE-----")
+    shell(wisp, proxy, f"cat ca.pem {shlex.join(names)}")
+    assert wisp.get("/v1/projects", projectRoot=str(project))["hiddenFiles"] == []
+
+
+@pytest.mark.parametrize(
+    "made", [call("fs_read", path="a [1]/.env"), call("bash_run", command="cat a*/.env")]
+)
+def test_the_command_that_the_model_is_given_reveals_that_file_alone(wisp, proxy, project, made):
+    wisp.rule("fs_read")
+    write(project / "a [1]/.env", "now-open")
+    write(project / ".env", SECRET)
+    commands = re.search("`wisp (projects set .*?)`", results(wisp, proxy, made)[0])[1]
+    wisp.cli(*shlex.split(commands))
+    assert wisp.get("/v1/projects", projectRoot=str(project))["hiddenFiles"] == [".env"]
+    assert "now-open" in results(wisp, proxy, made)[0]
+
+
+def test_hiding_erases_what_the_record_holds(wisp, proxy, project):
+    write(project / "data/old.db", SECRET)
+    outcome = shell(wisp, proxy, "cp data/old.db data/new.db; echo more >> data/old.db; echo 1 > plain")
+    wisp.cli("projects", "set", str(project), "--hide", "DATA/")
+    assert b"hush" not in kept(wisp)
+    assert b"hush" not in wisp.request("GET", f"/v1/runs/{outcome['runId']}/diff").data
+    assert changes(wisp, outcome) == {
+        "data/new.db": "created!",
+        "data/old.db": "modified!",
+        "plain": "created",
+    }
+
+
+def test_the_later_of_hide_and_reveal_wins(wisp, project):
+    write(project / "a.db")
+    seen = []
+    for option, glob in [
+        ("--hide", "*.db"),
+        ("--reveal", "./a.db"),
+        ("--hide", "*.db"),
+        ("--reveal", "*.db"),
+    ]:
+        wisp.cli("projects", "set", str(project), option, glob)
+        seen.append(wisp.get("/v1/projects", projectRoot=str(project))["hiddenFiles"])
+    assert seen == [["a.db"], [], ["a.db"], []]
+
+
+@pytest.mark.parametrize("glob", ["../x", "*.{a,b}", "a[", "a\nb"])
+def test_a_glob_that_could_match_nothing_is_refused(wisp, project, glob):
+    body = {"projectRoot": str(project), "hidden": [glob]}
+    assert wisp.request("POST", "/v1/projects/settings", body).status == 400
+
+
+def test_instructions_that_link_to_a_secret_start_no_run(wisp, project):
+    write(project / ".env", SECRET)
+    (project / "AGENTS.md").symlink_to(".env")
+    assert "is hidden" in wisp.cli("run", "hi", "--project", str(project)).stderr
+
+
+def test_a_connectors_files_cannot_be_changed(wisp, proxy, project):
+    wisp.rule("fs_write")
+    server, settings = write(project / "server.py", ""), write(project / "conf/s.json", "")
+    args = ["server.py", "--config=conf/s.json", str(project)]
+    body = {"name": "x", "command": "python3", "args": args, "cwd": str(project), "projects": [str(project)]}
+    wisp.post("/v1/connectors", body)
+    edit = "echo 1 > server.py; echo 1 > conf/s.json; mv conf c; echo 1 > plain"
+    said = results(
+        wisp, proxy, call("fs_write", path="server.py", content="1"), call("bash_run", command=edit)
+    )
+    assert "is protected" in said[0]
+    assert [path.read_text() for path in (server, settings, project / "plain")] == ["", "", "1\n"]
