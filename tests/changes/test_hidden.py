@@ -5,12 +5,14 @@ import os
 import re
 import shlex
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.changes import changes, shell
 from tests.support.counterparts import need
 from tests.support.proxy import call
+from tests.support.runtime import eventually
 from tests.support.shell import write
 
 SECRET = "KEY=hush-4711"
@@ -38,7 +40,7 @@ def wisp(start):
 
 @pytest.fixture
 def secrets(wisp, project):
-    for tool in ("fs_read", "fs_grep", "fs_list", "fs_edit", "fs_write"):
+    for tool in ("fs_read", "fs_grep", "fs_list", "fs_glob", "fs_edit", "fs_write"):
         wisp.rule(tool)
     for name in HIDDEN:
         write(project / name, SECRET)
@@ -57,7 +59,10 @@ def test_no_file_tool_opens_a_secret(wisp, proxy, secrets):
     assert [text for text in said if "is hidden" not in text] == []
 
 
-@pytest.mark.parametrize("made", [call("fs_grep", pattern="KEY|hush"), call("fs_list", path=".")])
+@pytest.mark.parametrize(
+    "made",
+    [call("fs_grep", pattern="KEY|hush"), call("fs_list", path="."), call("fs_glob", pattern="**/.env.*")],
+)
 def test_a_search_or_a_listing_says_what_it_passed_over(wisp, proxy, secrets, made):
     assert "Hidden from you" in results(wisp, proxy, made)[0]
 
@@ -129,6 +134,30 @@ def test_hiding_erases_what_the_record_holds(wisp, proxy, project):
         "data/old.db": "modified!",
         "plain": "created",
     }
+
+
+def test_a_live_run_does_not_copy_again_what_was_just_hidden(wisp, proxy, project):
+    write(project / "old.db", SECRET)
+    wait = call("bash_run", command="touch begun; until [ -e go ]; do sleep 0.02; done")
+    proxy.script(wait, call("bash_run", command="true"))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(wisp.run)
+        eventually((project / "begun").exists)
+        wisp.cli("projects", "set", str(project), "--hide", "*.db")
+        (project / "go").touch()
+    assert b"hush" not in kept(wisp)
+
+
+def test_a_skill_that_links_to_a_secret_is_not_read(wisp, project):
+    secret = write(project / ".env", f"---\ndescription: {SECRET}\n---\nbody")
+    (project / ".agents/skills/a").mkdir(parents=True)
+    (project / ".agents/skills/a/SKILL.md").symlink_to(secret)
+    assert "is hidden" in wisp.get("/v1/skills", projectRoot=str(project))["broken"][0]["error"]
+
+
+def test_a_command_cannot_take_a_file_out_of_the_record_by_a_link(wisp, proxy, project):
+    write(project / "a")
+    assert changes(wisp, shell(wisp, proxy, "ln -s a .env; echo 2 > a")) == {"a": "modified"}
 
 
 def test_the_later_of_hide_and_reveal_wins(wisp, project):

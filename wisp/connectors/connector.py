@@ -33,8 +33,9 @@ class Program:
     def paths(self) -> list[str]:
         """Each word of the command as a path, whether or not it is meant as one."""
         words = [self.command, *self.args, *(word.partition("=")[2] for word in self.args)]
-        if "PATH" in self.env and not os.path.dirname(self.command):
-            words += [os.path.join(folder, self.command) for folder in self.env["PATH"].split(os.pathsep)]
+        if not os.path.dirname(self.command):
+            folders = os.get_exec_path(self.env if "PATH" in self.env else None)
+            words += [os.path.join(folder, self.command) for folder in folders]
         return [os.path.normpath(os.path.join(self.cwd, word)) for word in words if word]
 
 

@@ -147,7 +147,7 @@ def program_places(paths: Iterable[str]) -> Iterator[str]:
             yield path
             parent, folder = os.path.split(os.path.dirname(path))
             if folder in ("bin", "Scripts") and os.path.isfile(os.path.join(parent, "pyvenv.cfg")):
-                yield parent
+                yield from (os.path.join(parent, name) for name in (folder, "lib", "lib64", "pyvenv.cfg"))
         elif path.endswith(_SCRIPT_ENDINGS) and not os.path.isdir(path):  # it would run once it was there
             yield path
 

@@ -19,7 +19,7 @@ def unreadable(folder: Folder) -> list[str]:
 
 def hidden_files(folder: Folder) -> list[str]:
     """The secrets that are in the Project now, relative to it, for the owner to see."""
-    found = survey.take(folder.hidden())
+    found = survey.glance(folder.hidden())
     configs = (path for entry in found.git_entries for path in folder.git_control_paths(entry))
     inside = _within_root(folder.root, [*filter(hiding.git_config_without_credentials, configs)])
     paths = {*found.secrets, *folder.hidden_among(os.path.relpath(path, folder.root) for path in inside)}

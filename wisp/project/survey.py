@@ -16,6 +16,7 @@ from wisp.project.bounds import HiddenPaths
 from wisp.system import nofollow
 
 MAX_FOLDERS_SEARCHED_AGAIN = 2000
+MAX_FOLDERS_GLANCED_AT = 10_000
 
 
 class Sighting(NamedTuple):
@@ -60,7 +61,17 @@ _SEARCHES: dict[tuple[str, object], _Search] = {}
 
 
 def take(hidden: HiddenPaths, sighting: Sighting | None = None) -> Survey:
-    known = _SEARCHES.setdefault((hidden.root, hidden.globs), _Search()).paths(hidden, sighting)
+    search = _SEARCHES.setdefault((hidden.root, hidden.globs), _Search())
+    return _sort_out(hidden, search.paths(hidden, sighting))
+
+
+def glance(hidden: HiddenPaths) -> Survey:
+    """For a list that protects nothing, and must not take long even in a home folder."""
+    found = _walk(hidden, [""], MAX_FOLDERS_GLANCED_AT, packages=False)
+    return _sort_out(hidden, [path for path, _, is_notable in found if is_notable])
+
+
+def _sort_out(hidden: HiddenPaths, known: Iterable[str]) -> Survey:
     paths = sorted(path for path in known if os.path.lexists(os.path.join(hidden.root, path)))
     secrets = [path for path in paths if hidden.secrets.covering(path) == path]
     secrets = [path for path in secrets if not hidden.is_private(os.path.join(hidden.root, path))]

@@ -24,6 +24,7 @@ from wisp.project.changes.repositories import repository_of
 from wisp.project.changes.scan import Scan, Scanner
 from wisp.project.changes.walk import TooLarge
 from wisp.project.folder import Folder
+from wisp.project.hiding import Globs
 from wisp.project.survey import Sighting
 from wisp.records.changes import Entry, FileChange, Subject, Watch
 from wisp.records.clock import new_id
@@ -48,6 +49,7 @@ class Record:
         self._files: dict[str, Entry] | None = None  # a copy of their rows, while the record is in use
         self._caches: set[str] | None = None  # the folders that the last whole scan took for caches
         self._sighting: Sighting | None = None  # of the last whole scan
+        self._globs: Globs | None = None  # if they have changed, since a live Run has the earlier ones
         self._open: set[Watch] = set()
         self._abandoned = set(store.changes.watches(record_id))  # their calls have ended, with no scan after
         self._scans_begun = 0
@@ -179,6 +181,7 @@ class Record:
         self._scans_begun += 1
         # Old changes take from the room, but never all of it, or the smallest file could not be undone.
         room = max(self._max_bytes - self._store.changes.held_bytes(self.id), self._max_bytes // 16)
+        folder = folder._replace(globs=self._globs or folder.globs)
         scanner = Scanner(folder, await self._load(), self.blobs, room)
         scan = await in_thread(folder.root, scanner.scan, paths, self._caches if self._commands else None)
         await self._commit(scan, blamed, opening, closing)
@@ -249,6 +252,7 @@ class Record:
     async def erase_hidden(self, folder: Folder) -> None:
         """Forget the bytes of all that is now hidden. The changes to it stay listed, and cannot be undone."""
         async with self._lock:
+            self._globs = folder.globs
             paths = {*await self._load(), *await self._store.changes.changed_paths(self.id)}
             hidden = await in_thread(folder.root, folder.hidden_among, paths)
             await self._store.db.erase(rows.mark_untidy(self.id, 0), *rows.erase_bytes(self.id, hidden))

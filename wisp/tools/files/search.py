@@ -13,7 +13,7 @@ from anyio.from_thread import check_cancelled
 
 from wisp.concurrency.threads import in_thread, search_in_thread
 from wisp.failures import ToolError
-from wisp.project.folder import FolderError, Kind
+from wisp.project.folder import DirEntry, FolderError, Kind
 from wisp.records.calls import Result
 from wisp.system import process
 from wisp.text.jsontext import Json, fix_surrogates
@@ -68,7 +68,8 @@ async def glob_paths(workspace: Workspace, arguments: Json) -> Result:
 
     def work() -> list[str]:
         folder, prefix = paths.place_of(project, base)
-        folder, room = folder.for_batch(), page_size(workspace)
+        secrets: set[str] = set()
+        folder, room = folder.for_batch()._replace(passed_over=secrets), page_size(workspace)
         selection = globs.Selection(folder, folder.resolve(base), globs.parse(rest))
         try:
             for entry in folder.walk(base, selection.enters):
@@ -83,7 +84,9 @@ async def glob_paths(workspace: Workspace, arguments: Json) -> Result:
             # A pattern that starts in a missing folder just has no matches, unless the Project is gone.
             if not (error.missing and project.folder.exists(".")):
                 raise
-        return selection.ignored.notes()
+        wanted = (DirEntry(path, os.path.basename(path), Kind.FILE) for path in secrets)
+        hidden = folder.hidden_notes(entry.path for entry in wanted if selection.wants(entry))
+        return [*selection.ignored.notes(), *(f"[{note}]" for note in hidden)]
 
     async with paths.with_advice(project, base):
         with anyio.move_on_after(TIMEOUT_SECONDS):
