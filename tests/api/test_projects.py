@@ -53,6 +53,7 @@ def test_memory_is_shown_as_data_once_it_is_on(wisp, proxy, project):
     assert '<wisp:file name="MEMORY.md">\nPlums.' in shown and shown.count("</wisp:file>") == 1
     assert 8000 < shown.count("é") < 8192 and "Cut at" in shown and "Keep in MEMORY.md" not in shown
     wisp.rule("fs_write")
+    (project / "MEMORY.md").unlink()
     proxy.script(call("fs_write", path="MEMORY.md", content="Pears."))
     assert "Keep in MEMORY.md" in prompt() and "Pears" in prompt()
 

@@ -207,3 +207,25 @@ async def test_output_is_withheld_if_a_mask_falls_off(bench):
         await bench.run_around(
             lambda: write(bench.base / "new", "hush").rename(bench.root / ".env"), "cat .env"
         )
+
+
+@pytest.mark.parametrize("layout", ["worktree", "submodule", "subfolder"])
+async def test_secrets_stay_hidden_with_a_repository_outside_the_project(bench, layout):
+    repository = enter(bench, layout)
+    bench.own["bash_repository"] = str(repository)
+    git(bench.root, "config", "remote.other.url", "https://hush@example.org/r")
+    write(bench.root / ".env", "hush")
+    said = await bench.run("echo 1 > new; git add -A && git commit -qam second && git config --list")
+    assert "hush" not in said
+    assert git(bench.root, "show", "--format=", "--name-only", "--relative") == "new\n"
+
+
+async def test_no_commit_deletes_the_tracked_files_of_a_private_folder(bench, monkeypatch):
+    write(bench.root / ".config/app/rc")
+    git(bench.root, "add", ".")
+    git(bench.root, "commit", "-qm", "second")
+    monkeypatch.setenv("HOME", str(bench.root))
+    bench.own["bash_repository"] = str((bench.root / ".git").rename(bench.base / "dotfiles"))
+    options = f"--git-dir {bench.base}/dotfiles --work-tree . -c user.name=a -c user.email=a@example.com"
+    await bench.run(f"echo 1 >> other/file; git {options} commit -qam third")
+    assert git(bench.base / "dotfiles", "show", "--format=", "--name-only") == "other/file\n"

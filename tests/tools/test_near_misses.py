@@ -65,10 +65,10 @@ def test_a_missed_path_is_answered_with_a_way_on(call, tool, path, words):
     assert words in refusal(call, tool, tree, path=path, **more)
 
 
-@pytest.mark.parametrize("path", ["netrc", "ssh/id_rsa", "id_rsa", "door/id_rsb", "doors/id_rsa", "doors"])
+@pytest.mark.parametrize("path", ["netrc", "ssh/hosts", "hosts", "door/hostz", "doors/hosts", "doors"])
 def test_no_hidden_path_is_suggested(call, tmp_path, monkeypatch, path):
     monkeypatch.setenv("HOME", str(tmp_path))
-    tree = {".netrc": "", ".ssh/id_rsa": "", "door": Path(".ssh")}
+    tree = {".netrc": "", ".ssh/hosts": "", "door": Path(".ssh")}
     assert refusal(call, "fs_read", tree, path=path).endswith(("to find it.", "without it."))
 
 
