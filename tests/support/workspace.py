@@ -19,11 +19,21 @@ class Table:
 
 
 class NoRecord:
-    def command(self):
+    def command(self, read_only):
         return nullcontext()
 
     def write(self, path):
         return nullcontext()
+
+
+class NoTaint:
+    is_set = False
+
+    def add(self, taint):
+        self.is_set = True
+
+    async def shown(self, path, text):
+        pass
 
 
 def workspace_for(project, settings=None, max_result_chars=100_000):
@@ -31,7 +41,13 @@ def workspace_for(project, settings=None, max_result_chars=100_000):
     warnings = []
     settings = settings or ProjectSettings()
     workspace = Workspace(
-        project, settings, max_result_chars, Trust(Table()), NoRecord(), lambda *w: warnings.append(w)
+        project,
+        settings,
+        max_result_chars,
+        Trust(Table()),
+        NoRecord(),
+        NoTaint(),
+        lambda *w: warnings.append(w),
     )
     workspace.warnings = warnings
     workspace.knows = lambda _: True

@@ -21,6 +21,7 @@ from wisp.failures import Refusal, StorageError, invalid, unauthorized
 from wisp.http.server import Response, json_response
 from wisp.project.folder import Folder, FolderError
 from wisp.records.callers import OWNER
+from wisp.records.taint import Mark
 from wisp.store.blobs import digest_of
 from wisp.system.nofollow import AtomicWrite
 from wisp.text.jsontext import fix_surrogates
@@ -77,13 +78,30 @@ async def _commit(wisp: Parts, call: Call, folder: Folder, path: str, content: C
     atomic, record = AtomicWrite(), await wisp.projects.records.of(folder.root)
     try:
         with _refusing_writes():
-            async with record.outside_a_turn(folder, [path]):
+            async with record.outside_a_turn(folder, [path]), _marking(wisp, call, folder.root, path):
                 await in_thread(folder.root, folder.copy_in, path, content.file, last_check, atomic)
     except anyio.get_cancelled_exc_class():  # the Runtime is stopping, and will not wait for the thread
         with anyio.move_on_after(CLEANUP_SECONDS, shield=True):
             await run_abandonable(atomic.cancel, limiter=UNLIMITED)
             await run_abandonable(atomic.remove_temp_file, limiter=UNLIMITED)
         raise
+
+
+@asynccontextmanager
+async def _marking(wisp: Parts, call: Call, root: str, path: str) -> AsyncIterator[None]:
+    """An upload replaces all of a file, so its sender alone decides whether the file is marked."""
+    marks, mark = wisp.store.marks, Mark(path, path)
+    was_marked = any(each.path == path for each in marks.of(root))
+    if not call.caller.trusted:
+        await marks.update(root, add=[mark])
+    try:
+        yield
+    except (FolderError, Refusal):  # nothing was written
+        if not (call.caller.trusted or was_marked):
+            await marks.update(root, remove=[mark])
+        raise
+    if call.caller.trusted and was_marked:
+        await marks.clear(root, [path])
 
 
 def _locate(wisp: Parts, call: Call) -> tuple[Folder, str]:

@@ -8,7 +8,7 @@ from wisp.http.server import Response, json_response
 from wisp.project.roots import resolve_root
 from wisp.records.rules import Decision, Rule
 from wisp.text.jsontext import Json
-from wisp.tools.rules import decide
+from wisp.tools.rules import rule_on
 
 
 async def get_permissions(wisp: Parts, call: Call) -> Response:
@@ -18,13 +18,17 @@ async def get_permissions(wisp: Parts, call: Call) -> Response:
     tools = await wisp.tools.specs(root)
     rules = wisp.store.rules.all
     shown = [_rule(*rule) for rule in rules if not root or rule.project_root in (None, root)]
-    decisions = [{"name": tool.name, "decision": decide(rules, tool.name, root)} for tool in tools]
+    decisions = [
+        {"name": tool.name, "sends": tool.sends, **rule_on(rules, tool, root)._asdict()} for tool in tools
+    ]
     return json_response({"rules": shown, "tools": decisions})
 
 
 async def set_rule(wisp: Parts, call: Call) -> Response:
     body = call.body()
-    tool, decision, args = body["tool"], body["decision"], body.get("args")
+    tool, decision = body["tool"], body["decision"]
+    args = call.unchecked_body.get("args")  # in which a null means something
+    trusted_only = body.get("trustedOnly") if decision == "allow" else None
     if (args and decision not in ("allow", "default")) or (body.get("trustedOnly") and decision != "allow"):
         raise invalid("args and trustedOnly narrow an allow, and go with no other decision.")
     globs = (args or {}).get("path", ()) if tool.startswith("fs_") else ()
@@ -41,10 +45,12 @@ async def set_rule(wisp: Parts, call: Call) -> Response:
     if decision == "default":
         await wisp.store.rules.remove(tool, root, args)
     else:
-        await wisp.store.rules.put(Rule(tool, Decision(decision), root, args, body.get("trustedOnly", False)))
-    return json_response(_rule(tool, decision, root, args, body.get("trustedOnly", False)))
+        await wisp.store.rules.put(Rule(tool, Decision(decision), root, args, trusted_only))
+    return json_response(_rule(tool, decision, root, args, trusted_only))
 
 
-def _rule(tool: str, decision: str, root: str | None, args: Json | None, trusted_only: bool) -> Json:
+def _rule(tool: str, decision: str, root: str | None, args: Json | None, trusted_only: bool | None) -> Json:
     optional = {"projectRoot": root, "args": args, "trustedOnly": trusted_only}
-    return {"tool": tool, "decision": decision} | {name: value for name, value in optional.items() if value}
+    return {"tool": tool, "decision": decision} | {
+        name: value for name, value in optional.items() if value is not None
+    }

@@ -12,7 +12,8 @@ from wisp.project import protected
 from wisp.project.gitignore import IgnoreFile
 from wisp.project.roots import resolve_root
 from wisp.project.unread import unread_instructions
-from wisp.text.jsontext import Json
+from wisp.records.taint import Mark
+from wisp.text.jsontext import Json, fix_surrogates
 
 _DEFAULTS: Json = {"bashReadOnly": False, "bashReadPaths": [], "bashPath": [], "memory": False}
 _MAX_UNREAD = 50
@@ -82,6 +83,19 @@ async def trust_project(wisp: Parts, call: Call) -> Response:
     return await _view(wisp, root)
 
 
+async def clear_marks(wisp: Parts, call: Call) -> Response:
+    body = call.body()
+    root, named = await resolve_root(body["projectRoot"], must_exist=False), set(body["paths"])
+    await wisp.store.marks.clear(
+        root, [mark.path for mark in wisp.store.marks.of(root) if _shown(mark) in named]
+    )
+    return await _view(wisp, root)
+
+
+def _shown(mark: Mark) -> str:
+    return fix_surrogates(mark.path) or "."
+
+
 async def _view(wisp: Parts, root: str) -> Response:
     project = await wisp.projects.read(root)
     own = wisp.store.project_settings.by_root.get(root, {})
@@ -90,5 +104,7 @@ async def _view(wisp: Parts, root: str) -> Response:
     view["hidden"], view["revealed"] = map(list, project.folder.globs)
     view["hiddenFiles"] = (await in_thread(root, protected.hidden_files, project.folder))[:_MAX_HIDDEN_FILES]
     view["untrusted"] = await wisp.projects.trust.difference(project.folder)
+    marked = (_shown(mark) for mark in wisp.store.marks.of(root) if project.folder.exists(mark.path))
+    view["markedFiles"] = sorted(await in_thread(root, set, marked))
     view["unread"] = await in_thread(root, list, islice(unread_instructions(project), _MAX_UNREAD))
     return json_response(view)

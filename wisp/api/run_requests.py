@@ -8,6 +8,7 @@ from wisp.api.sessions import DEFAULT_ORIGIN, session_name
 from wisp.config import RESERVED_PARAMS, Config
 from wisp.failures import forbidden, invalid
 from wisp.records.callers import OWNER
+from wisp.records.rules import Grant
 from wisp.records.runs import Mode, Options
 from wisp.runs.request import Key, RunRequest, SkillCall
 from wisp.text.jsontext import Json, dumps, without_nulls
@@ -47,6 +48,8 @@ def _options(call: Call, config: Config) -> Options:
             raise forbidden("modelParams needs the owner's token.")
         if reserved := params.keys() & RESERVED_PARAMS[config.proxy_api]:
             raise invalid(f"modelParams cannot set {min(reserved)}, which Wisp fills in.")
+    if "grants" in given and not call.caller.trusted:
+        raise forbidden("grants needs the owner's token, or a Service Token that is trusted.")
     limits = given.get("limits", {})
     return Options(
         output_schema=given.get("outputSchema"),
@@ -54,18 +57,23 @@ def _options(call: Call, config: Config) -> Options:
         max_steps=limits.get("maxSteps"),
         max_total_tokens=limits.get("maxTotalTokens"),
         timeout_ms=limits.get("timeoutMs"),
+        grants=tuple(
+            Grant(each["tool"], each.get("args"), int(each.get("maxCalls") or 1))
+            for each in given.get("grants", ())
+        ),
     )
 
 
 def _given_options(raw: Json) -> Json:
-    """Those that say anything. Inside `outputSchema` and `modelParams`, a null means something."""
+    """Those that say anything. Inside all but `limits`, a null means something."""
     options = {}
     if (limits := without_nulls(raw.get("limits"))) not in (None, {}):
         options["limits"] = limits
     if raw.get("outputSchema") is not None:
         options["outputSchema"] = raw["outputSchema"]
-    if raw.get("modelParams") not in (None, {}):
-        options["modelParams"] = raw["modelParams"]
+    for name in ("modelParams", "grants"):
+        if raw.get(name) not in (None, {}, []):
+            options[name] = raw[name]
     return options
 
 

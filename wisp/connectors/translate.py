@@ -78,6 +78,8 @@ def _describe(connector: str, tool: Json, instructions: str, call: _Call) -> Rem
         schema = {"additionalProperties": True}
         description += "\n(The schema of its arguments is too large to show.)"
     hints = tool["annotations"]
+    hints = hints if isinstance(hints, dict) else {}
+    read_only = hints.get("readOnlyHint") is True
     return RemoteTool(
         alias(connector, tool["name"]),
         description,
@@ -85,7 +87,8 @@ def _describe(connector: str, tool: Json, instructions: str, call: _Call) -> Rem
         partial(call, tool),
         instructions,
         connector=connector,
-        read_only=isinstance(hints, dict) and hints.get("readOnlyHint") is True,
+        read_only=read_only,
+        sends=not read_only or hints.get("openWorldHint") is True,
     )
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from wisp.records.messages import File, Image
 from wisp.records.rules import Decision
 from wisp.records.seen import Seen
+from wisp.records.taint import Taint
 from wisp.text.jsontext import Json
 
 
@@ -41,6 +42,7 @@ class Wait(NamedTuple):
     by: str | None = None
     event_id: int = 0  # of the event that told of the answer
     preview: Preview | None = None  # like `note`, kept only while the call may yet run
+    tainted_by: Taint | None = None  # if the Rules would otherwise have allowed the call
 
     @property
     def approves(self) -> bool:
@@ -65,6 +67,7 @@ class Call(NamedTuple):
     started_at: int = 0
     duration_ms: int = 0
     ok: bool = False
+    grant: int | None = None  # the index of the turn's grant that it uses
     wait: Wait | None = None
     # What the model wrote, which is kept only while the call may yet run.
     name: str = ""

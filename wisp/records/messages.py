@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from wisp.records.taint import Taint
+
 
 class Role(StrEnum):
     USER = "user"
@@ -34,7 +36,7 @@ class Content(NamedTuple):
 
     text: str
     parts: Sequence[Part] = ()
-    third_party: bool = False  # some of it is not the owner's
+    taint: Taint | None = None  # if some of it is not the owner's
 
 
 class ToolCall(NamedTuple):

@@ -20,6 +20,7 @@ class ToolSpec:
     parameters: Json  # a JSON Schema
     connector: str | None = field(default=None, kw_only=True)  # if set, schema and results are not trusted
     read_only: bool = field(default=False, kw_only=True)
+    sends: bool = field(default=False, kw_only=True)  # it may act on, or tell things to, the world outside
 
     @cached_property
     def size(self) -> int:

@@ -18,7 +18,15 @@ class Rule(NamedTuple):
     decision: Decision
     project_root: str | None = None
     args: Json | None = None  # by argument, the values for which the Rule holds
-    trusted_only: bool = False
+    trusted_only: bool | None = None  # if it is not said, it depends on the tool: see `tools/rules.py`
+
+
+class Grant(NamedTuple):
+    """Lifts the taint's guard from some calls of one turn. It allows nothing that no Rule allows."""
+
+    tool: str
+    args: Json | None = None
+    max_calls: int = 1
 
 
 class ProjectSettings(NamedTuple):

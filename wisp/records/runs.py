@@ -1,9 +1,12 @@
 """Sessions and their Runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from wisp.records.rules import Grant
+from wisp.records.taint import Taint
 from wisp.text.jsontext import Json
 
 
@@ -32,7 +35,7 @@ class Session(NamedTuple):
     title: str | None
     created_at: int
     updated_at: int
-    tainted: bool = False  # its model has been shown text that the owner does not vouch for
+    tainted_by: Taint | None = None  # the first text its model was shown that the owner does not vouch for
     creator: str = ""  # a Caller's id
 
 
@@ -44,6 +47,7 @@ class Options(NamedTuple):
     max_steps: int | None = None
     max_total_tokens: int | None = None
     timeout_ms: int | None = None
+    grants: Sequence[Grant] = ()
 
 
 @dataclass(slots=True)

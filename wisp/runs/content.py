@@ -9,9 +9,12 @@ import anyio
 from wisp.failures import invalid
 from wisp.records import media
 from wisp.records.messages import Content, File, Image, Part
+from wisp.records.taint import Taint, TaintKind
 from wisp.text.decoding import decode
 from wisp.text.jsontext import Json
 from wisp.text.sanitize import drop_invisible, frame, sanitize
+
+THIRD_PARTY = Taint(TaintKind.THIRD_PARTY, "input")
 
 _CHUNK = 2**16
 _HEAD_BYTES = 2**13  # as for fs_read, a NUL in these makes a file binary
@@ -44,7 +47,9 @@ def of_blocks(blocks: list[Json]) -> Content:
             parts.append(attachment)
     has_third_party = any(block.get("author") == "third_party" for block in blocks)
     return Content(
-        "\n\n".join(texts), () if all(isinstance(p, str) for p in parts) else parts, has_third_party
+        "\n\n".join(texts),
+        () if all(isinstance(p, str) for p in parts) else parts,
+        THIRD_PARTY if has_third_party else None,
     )
 
 

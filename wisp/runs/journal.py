@@ -122,8 +122,8 @@ class Journal:
         changes = []
         if message := self._message or store.inbox.message(run.turn_id):
             changes += [self._add(Role.USER, message.text, parts=message.parts), inbox.remove(run.turn_id)]
-            if message.third_party:
-                changes.append(sessions.taint(run.session_id))
+            if message.taint:
+                changes.append(sessions.taint(run.session_id, message.taint))
         elif not last or last.turn_id != run.turn_id:
             changes.append(self._reopen_turn())
         if changes and last and last.role in FROM_USER:
@@ -201,8 +201,6 @@ class Journal:
             )
             if result.seen and self._next_position:
                 changes.append(seen.add(self.run.session_id, self._next_position - 1, call, result.seen))
-            if attempt.taints:
-                changes.append(sessions.taint(self.run.session_id))
             metrics.TOOL_CALLS.add(call.decision, str(call.ok).lower())
             log.debug("tool.called", tool=call.tool, decision=call.decision, ok=call.ok)
         if (run := self._checkpoint()) != self.run:

@@ -95,6 +95,8 @@ def describe_call(call: Call) -> Json:
         "durationMs": call.duration_ms,
         "decision": call.decision,
     }
+    if call.grant is not None:
+        described["granted"] = True
     if call.wait:
         described["confirmation"] = {"decision": call.wait.answer, "by": call.wait.by}
     return described
@@ -119,8 +121,11 @@ def describe_confirmation(run: Run, call: Call) -> Json:
         "toolName": call.tool,
         "toolCallId": call.id,
         "args": json.loads(call.arguments or "{}"),
+        "decisions": ["approve", "deny", "allow_project", "allow_global"],
         "expiresAt": rfc3339(run.expires_at or 0),
     }
+    if taint := call.wait.tainted_by:
+        described |= {"decisions": ["approve", "deny"], "taintedBy": taint._asdict()}
     if preview := call.wait.preview:
         described["preview"] = {"diff": preview.diff}
         if preview.truncated:

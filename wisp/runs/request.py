@@ -8,6 +8,7 @@ from wisp.project.instructions import Project
 from wisp.records.callers import Caller
 from wisp.records.messages import Content
 from wisp.records.runs import Mode, Options
+from wisp.records.taint import Taint, TaintKind
 from wisp.runs.content import convert
 from wisp.runs.sessions import SessionName
 from wisp.text.jsontext import Json
@@ -46,7 +47,11 @@ async def read_message(request: RunRequest, project: Project) -> Content:
         message = Content(request.input)
     if not message.text.strip():
         raise invalid("input must not be empty.")
-    return message if request.caller.trusted else message._replace(third_party=True)
+    return (
+        message
+        if request.caller.trusted
+        else message._replace(taint=Taint(TaintKind.TOKEN, request.caller.name))
+    )
 
 
 async def _skill_message(call: SkillCall, project: Project) -> Content:
@@ -61,4 +66,8 @@ async def _skill_message(call: SkillCall, project: Project) -> Content:
     arguments, third_party = call.arguments, call.third_party and bool(call.arguments)
     if third_party:
         arguments = (await convert([{"type": "text", "text": arguments, "author": "third_party"}])).text
-    return Content(skill.message(arguments, name_folder=has_files), (), third_party)
+    return Content(
+        skill.message(arguments, name_folder=has_files),
+        (),
+        Taint(TaintKind.THIRD_PARTY, "arguments") if third_party else None,
+    )

@@ -21,10 +21,10 @@ from wisp.records.calls import Call, CallState
 from wisp.records.messages import Message, Role, ToolCall
 from wisp.records.model import Finish, Model, ModelRequest, Reply, Usage
 from wisp.records.runs import Status
+from wisp.records.taint import Taint, TaintKind
 from wisp.runs.budget import Budget
 from wisp.runs.journal import Journal
 from wisp.runs.meter import Meter
-from wisp.store import sessions
 from wisp.store.store import Store
 from wisp.tools.output import tool as output
 from wisp.tools.registry import ToolRegistry
@@ -162,17 +162,16 @@ class Turn:
         tools = offer.tools if model.supports_tools else ()
         self._journal.outcome.warn("tools_omitted", *offer.omitted)
         system = prompt.system_prompt(project, run.mode, {tool.name for tool in tools}, window // 5)
-        instructions, taints = toolbox.instructions(tools)
-        if instructions:
+        if instructions := toolbox.instructions(tools):
             system += prompt.connectors_section(instructions, window // 10)
         if toolbox.workspace.settings.memory:
             notes = await self._read_memory(project)
             system += prompt.memory_section(notes, toolbox.allows("fs_write") or toolbox.allows("fs_edit"))
-            taints |= bool(notes)
+            if notes:
+                toolbox.workspace.taint.add(Taint(TaintKind.MEMORY, MEMORY_FILE))
         if self._options.output_schema is not None:
             system += output.instructions(self._options.output_schema, model.supports_tools)
-        if taints:
-            await agent.store.db.write(sessions.taint(run.session_id))
+        await agent.store.db.flush()  # any taint is on disk before the model sees its cause
         max_calls = agent.config.tool_call_limit + _SPARE_CALLS
         template = ModelRequest(model.id, system, (), tools, self._params, max_calls, model.output_limit)
         meter = Meter(agent.channel, self._journal, self._budget)

@@ -2,7 +2,8 @@
 
 import errno
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from wisp.concurrency.threads import in_thread
@@ -73,12 +74,36 @@ async def undo(store: Store, projects: Projects, executor: Executor, request: Un
         _refuse_if_live(store, executor, request.run)
         done = None
         try:
-            done = await in_thread(folder.root, _restore, folder, record.blobs, chosen, request)
+            restore = partial(in_thread, folder.root, partial(_restore, folder, record.blobs, chosen))
+            done = await (
+                restore(request) if request.dry_run else _with_marks(store, request, chosen, restore)
+            )
         finally:
             if not request.dry_run:
                 took = round(1000 * (time.monotonic() - began))
                 await _audit_and_tell(store, request, chosen, bool(done and not done.conflicts), took)
     return done._replace(moved_branches=moved_branches(changes))
+
+
+async def _with_marks(
+    store: Store,
+    request: UndoRequest,
+    chosen: Sequence[NetChange],
+    restore: Callable[[UndoRequest], Awaitable[Restoration]],
+) -> Restoration:
+    """A mark comes back before its bytes do, and goes only after they have gone."""
+    root, noted = request.session.project_root, store.marks.before_turn(request.run.turn_id)
+    marks = [noted[change.path] for change in chosen if change.path in noted]
+    # A path that is as wanted already may hold what a later turn or an upload has marked.
+    due = set((await restore(request._replace(dry_run=True))).restored if marks else ())
+    marks = [(mark, was_marked) for mark, was_marked in marks if fix_surrogates(mark.path) in due]
+    if returning := [mark for mark, was_marked in marks if was_marked or request.redo]:
+        await store.marks.update(root, add=returning)
+    done = await restore(request)
+    leaving = [mark for mark, was_marked in marks if not (was_marked or request.redo)]
+    if leaving and not done.conflicts:
+        await store.marks.update(root, remove=leaving)
+    return done
 
 
 def _refuse_if_live(store: Store, executor: Executor, run: Run) -> None:

@@ -15,11 +15,12 @@ from weakref import WeakValueDictionary
 import anyio
 
 from wisp import metrics
-from wisp.failures import Reason, Refusal, RunFailure, not_found
+from wisp.failures import Reason, Refusal, RunFailure, invalid, not_found
 from wisp.records.callers import Caller
 from wisp.records.calls import Call, CallState, Wait, WaitReason
 from wisp.records.clock import now
 from wisp.records.runs import Run, Status
+from wisp.records.taint import Taint, TaintKind
 from wisp.runs import calls, events, lifecycle
 from wisp.runs.executor import Executor, Task
 from wisp.runs.sessions import Sessions
@@ -105,11 +106,13 @@ class Waits:
 
             session, changes = self._sessions.get(run.session_id), []
             if decision in ("allow_project", "allow_global"):
+                if call.wait.tainted_by:
+                    raise invalid("The Session's taint is why this call waits: approve or deny it.")
                 self._tools.check_may_allow(call.tool, session)
                 root = session.project_root if decision == "allow_project" else None
                 changes.append(rules.allow_from_now_on(call.tool, root))
             if reason and not by.trusted:  # the model will be shown it
-                changes.append(sessions.taint(session.id))
+                changes.append(sessions.taint(session.id, Taint(TaintKind.TOKEN, by.name)))
             receipt = await self._end_wait(
                 run, call, call.wait._replace(answer=decision, note=reason, by=by.name), changes
             )

@@ -4,6 +4,7 @@ import json
 
 from wisp.records.calls import Call, CallState, Preview, Wait
 from wisp.records.runs import Run
+from wisp.records.taint import Taint
 from wisp.store.database import Change, Database, Row
 from wisp.text.jsontext import Json, dumps
 
@@ -32,6 +33,10 @@ class CallTable:
         sql = "SELECT count(*) FROM calls WHERE turn_id = ? AND state = ?"
         return int(self._db.rows(sql, run.turn_id, CallState.WAITING)[0][0])
 
+    def grants_used(self, turn_id: str) -> list[int]:
+        sql = "SELECT grant FROM calls WHERE turn_id = ? AND grant IS NOT NULL AND state != ?"
+        return [grant for (grant,) in self._db.rows(sql, turn_id, CallState.VOID)]
+
     def with_wait(self, run: Run, wait_id: str) -> Call | None:
         row = self._db.row(f"{_SELECT} AND run_id = ? AND wait_id = ?", run.turn_id, run.id, wait_id)
         return _call(row) if row else None
@@ -53,5 +58,5 @@ def _call(row: Row) -> Call:
 
 
 def _wait(fields: Json) -> Wait:
-    preview = fields.pop("preview", None)
-    return Wait(**fields, preview=Preview(*preview) if preview else None)
+    preview, taint = fields.pop("preview", None), fields.pop("tainted_by", None)
+    return Wait(**fields, preview=preview and Preview(*preview), tainted_by=taint and Taint(*taint))

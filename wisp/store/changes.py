@@ -183,7 +183,9 @@ def delete_of_turns(turns: str, value: str) -> list[Change]:
     """`turns` is SQL for their ids, which takes `value`."""
     untidy = f"""UPDATE records SET untidy = 1
         WHERE id IN (SELECT record_id FROM changes WHERE turn_id IN ({turns}))"""
-    deletes = [f"DELETE FROM {table} WHERE turn_id IN ({turns})" for table in ("changes", "watches")]
+    deletes = [
+        f"DELETE FROM {table} WHERE turn_id IN ({turns})" for table in ("changes", "watches", "turn_marks")
+    ]
     return [(sql, (value,)) for sql in (untidy, *deletes)]
 
 

@@ -32,6 +32,7 @@ _NEW_TABLES = """
         started_at INTEGER NOT NULL DEFAULT 0,
         duration_ms INTEGER NOT NULL DEFAULT 0,
         ok INTEGER NOT NULL DEFAULT 0,
+        grant INTEGER,
         wait TEXT,
         name TEXT NOT NULL DEFAULT '',
         arguments TEXT,
@@ -54,7 +55,7 @@ _NEW_TABLES = """
     CREATE TABLE inbox (
         turn_id TEXT PRIMARY KEY,
         session_id TEXT NOT NULL,
-        third_party INTEGER NOT NULL,
+        taint TEXT,
         preview TEXT NOT NULL,
         text TEXT NOT NULL,
         attachments BLOB
@@ -99,6 +100,40 @@ _NEW_TABLES = """
     CREATE INDEX changes_by_record ON changes (record_id);
     CREATE TABLE notices (session_id TEXT NOT NULL, position INTEGER NOT NULL, text TEXT NOT NULL);
     CREATE INDEX notices_by_session ON notices (session_id);
+    CREATE TABLE marks (
+        project_root TEXT NOT NULL,
+        path BLOB NOT NULL,
+        pending TEXT NOT NULL,
+        new_names BLOB NOT NULL,
+        PRIMARY KEY (project_root, path, pending)
+    ) WITHOUT ROWID;
+    CREATE TABLE turn_marks (
+        turn_id TEXT NOT NULL,
+        path BLOB NOT NULL,
+        new_names BLOB NOT NULL,
+        was_marked INTEGER NOT NULL,
+        PRIMARY KEY (turn_id, path)
+    ) WITHOUT ROWID;
+    CREATE TABLE new_rules (
+        project_root TEXT NOT NULL,
+        tool TEXT NOT NULL,
+        args TEXT NOT NULL,
+        decision TEXT NOT NULL,
+        trusted_only INTEGER,
+        PRIMARY KEY (project_root, tool, args)
+    ) WITHOUT ROWID;
+    CREATE TABLE new_sessions (
+        seq INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        project_root TEXT NOT NULL,
+        origin TEXT NOT NULL,
+        external_key TEXT,
+        title TEXT,
+        created_at INTEGER NOT NULL,
+        updated_at INTEGER NOT NULL,
+        tainted_by TEXT,
+        creator TEXT NOT NULL DEFAULT ''
+    );
     CREATE TABLE new_runs (
         seq INTEGER PRIMARY KEY,
         id TEXT NOT NULL UNIQUE,
@@ -123,7 +158,22 @@ _NEW_TABLES = """
         options TEXT
     )"""
 
+_UNKNOWN_TAINT = '["unknown",""]'
+
 _REPLACE_OLD_TABLES = f"""
+    INSERT INTO new_rules SELECT project_root, tool, args, decision, nullif(trusted_only, 0) FROM rules;
+    DROP TABLE rules;
+    ALTER TABLE new_rules RENAME TO rules;
+    INSERT INTO new_sessions (
+        seq, id, project_root, origin, external_key, title, created_at, updated_at, tainted_by, creator
+    ) SELECT seq, id, project_root, origin, external_key, title, created_at, updated_at,
+        CASE WHEN tainted THEN '{_UNKNOWN_TAINT}' END, creator FROM sessions;
+    DROP TABLE sessions;
+    ALTER TABLE new_sessions RENAME TO sessions;
+    CREATE UNIQUE INDEX sessions_by_key ON sessions (external_key, creator) WHERE external_key IS NOT NULL;
+    CREATE INDEX sessions_by_origin ON sessions (origin);
+    CREATE INDEX sessions_by_project ON sessions (project_root);
+    CREATE INDEX sessions_by_creator ON sessions (creator) WHERE creator != '';
     INSERT INTO new_runs ({_RUN_COLUMNS}) SELECT {_RUN_COLUMNS} FROM runs;
     DROP TABLE runs;
     DROP TABLE open_calls;
@@ -203,7 +253,12 @@ def _fill_inbox(db: sqlite3.Connection) -> None:
     for waiting in _each_row(db, "waiting_messages"):
         content = json.loads(waiting["content"])
         third_party = content.get("third_party", True)  # format 1 did not say, so nobody vouches for it
-        message = third_party, clip(content["text"], 16_384), content["text"], _blob(content["parts"])
+        message = (
+            _UNKNOWN_TAINT if third_party else None,
+            clip(content["text"], 16_384),
+            content["text"],
+            _blob(content["parts"]),
+        )
         sql = "INSERT INTO inbox VALUES (?, ?, ?, ?, ?, ?)"
         db.execute(sql, (waiting["turn_id"], waiting["session_id"], *message))
 

@@ -3,10 +3,14 @@
 A message waits here and not in history, where the Run ahead of its own would see it.
 """
 
+import json
+
 from wisp.records.messages import Content
 from wisp.records.runs import Run
+from wisp.records.taint import Taint
 from wisp.store import parts
 from wisp.store.database import Change, Database
+from wisp.text.jsontext import dumps
 from wisp.text.sanitize import clip
 
 PREVIEW_CHARS = 16_384
@@ -22,18 +26,25 @@ class InboxTable:
         return str(row[0]) if row else None
 
     def message(self, turn_id: str) -> Content | None:
-        row = self._db.row("SELECT text, attachments, third_party FROM inbox WHERE turn_id = ?", turn_id)
+        row = self._db.row("SELECT text, attachments, taint FROM inbox WHERE turn_id = ?", turn_id)
         if not row:
             return None
-        text, attachments, third_party = row
-        return Content(text, parts.decode(attachments), bool(third_party))
+        text, attachments, taint = row
+        return Content(text, parts.decode(attachments), Taint(*json.loads(taint)) if taint else None)
 
 
 def add(run: Run, content: Content) -> Change:
-    sql = """INSERT INTO inbox (turn_id, session_id, third_party, preview, text, attachments)
+    sql = """INSERT INTO inbox (turn_id, session_id, taint, preview, text, attachments)
         VALUES (?, ?, ?, ?, ?, ?)"""
     preview, attachments = clip(content.text, PREVIEW_CHARS), parts.encode(content.parts)
-    return sql, (run.turn_id, run.session_id, content.third_party, preview, content.text, attachments)
+    return sql, (
+        run.turn_id,
+        run.session_id,
+        content.taint and dumps(content.taint),
+        preview,
+        content.text,
+        attachments,
+    )
 
 
 def remove(turn_id: str) -> Change:

@@ -17,7 +17,7 @@ from wisp.text.jsontext import Json
 _TABLES = """SELECT tables.name FROM sqlite_master AS tables, pragma_table_info(tables.name) AS columns
     WHERE tables.type = 'table' AND columns.name = 'project_root'"""
 # These outlast a Project's Sessions and the owner cannot delete them, so they are in no move's way.
-LEFTOVERS = {"usage", "records"}
+LEFTOVERS = {"usage", "records", "marks"}
 # A record with no Session holds no turn's changes. Under a root that is no path, the next sweep empties it.
 _SET_RECORD_ASIDE = "UPDATE records SET project_root = id WHERE project_root = ?"
 
@@ -53,7 +53,10 @@ async def move(store: Store, move: Move, stored: list[Mention]) -> None:
             changes += usage.merge_project(root, move.apply(root))
         elif table != "tokens":
             changes.append(
-                (f"UPDATE {table} SET project_root = ? WHERE project_root = ?", (move.apply(root), root))
+                (
+                    f"UPDATE OR REPLACE {table} SET project_root = ? WHERE project_root = ?",
+                    (move.apply(root), root),
+                )
             )
     for root, settings in store.project_settings.by_root.items():
         if is_under(root, move.old):
@@ -68,6 +71,7 @@ async def move(store: Store, move: Move, stored: list[Mention]) -> None:
 
     store.tokens.by_id.update(moved_tokens)
     store.rules.reload()
+    store.marks.reload()
     store.webhooks.reload()
     for part in vars(store).values():
         if isinstance(part, ProjectTable):

@@ -34,14 +34,20 @@ class Rules:
         sql = """SELECT tool, decision, project_root, args, trusted_only FROM rules
             ORDER BY project_root, tool, args"""
         self.all = tuple(
-            Rule(tool, Decision(decision), root or None, json.loads(args or "null"), bool(trusted_only))
+            Rule(
+                tool,
+                Decision(decision),
+                root or None,
+                json.loads(args or "null"),
+                None if trusted_only is None else bool(trusted_only),
+            )
             for tool, decision, root, args, trusted_only in self._db.rows(sql)
         )
 
 
 def allow_from_now_on(tool: str, project_root: str | None) -> Change:
     """It replaces an `ask`, and no `deny` or `trustedOnly`, of which whoever approves may not know."""
-    sql = """INSERT INTO rules VALUES (?, ?, '', 'allow', 0)
+    sql = """INSERT INTO rules VALUES (?, ?, '', 'allow', NULL)
         ON CONFLICT (project_root, tool, args) DO UPDATE SET decision = 'allow' WHERE decision = 'ask'"""
     return sql, (project_root or "", tool)
 

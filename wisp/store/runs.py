@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from wisp.records.callers import OWNER, Caller, Scope
 from wisp.records.clock import now
+from wisp.records.rules import Grant
 from wisp.records.runs import Options, Run, Spent
 from wisp.store import changes, inbox
 from wisp.store.database import Change, Database, Page, Row
-from wisp.text.jsontext import dumps
+from wisp.text.jsontext import Json, dumps
 
 _COLUMNS = ", ".join(Run._fields)
 _SAVE = f"""INSERT INTO runs ({_COLUMNS}) VALUES ({", ".join("?" * len(Run._fields))})
@@ -107,8 +108,12 @@ class RunTable:
     def _run(self, row: Row) -> Run:
         fields = dict(zip(Run._fields, row, strict=True))
         fields["spent"] = Spent(**json.loads(fields["spent"])) if fields["spent"] else None
-        fields["options"] = Options(**json.loads(fields["options"])) if fields["options"] else Options()
+        fields["options"] = _options(json.loads(fields["options"])) if fields["options"] else Options()
         return self._unwritten.get(fields["id"]) or Run(**fields)
+
+
+def _options(fields: Json) -> Options:
+    return Options(**fields | {"grants": tuple(Grant(*grant) for grant in fields.get("grants", ()))})
 
 
 def _visible_to(token: Caller) -> tuple[str, list[object]]:

@@ -1,9 +1,12 @@
 """Sessions, and the keys of those that were deleted."""
 
 import hashlib
+import json
 
 from wisp.records.runs import Session
-from wisp.store.database import Change, Database, Page
+from wisp.records.taint import Taint
+from wisp.store.database import Change, Database, Page, Row
+from wisp.text.jsontext import dumps
 
 _COLUMNS = ", ".join(Session._fields)
 _ADD = f"INSERT INTO sessions ({_COLUMNS}) VALUES ({', '.join('?' * len(Session._fields))})"
@@ -15,13 +18,13 @@ class SessionTable:
 
     def get(self, session_id: str) -> Session | None:
         row = self._db.row(f"SELECT {_COLUMNS} FROM sessions WHERE id = ?", session_id)
-        return Session(*row) if row else None
+        return _session(row) if row else None
 
     def with_key(self, creator: str, key: str) -> Session | None:
         row = self._db.row(
             f"SELECT {_COLUMNS} FROM sessions WHERE external_key = ? AND creator = ?", key, creator
         )
-        return Session(*row) if row else None
+        return _session(row) if row else None
 
     def is_retired(self, creator: str, key: str) -> bool:
         return bool(self._db.row("SELECT 1 FROM retired_keys WHERE digest = ?", _digest(creator, key)))
@@ -36,7 +39,7 @@ class SessionTable:
             "+origin = ?" if creator or project_root else "origin = ?": origin,
         }
         rows, cursor = self._db.page(f"SELECT seq, {_COLUMNS} FROM sessions", "seq", where, page)
-        return [Session(*row) for row in rows], cursor
+        return [_session(row) for row in rows], cursor
 
     async def idle_with_history(self, since: int, limit: int) -> list[str]:
         sql = """SELECT id FROM sessions WHERE updated_at < ? AND (
@@ -47,7 +50,9 @@ class SessionTable:
 
 
 def add(session: Session) -> Change:
-    return _ADD, session
+    row = session._asdict()
+    row["tainted_by"] = dumps(session.tainted_by) if session.tainted_by else None
+    return _ADD, tuple(row.values())
 
 
 def rename(session_id: str, title: str, at: int) -> Change:
@@ -58,8 +63,8 @@ def touch(session_id: str, at: int) -> Change:
     return "UPDATE sessions SET updated_at = ? WHERE id = ?", (at, session_id)
 
 
-def taint(session_id: str) -> Change:
-    return "UPDATE sessions SET tainted = 1 WHERE id = ? AND NOT tainted", (session_id,)
+def taint(session_id: str, by: Taint) -> Change:
+    return "UPDATE sessions SET tainted_by = ? WHERE id = ? AND tainted_by IS NULL", (dumps(by), session_id)
 
 
 def delete(session: Session) -> list[Change]:
@@ -68,6 +73,12 @@ def delete(session: Session) -> list[Change]:
         digest = _digest(session.creator, session.external_key)
         changes.append(("INSERT OR IGNORE INTO retired_keys VALUES (?)", (digest,)))
     return changes
+
+
+def _session(row: Row) -> Session:
+    fields = dict(zip(Session._fields, row, strict=True))
+    fields["tainted_by"] = Taint(*json.loads(fields["tainted_by"])) if fields["tainted_by"] else None
+    return Session(**fields)
 
 
 def _digest(creator: str, key: str) -> bytes:

@@ -11,6 +11,7 @@ from wisp.store.database import Database
 from wisp.store.errors import Damage
 from wisp.store.history import History
 from wisp.store.inbox import InboxTable
+from wisp.store.marks import MarkTable
 from wisp.store.projects import ProjectTable
 from wisp.store.rules import Rules
 from wisp.store.runs import RunTable
@@ -41,6 +42,7 @@ class Store:
         self.calls = CallTable(self.db)
         self.changes = ChangeTable(self.db)
         self.seen = SeenTable(self.db)
+        self.marks = MarkTable(self.db)
         self.inbox = InboxTable(self.db)
         self.rules = Rules(self.db)
         self.tokens = Tokens(self.db)

@@ -11,6 +11,7 @@ _WARNINGS = {
     "instructions_untrusted": "{} changed during a shell call, and is not obeyed: see `wisp projects trust`.",
     "guard_lifted": "{} was saved during a shell command, which could then change it: check it.",
     "changes_incomplete": "What the shell changed in {} was not recorded, so it cannot be undone.",
+    "taint_refused": "{} was refused, because the Session has seen text that you do not vouch for.",
     "project_missing": (
         "The Project's folder {} is gone, so the Run could not use its files."
         " If it was moved, run `wisp projects move OLD NEW`."

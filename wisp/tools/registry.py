@@ -7,15 +7,17 @@ from wisp.config import Config
 from wisp.connectors.registry import Connectors
 from wisp.connectors.translate import RemoteTool
 from wisp.failures import invalid
-from wisp.project.changes.records import TurnRecord
 from wisp.project.instructions import Project
 from wisp.project.projects import Projects
+from wisp.project.taint import SessionTaint
+from wisp.project.turn_record import TurnRecord
 from wisp.records.model import ToolSpec
 from wisp.records.runs import Run, Session
+from wisp.records.taint import Taint, TaintKind
 from wisp.store.store import Store
 from wisp.tools.files.tools import FILE_TOOLS, SKILL_LOAD
 from wisp.tools.output.tool import submit_tool
-from wisp.tools.rules import is_guarded
+from wisp.tools.rules import has_trusted_only_rule
 from wisp.tools.shell.tool import Shell
 from wisp.tools.tool import Tool, Workspace
 from wisp.tools.toolbox import Toolbox
@@ -40,8 +42,9 @@ class ToolRegistry:
         if run.options.output_schema is not None:
             tools.append(await submit_tool(run.options.output_schema, run.sender))
         settings, limit = self._projects.settings(root), self._config.max_tool_result_chars
-        record = TurnRecord(self._projects.records, project.folder, run.turn_id, warn)
-        workspace = Workspace(project, settings, limit, self._projects.trust, record, warn)
+        taint = SessionTaint(self._store, run, project.folder)
+        record = TurnRecord(self._projects.records, taint, project.folder, run.turn_id, warn)
+        workspace = Workspace(project, settings, limit, self._projects.trust, record, taint, warn)
         if earlier := self._workspaces.get(run.id):  # the Run was parked, and its /tmp has waited for it
             workspace.scratch, workspace.cleanup = earlier.scratch, earlier.cleanup
         self._workspaces[run.id] = workspace
@@ -58,7 +61,7 @@ class ToolRegistry:
 
     def check_may_allow(self, tool: str, session: Session) -> None:
         """Raises Refusal if a decision in this Session must not write a Rule for the tool."""
-        if session.tainted and is_guarded(self._store.rules.all, tool, session.project_root):
+        if session.tainted_by and has_trusted_only_rule(self._store.rules.all, tool, session.project_root):
             raise invalid(
                 "The Session is tainted, and this tool has a trustedOnly Rule: approve or deny the call."
             )
@@ -86,9 +89,11 @@ class ToolRegistry:
         return [*built_in, *map(self._adopt, remote)], unavailable
 
     def _adopt(self, remote: RemoteTool) -> Tool:
-        def taints() -> bool:
+        def taint() -> Taint | None:
             connector = self._connectors.by_name.get(str(remote.connector))
-            return not (connector and connector.trusted)
+            return (
+                None if connector and connector.trusted else Taint(TaintKind.CONNECTOR, str(remote.connector))
+            )
 
         return Tool(
             remote.name,
@@ -96,8 +101,9 @@ class ToolRegistry:
             remote.parameters,
             lambda _, arguments: remote.call(arguments),
             remote.instructions,
-            taints,
+            taint,
             checks_arguments=True,
             connector=remote.connector,
             read_only=remote.read_only,
+            sends=remote.sends,
         )

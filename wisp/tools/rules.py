@@ -1,10 +1,12 @@
 """What the Rules decide for a call. No I/O."""
 
 import os
+import unicodedata
 from collections.abc import Iterable
-from unicodedata import normalize
+from typing import NamedTuple
 
-from wisp.records.rules import Decision, Rule
+from wisp.records.model import ToolSpec
+from wisp.records.rules import Decision, Grant, Rule
 from wisp.text import wildcards
 from wisp.text.jsontext import Json
 
@@ -13,25 +15,45 @@ class ProjectPath(str):
     """A file tool's `path`, resolved and relative to the Project. A Rule's values are globs for it."""
 
 
-def decide(
-    rules: Iterable[Rule],
-    tool: str,
-    project_root: str | None,
-    arguments: Json | None = None,
-    tainted: bool = False,
-) -> Decision:
+class Ruling(NamedTuple):
+    decision: Decision  # in a Session that is not tainted
+    guarded: bool = False  # an `allow` that counts as `ask` in one that is
+
+
+def rule_on(
+    rules: Iterable[Rule], tool: ToolSpec, project_root: str | None, arguments: Json | None = None
+) -> Ruling:
     """Any `deny` wins. Failing that the narrowest Rule does: by Project, then by name, then by `args`."""
     matching = [
-        rule._replace(decision=Decision.ASK) if tainted and rule.trusted_only else rule
+        rule
         for rule in rules
-        if rule.project_root in (None, project_root)
-        and _covers(rule.tool, tool)
-        and (not rule.args or _fits(rule.args, arguments or {}))
+        if rule.project_root in (None, project_root) and matches(rule, tool.name, arguments)
     ]
-    return max(matching, key=_rank).decision if matching else Decision.ASK
+    matching.sort(key=_rank, reverse=True)
+    if not matching or matching[0].decision is not Decision.ALLOW:
+        return Ruling(matching[0].decision if matching else Decision.ASK)
+    if tool.read_only and not tool.sends:
+        return Ruling(Decision.ALLOW, bool(matching[0].trusted_only))
+    # A plain `allow`, however narrow, says nothing about taint. The narrowest that says something decides.
+    for rule in matching:
+        if rule.decision is not Decision.ALLOW:
+            break
+        if rule.args or rule.trusted_only is not None:
+            return Ruling(Decision.ALLOW, bool(rule.trusted_only))
+    return Ruling(Decision.ALLOW, tool.sends)
 
 
-def is_guarded(rules: Iterable[Rule], tool: str, project_root: str) -> bool:
+def matches(rule: Rule | Grant, tool: str, arguments: Json | None) -> bool:
+    return _covers(rule.tool, tool) and (not rule.args or _fits(rule.args, arguments or {}))
+
+
+def is_narrowed_by_default(rule: Rule, tool: ToolSpec) -> bool:
+    """Whether it is an `allow` that counts as `trustedOnly` for the tool, though it does not say so."""
+    is_plain_allow = rule.decision is Decision.ALLOW and not rule.args and rule.trusted_only is None
+    return is_plain_allow and tool.sends and _covers(rule.tool, tool.name)
+
+
+def has_trusted_only_rule(rules: Iterable[Rule], tool: str, project_root: str) -> bool:
     """Whether a `trustedOnly` Rule names the tool, whatever its `args`."""
     return any(
         r.trusted_only and r.project_root in (None, project_root) and _covers(r.tool, tool) for r in rules
@@ -57,8 +79,15 @@ def _fits(args: Json, arguments: Json) -> bool:
 
 def _allows(values: list[object], given: object) -> bool:
     if isinstance(given, ProjectPath):
-        globs = [value.replace(os.sep, "/") for value in values if isinstance(value, str)]
-        path = normalize("NFC", given)  # a Folder opens a name in either normal form
-        return any(wildcards.matches(normalize("NFC", glob), path) for glob in globs)
-    # Python holds that True equals 1, and JSON does not.
-    return any(value == given and isinstance(value, bool) == isinstance(given, bool) for value in values)
+        path = unicodedata.normalize("NFC", given)
+        globs = [unicodedata.normalize("NFC", v.replace(os.sep, "/")) for v in values if isinstance(v, str)]
+        return any(glob.removeprefix("./") == path or wildcards.matches(glob, path) for glob in globs)
+    if None in values and given in (None, "", [], {}):
+        return True
+    items = given if isinstance(given, list) and given else [given]
+    return all(item is not None and any(_equals(value, item) for value in values) for item in items)
+
+
+def _equals(value: object, given: object) -> bool:
+    """Python holds that True equals 1, and JSON does not."""
+    return value == given and isinstance(value, bool) == isinstance(given, bool)

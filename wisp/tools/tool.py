@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from wisp.project.changes.records import TurnRecord
 from wisp.project.instructions import Project
 from wisp.project.survey import Sighting
+from wisp.project.taint import SessionTaint
 from wisp.project.trust import Trust
+from wisp.project.turn_record import TurnRecord
 from wisp.records.calls import Preview, Result
 from wisp.records.model import ToolSpec
 from wisp.records.rules import ProjectSettings
+from wisp.records.taint import Taint
 from wisp.text.jsontext import Json
 from wisp.text.schema import Checker
 
@@ -26,6 +28,7 @@ class Workspace:
     max_result_chars: int  # a longer result loses its middle
     trust: Trust
     record: TurnRecord
+    taint: SessionTaint
     warn: Callable[[str, str], None]  # adds a warning, by its code and name, to the Run's outcome
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # closed when the Run ends
     scratch: str | None = None  # the folder behind the shell's /tmp, once a command has needed it
@@ -56,9 +59,9 @@ class Tool(ToolSpec):
 
     run: Callable[[Workspace, Json], Awaitable[Result]]
     instructions: str = ""  # what its Connector's server says about all of its tools
-    # Whether what it shows the model is text that the owner does not vouch for. This is asked each time,
-    # since the owner may stop trusting a Connector while a Run goes on.
-    taints: Callable[[], bool] = lambda: False
+    # Whose text its results are, if the owner does not vouch for it. This is asked each time, since the owner
+    # may stop trusting a Connector while a Run goes on.
+    taint: Callable[[], Taint | None] = lambda: None
     checks_arguments: bool = False  # itself; otherwise `run` gets only those that `parameters` accepts
     ends_turn: bool = False  # it acts on nothing, and its Result holds the turn's answer
     # Runs before a person is asked, and changes nothing. It raises ToolError if the call could not run. If it

@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
@@ -11,7 +10,6 @@ from typing import Protocol
 import anyio
 
 from wisp import log
-from wisp.concurrency.threads import in_thread
 from wisp.connectors.registry import Connectors
 from wisp.failures import ToolError
 from wisp.records.calls import Call, Preview, Result, Wait, WaitReason
@@ -20,14 +18,14 @@ from wisp.records.model import ToolSpec
 from wisp.records.rules import Decision
 from wisp.records.runs import Mode, Run
 from wisp.records.seen import Shown
+from wisp.records.taint import Taint
 from wisp.store.store import Store
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
 from wisp.text.sanitize import clip, defuse, sanitize
 from wisp.tools import slips
-from wisp.tools.files.tools import FILE_TOOLS
 from wisp.tools.offer import Offer, make_offer
-from wisp.tools.rules import ProjectPath, decide
+from wisp.tools.permits import Permit, Permits
 from wisp.tools.tool import Draft, Rehearsal, Tool, Workspace
 
 MAX_CONCURRENT_CALLS = 8
@@ -39,6 +37,10 @@ INTERRUPTED = Result(
 _REFUSED = (
     "Error: refused. The owner's Rules do not allow this tool, and it did not run. Do not try it again or"
     " work around it: put a draft of what you would have done in your answer."
+)
+_TAINTED = (
+    "Error: refused, and it did not run. You have been shown text that the owner does not vouch for, so this"
+    " call needs their approval. Do not try it again or work around it: put a draft of it in your answer."
 )
 _DENIED = "Error: denied. A person was asked and did not approve this call, so it did not run."
 _UNKNOWN = "Error: there is no such tool. Use only those that you were offered."
@@ -57,7 +59,6 @@ class Attempt:
     refusal: str | None = None  # why it will not run
     approved: Preview | None = None  # the call itself loses this as it starts
     result: Result = INTERRUPTED
-    taints: bool = False  # its result holds text that the owner does not vouch for
 
     def add_notice(self, notice: str) -> None:
         self.result = self.result._replace(text=f"{self.result.text}\n[{notice}]")
@@ -83,24 +84,24 @@ class Toolbox:
         self._run = run
         self._store = store
         self._connectors = connectors
+        self._permits = Permits(store, run, workspace.project.folder)
         self._repeats = slips.Repeats()
 
     # What the model is told.
 
     def allows(self, name: str) -> bool:
-        return name in self._tools and self._decide_by_name(self._tools[name]) is Decision.ALLOW
+        return name in self._tools and self._permits.by_name(self._tools[name]) is Decision.ALLOW
 
     def offer(self, max_chars: int) -> Offer:
-        return make_offer({tool: self._decide_by_name(tool) for tool in self._tools.values()}, max_chars)
+        return make_offer({tool: self._permits.by_name(tool) for tool in self._tools.values()}, max_chars)
 
-    def instructions(self, offered: Sequence[ToolSpec]) -> tuple[dict[str, str], bool]:
-        """What each Connector with an offered tool says about its tools, and whether showing that taints."""
+    def instructions(self, offered: Sequence[ToolSpec]) -> dict[str, str]:
+        """What each Connector with an offered tool says about its tools, for the model to be shown."""
         tools = [self._tools[spec.name] for spec in offered if spec.connector]
-        taints = any(tool.instructions and tool.taints() for tool in tools)
-        return {str(tool.connector): tool.instructions for tool in tools}, taints
-
-    def _decide_by_name(self, tool: Tool) -> Decision:
-        return Decision.ALLOW if tool.ends_turn else decide(self._store.rules.all, tool.name, self._root)
+        for tool in tools:
+            if tool.instructions and (taint := tool.taint()):
+                self.workspace.taint.add(taint)
+        return {str(tool.connector): tool.instructions for tool in tools}
 
     # Calls.
 
@@ -111,36 +112,40 @@ class Toolbox:
         """The calls of a step, each with a Wait if something must happen before it can run."""
         if self._run.mode == Mode.POLICY:
             return [*calls]
-        attempts, tainted = [self._validate(call) for call in calls], self._is_tainted()
-        decisions = [
-            Decision.DENY if each.refusal else await self._decide(each, tainted) for each in attempts
+        attempts, taint = [self._validate(call) for call in calls], self.workspace.taint.by
+        permits = [
+            Permit(Decision.DENY) if each.refusal else await self._permit(each, taint) for each in attempts
         ]
-        if Decision.ASK not in decisions:
-            return [*calls]
+        calls = [call._replace(grant=permit.grant) for call, permit in zip(calls, permits, strict=True)]
+        if not any(permit.decision is Decision.ASK for permit in permits):
+            return calls
         planned: list[Call] = []
         drafts: dict[str, Draft] = {}
-        for call, attempt, decision in zip(calls, attempts, decisions, strict=True):
+        for call, attempt, permit in zip(calls, attempts, permits, strict=True):
+            asks = permit.decision is Decision.ASK
             try:  # an allowed call is checked too, since a later one may build on it
-                preview = None if decision is Decision.DENY else await self._check(attempt, drafts, tainted)
+                preview = (
+                    None if permit.decision is Decision.DENY else await self._check(attempt, drafts, taint)
+                )
             except ToolError as error:
                 refusal = f"Error: {error}" + (f"\n[{_CHECKED_EARLY}]" if planned else "")
-                planned.append(
-                    call._replace(refusal=self._clean(refusal)) if decision is Decision.ASK else call
-                )
+                planned.append(call._replace(refusal=self._clean(refusal)) if asks else call)
                 continue
-            if decision is Decision.ASK:
+            if asks:
                 arguments = jsontext.dumps(attempt.arguments)
-                room = 2 * len(arguments) + STEP_PREVIEW_CHARS // len(calls)
-                wait = Wait(WaitReason.PERSON, new_id("cfm"), preview=preview and _shorten(preview, room))
+                preview = preview and _shorten(preview, 2 * len(arguments) + STEP_PREVIEW_CHARS // len(calls))
+                wait = Wait(WaitReason.PERSON, new_id("cfm"), preview=preview, tainted_by=permit.tainted_by)
                 call = attempt.call._replace(wait=wait, arguments=arguments)
             planned.append(call)
         return planned
 
-    async def _check(self, attempt: Attempt, drafts: dict[str, Draft], tainted: bool) -> Preview | None:
+    async def _check(self, attempt: Attempt, drafts: dict[str, Draft], taint: Taint | None) -> Preview | None:
         if not (check := self._tools[attempt.call.tool].check):
             return None
-        read = Attempt(attempt.call._replace(tool="fs_read"), {"path": attempt.arguments.get("path", "")})
-        may_read = "fs_read" in self._tools and await self._decide(read, tainted) is Decision.ALLOW
+        may_read = False
+        if reader := self._tools.get("fs_read"):
+            permit = await self._permits.permit(reader, {"path": attempt.arguments.get("path", "")}, taint)
+            may_read = permit == Permit(Decision.ALLOW)
         return await check(self._workspace_for(attempt), attempt.arguments, Rehearsal(drafts, may_read))
 
     def _workspace_for(self, attempt: Attempt) -> Workspace:
@@ -154,7 +159,7 @@ class Toolbox:
 
         Raises only for a cancel or a home that cannot be written.
         """
-        tainted = self._is_tainted()  # once: the model made these calls before it saw any of their results
+        taint = self.workspace.taint.by  # once: the model made these calls before it saw any of their results
         for batch in self._batches(calls):
             await self._store.audit.check_writable()
 
@@ -163,7 +168,7 @@ class Toolbox:
 
             # 2. Ask the Rules, and see what a person has decided.
             for attempt in attempts:
-                await self._authorise(attempt, tainted)
+                await self._authorise(attempt, taint)
 
             # 3. Record the calls, so that after a crash they are known and are not made again.
             await recorder.calls_starting(attempts)
@@ -223,40 +228,33 @@ class Toolbox:
             attempt.refusal = call.refusal
         return attempt
 
-    async def _authorise(self, attempt: Attempt, tainted: bool) -> None:
+    async def _permit(self, attempt: Attempt, taint: Taint | None) -> Permit:
         call = attempt.call
+        permit = await self._permits.permit(self._tools[call.tool], attempt.arguments, taint, call.grant)
+        if attempt.refusal:  # a call that will not run uses no grant
+            return permit._replace(grant=call.grant)
+        self._permits.take(permit.grant, call.grant)
+        return permit
+
+    async def _authorise(self, attempt: Attempt, taint: Taint | None) -> None:
+        call, wait = attempt.call, attempt.call.wait
         if call.name not in self._tools:
             return
-        decision = await self._decide(attempt, tainted)
-        attempt.call = call._replace(decision=decision)
-        attempt.approved = call.wait.preview if call.wait else None
+        permit = await self._permit(attempt, taint)
+        attempt.call = call._replace(decision=permit.decision, grant=permit.grant)
+        attempt.approved = wait.preview if wait else None
         # A tool whose schema has changed during the wait may now read the arguments in another way.
-        approved = bool(call.wait and call.wait.approves) and attempt.arguments == json.loads(
-            call.arguments or "null"
-        )
-        if call.wait and call.wait.answer == "deny":
-            attempt.refusal = (
-                f"{_DENIED} Their reason: {defuse(call.wait.note)}" if call.wait.note else _DENIED
-            )
-        elif decision is Decision.DENY or (decision is Decision.ASK and not approved):
+        approved = wait and wait.approves and attempt.arguments == json.loads(call.arguments or "null")
+        if wait and wait.answer == "deny":
+            attempt.refusal = f"{_DENIED} Their reason: {defuse(wait.note)}" if wait.note else _DENIED
+        elif permit.decision is Decision.DENY or (permit.decision is Decision.ASK and not approved):
             # Where nobody could be asked this replaces any other refusal, as better arguments would not help.
-            could_be_asked = decision is Decision.ASK and self._run.mode != Mode.POLICY
-            if not (could_be_asked and attempt.refusal):
-                attempt.refusal = _REFUSED
-
-    def _is_tainted(self) -> bool:
-        return not (session := self._store.sessions.get(self._run.session_id)) or bool(session.tainted)
-
-    async def _decide(self, attempt: Attempt, tainted: bool) -> Decision:
-        tool, arguments = self._tools[attempt.call.tool], attempt.arguments
-        if tool in FILE_TOOLS and any(rule.args for rule in self._store.rules.all):
-            path = None  # which matches no glob
-            if "path" in tool.parameters["properties"] and not attempt.refusal:
-                with suppress(ToolError):
-                    resolve = self.workspace.project.folder.resolve
-                    path = ProjectPath(await in_thread(self._root, resolve, arguments.get("path", "")))
-            arguments = arguments | {"path": path}
-        return decide(self._store.rules.all, tool.name, self._root, arguments, tainted)
+            could_be_asked = permit.decision is Decision.ASK and self._run.mode != Mode.POLICY
+            if could_be_asked and attempt.refusal:
+                return
+            attempt.refusal = _TAINTED if permit.tainted_by else _REFUSED
+            if permit.tainted_by:
+                self.workspace.warn("taint_refused", call.tool)
 
     async def _execute_together(self, attempts: Sequence[Attempt]) -> None:
         async with anyio.create_task_group() as group:
@@ -282,7 +280,9 @@ class Toolbox:
             result = result._replace(seen=None)
         # A file's invisible characters may matter to an edit.
         text = self._clean(result.text, sanitize if tool.connector else defuse)
-        attempt.result, attempt.taints = result._replace(text=text), tool.taints()
+        attempt.result = result._replace(text=text)
+        if taint := tool.taint():
+            self.workspace.taint.add(taint)
 
     def _clean(self, text: str, clean: Callable[[str], str] = defuse) -> str:
         return clean(jsontext.fix_surrogates(clip(text, self.workspace.max_result_chars)))

@@ -11,8 +11,9 @@ commands that were open meanwhile:
 A file tool holds the record's lock while it writes, so its change is always its own.
 """
 
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
@@ -35,8 +36,17 @@ from wisp.store.store import Store
 
 _FILES_PER_COMMIT = 2000  # so that a first copy holds up no other Run's commit for long
 _TIDY_WAIT_SECONDS = 2
-_NOTHING_NEW = Scan({}, [], set())
+_NOTHING_NEW = Scan({}, [], set(), set())
 _CANNOT_SCAN = StorageError, OSError, ToolError
+
+
+@dataclass
+class Findings:
+    """What the scans have put down to one call."""
+
+    changes: list[FileChange] = field(default_factory=list)
+    unseen: set[str] = field(default_factory=set)  # the paths that they left out
+    is_whole: bool = True  # False if the call ran, and no scan has followed it
 
 
 class Record:
@@ -50,7 +60,7 @@ class Record:
         self._caches: set[str] | None = None  # the folders that the last whole scan took for caches
         self._sighting: Sighting | None = None  # of the last whole scan
         self._globs: Globs | None = None  # if they have changed, since a live Run has the earlier ones
-        self._open: set[Watch] = set()
+        self._open: dict[Watch, Findings] = {}
         self._abandoned = set(store.changes.watches(record_id))  # their calls have ended, with no scan after
         self._scans_begun = 0
         self._last_whole_scan = 0
@@ -63,33 +73,33 @@ class Record:
 
     @asynccontextmanager
     async def command(
-        self, folder: Folder, turn_id: str, incomplete: Callable[[], None]
+        self, folder: Folder, turn_id: str, findings: Findings
     ) -> AsyncIterator[Sighting | None]:
-        """Hold this while a command runs. `incomplete` is called if its changes cannot be recorded."""
+        """Hold this while a command runs."""
         watch = Watch(new_id("wch"), turn_id, None)
         if not await self._open_command(folder, watch):
-            incomplete()
+            findings.is_whole = False
             yield None
             return
+        self._open[watch] = findings
         try:
             yield self._sighting
         finally:
             try:
-                await clean_up(partial(self._close_command, folder, watch))
-            except (TooLarge, *_CANNOT_SCAN):
-                pass
+                with suppress(TooLarge, *_CANNOT_SCAN):
+                    await clean_up(partial(self._close_command, folder, watch))
             finally:
-                if self._abandon(watch):
-                    incomplete()
+                self._abandon(watch)
 
     @asynccontextmanager
-    async def write(self, folder: Folder, turn_id: str, path: str) -> AsyncIterator[None]:
+    async def write(self, folder: Folder, turn_id: str, path: str, findings: Findings) -> AsyncIterator[None]:
         """Hold this while a file tool writes `path`, which is resolved."""
         watch = Watch(new_id("wch"), turn_id, path)
         async with self._lock:
             with refusing_the_call():
                 await self._settle(folder)
                 await self._scan(folder, [path], self._commands, opening=watch)
+            self._open[watch] = findings
             try:
                 yield
             finally:
@@ -122,7 +132,7 @@ class Record:
 
     @property
     def _commands(self) -> list[Watch]:
-        return [watch for watch in self._open | self._abandoned if watch.path is None]
+        return [watch for watch in self._open.keys() | self._abandoned if watch.path is None]
 
     async def _open_command(self, folder: Folder, watch: Watch) -> bool:
         """Commands that start together share one scan, as long as it began after each of them asked."""
@@ -147,19 +157,18 @@ class Record:
                 await self._close(folder, watch)
 
     async def _close(self, folder: Folder, watch: Watch) -> None:
-        if watch not in self._open | self._abandoned:
+        if watch not in self._open.keys() | self._abandoned:
             return
         if watch.path is None:
             await self._scan(folder, None, self._commands, closing=watch)
         else:
             await self._scan(folder, [watch.path], [watch], closing=watch)
 
-    def _abandon(self, watch: Watch) -> bool:
-        """True if it was still open."""
-        if was_open := watch in self._open:
-            self._open.remove(watch)
+    def _abandon(self, watch: Watch) -> None:
+        """If it is still open."""
+        if findings := self._open.pop(watch, None):
+            findings.is_whole = False
             self._abandoned.add(watch)
-        return was_open
 
     async def _settle(self, folder: Folder) -> None:
         for watch in sorted(self._abandoned, key=lambda watch: watch.path is None):  # file tools' first
@@ -216,10 +225,13 @@ class Record:
             await self._save(dict(updates), changes)
         else:  # the call's result is committed next, and takes this along
             self._store.db.write_later(*changes)
+        for findings in filter(None, map(self._open.get, blamed)):
+            findings.changes += scan.changes
+            findings.unseen |= scan.unseen
         if opening:
-            self._open.add(opening)
+            self._open[opening] = Findings()
         if closing:
-            self._open.discard(closing)
+            self._open.pop(closing, None)
             self._abandoned.discard(closing)
 
     async def _save(self, updates: dict[str, Entry | None], along: Sequence[Change]) -> None:

@@ -1,14 +1,7 @@
 """The way to each Project's record."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from functools import partial
-from typing import NamedTuple
-
-from wisp.concurrency.threads import in_thread
-from wisp.project.changes.record import Record, refusing_the_call
+from wisp.project.changes.record import Record
 from wisp.project.folder import Folder
-from wisp.project.survey import Sighting
 from wisp.store.store import Store
 
 
@@ -48,28 +41,3 @@ class Records:
             if not record.was_used:
                 record.unload()
             record.was_used = False
-
-
-class TurnRecord(NamedTuple):
-    """What a turn's tools see of the record. Each method raises ToolError if its call must not run."""
-
-    records: Records
-    folder: Folder
-    turn_id: str
-    warn: Callable[[str, str], None]
-
-    @asynccontextmanager
-    async def command(self) -> AsyncIterator[Sighting | None]:
-        incomplete = partial(self.warn, "changes_incomplete", self.folder.root)
-        async with (await self._record()).command(self.folder, self.turn_id, incomplete) as sighting:
-            yield sighting
-
-    @asynccontextmanager
-    async def write(self, path: str) -> AsyncIterator[None]:
-        resolved = await in_thread(self.folder.root, self.folder.resolve, path)
-        async with (await self._record()).write(self.folder, self.turn_id, resolved):
-            yield
-
-    async def _record(self) -> Record:
-        with refusing_the_call():
-            return await self.records.of(self.folder.root)

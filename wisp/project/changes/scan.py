@@ -37,6 +37,7 @@ class Scan(NamedTuple):
     updates: dict[str, Entry | None]  # None for a path that is forgotten
     changes: list[FileChange]
     caches: set[str]
+    unseen: set[str]
     sighting: survey.Sighting | None = None
 
 
@@ -71,7 +72,7 @@ class Scanner(NamedTuple):
                 )
                 updates[path] = Entry(version, stamp)
         if not updates:
-            return Scan({}, [], found.caches, found.sighting)
+            return Scan({}, [], found.caches, found.unseen, found.sighting)
         touched = sorted(updates)
         self._keep_copies(updates, found, began)
 
@@ -80,7 +81,7 @@ class Scanner(NamedTuple):
         ]
         changes = [change for change in changes if not change.before.is_same_as(change.after)]
         changes = repositories.sort_out(changes, self.known, updates, self.blobs)
-        return Scan(updates, changes, found.caches, found.sighting)
+        return Scan(updates, changes, found.caches, found.unseen, found.sighting)
 
     def _leave_out_other_names(self, found: Walk, *, after_a_command: bool) -> None:
         """Those of secrets. A known file that a command has linked to such a name is still compared."""

@@ -172,6 +172,8 @@ def _describe(session_id: str, call: Call) -> Json:
         "decision": call.decision,
         "args": call.argument_types,
     }
+    if call.grant is not None:
+        row["granted"] = True
     if call.wait:
         row["confirmation"] = {"decision": call.wait.answer, "by": call.wait.by}
     return row

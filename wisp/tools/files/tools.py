@@ -1,11 +1,37 @@
 """The file tools and `skill_load`. They reach the disk only through the Project's Folder."""
 
+from collections.abc import Awaitable, Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
 from wisp.failures import ToolError
 from wisp.records.calls import Result
 from wisp.text.jsontext import Json
 from wisp.tools.files import paths, read, search, write
 from wisp.tools.files.globs import SKIPPED
 from wisp.tools.tool import Tool, Workspace, parameters
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _tainting(
+    function: Callable[Concatenate[Workspace, Json, P], Awaitable[T]], *, shows_files: bool = False
+) -> Callable[Concatenate[Workspace, Json, P], Awaitable[T]]:
+    """Taints a Session that is shown a marked file. An error may show one too, or name one that is near."""
+
+    async def call(workspace: Workspace, arguments: Json, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        path = arguments.get("path", "")
+        try:
+            result = await function(workspace, arguments, *args, **kwargs)
+        except ToolError as error:
+            await workspace.taint.shown(path, str(error))
+            raise
+        if shows_files and isinstance(result, Result):
+            await workspace.taint.shown(path, "" if function is read.read_file else result.text)
+        return result
+
+    return call
 
 
 async def _load_skill(workspace: Workspace, arguments: Json) -> Result:
@@ -33,16 +59,16 @@ FILE_TOOLS = (
             column={"type": "integer", "minimum": 0, "description": "Only when a result tells you to."},
             encoding=_ENCODING,
         ),
-        read.read_file,
-        check=paths.check_readable,
+        _tainting(read.read_file, shows_files=True),
+        check=_tainting(paths.check_readable),
         read_only=True,
     ),
     Tool(
         "fs_list",
         "List what is in a folder. Folders end in / and links in @.",
         parameters({}, path={"type": "string", "description": "Such as src. Leave out for the top folder."}),
-        search.list_folder,
-        check=paths.check_readable,
+        _tainting(search.list_folder, shows_files=True),
+        check=_tainting(paths.check_readable),
         read_only=True,
     ),
     Tool(
@@ -50,7 +76,7 @@ FILE_TOOLS = (
         "Find files by name, with a pattern such as **/*.py or src/*.{js,ts}. Only ** goes into subfolders. "
         "Skips what fs_grep skips.",
         parameters({"pattern": _PATTERN}),
-        search.glob_paths,
+        _tainting(search.glob_paths, shows_files=True),
         read_only=True,
     ),
     Tool(
@@ -64,16 +90,16 @@ FILE_TOOLS = (
             context={"type": "integer", "minimum": 0, "description": "Lines to show around each match."},
             encoding=_ENCODING,
         ),
-        search.grep_lines,
-        check=paths.check_readable,
+        _tainting(search.grep_lines, shows_files=True),
+        check=_tainting(paths.check_readable),
         read_only=True,
     ),
     Tool(
         "fs_write",
         "Create a file, or replace all of one that you have read. Missing folders are created.",
         parameters({"path": _FILE, "content": {"type": "string"}}, encoding=_ENCODING),
-        write.write_file,
-        check=write.check_write,
+        _tainting(write.write_file),
+        check=_tainting(write.check_write),
     ),
     Tool(
         "fs_edit",
@@ -83,8 +109,8 @@ FILE_TOOLS = (
             replaceAll={"type": "boolean"},
             encoding=_ENCODING,
         ),
-        write.edit_file,
-        check=write.check_edit,
+        _tainting(write.edit_file),
+        check=_tainting(write.check_edit),
     ),
 )
 

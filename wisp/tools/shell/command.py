@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, nullcontext, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from subprocess import PIPE, STDOUT
 
@@ -14,6 +14,7 @@ from wisp.config import Config
 from wisp.failures import ToolError
 from wisp.records.calls import Result
 from wisp.records.rules import ProjectSettings
+from wisp.records.taint import Taint, TaintKind
 from wisp.system import process
 from wisp.system.paths import SYSTEM_BIN
 from wisp.system.process import Child
@@ -82,8 +83,10 @@ class Runner:
         assert tmp
         problems: list[str] = []
         status = None
+        if workspace.settings.bash_network or not self._bwrap:  # first, so that what it fetches is marked
+            workspace.taint.add(Taint(TaintKind.SHELL, "bash_run"))
         earlier = await in_thread(root, _versions, root, await workspace.trust.settle(folder))
-        recorded = nullcontext() if workspace.settings.bash_read_only else workspace.record.command()
+        recorded = workspace.record.command(read_only=workspace.settings.bash_read_only)
         async with (
             workspace.trust.shell_call(folder) as untrusted,
             recorded as workspace.sighting,

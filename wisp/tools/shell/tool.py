@@ -70,5 +70,4 @@ class Shell:
         timeout["description"] = f"The time limit; {default} if not given."
         schema = parameters({"command": {"type": "string"}}, timeoutMs=timeout)
         description = wording.describe(settings, sandboxed=self._sandboxed)
-        run, has_network = Runner(self._config, self._bwrap).run, settings.bash_network or not self._sandboxed
-        return Tool("bash_run", description, schema, run, taints=lambda: has_network)
+        return Tool("bash_run", description, schema, Runner(self._config, self._bwrap).run)
