@@ -171,14 +171,15 @@ class Turn:
         shown |= content.describe_call(tool, confirmation["args"], cwd)
         if (preview := confirmation.get("preview")) and "locations" in shown:
             shown["content"] = content.previewed_changes(preview, shown["locations"][0]["path"])
+        options = [
+            {"optionId": "approve", "kind": "allow_once", "name": "Run this call"},
+            {"optionId": "allow_project", "kind": "allow_always", "name": f"Always allow {tool} here"},
+            {"optionId": "deny", "kind": "reject_once", "name": "Deny"},
+        ]
         params = {
             "sessionId": self._transcript.session_id,
             "toolCall": shown | {"content": [*shown["content"], content.exact_call(confirmation, cwd)]},
-            "options": [
-                {"optionId": "approve", "kind": "allow_once", "name": "Run this call"},
-                {"optionId": "allow_project", "kind": "allow_always", "name": f"Always allow {tool} here"},
-                {"optionId": "deny", "kind": "reject_once", "name": "Deny"},
-            ],
+            "options": [option for option in options if option["optionId"] in confirmation["decisions"]],
         }
         if not self._api.cancelled.is_set():
             self._questions[confirmation["id"]] = self._editor.request(

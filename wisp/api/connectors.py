@@ -34,6 +34,7 @@ async def list_connector_tools(wisp: Parts, call: Call) -> Response:
             "name": tool.name,
             "description": tool.description,
             "readOnly": tool.read_only,
+            "sends": tool.sends,
             "inputSchema": tool.parameters,
         }
         for tool in await wisp.connectors.tools(call.path["name"])

@@ -16,11 +16,29 @@ _MAX_MARKS = 2  # accents on one letter; a taller pile would cover the rows abov
 _BLANK = r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
 _IN_THE_DIFF = ("content", "old", "new")
 _SIGNS = {" ": "|", "-": "-", "+": "+"}
+_SOURCES = {
+    "third_party": "a third party's text",
+    "token": "text from the untrusted token {}",
+    "connector": "text from the Connector {}",
+    "shell": "the output of a shell that can reach the network",
+    "memory": "the Project's memory, {}",
+    "file": "the marked file {}",
+}
+
+
+def describe_taint(taint: Any) -> str:
+    """Where a Session's taint came from. A stranger may have chosen a file's name, so it is quoted."""
+    if taint["kind"] == "file" and taint["name"] == ".":
+        return "files of a Project that is marked as a whole"
+    name = spelled_out(json.dumps(taint["name"], ensure_ascii=False))
+    return _SOURCES.get(taint["kind"], "text that you do not vouch for").format(name)
 
 
 def call_rows(confirmation: Any, root: str, width: int) -> list[str]:
     """The tool, its arguments and what it would change, in rows of at most `width` columns."""
     rows = wrap(f"{confirmation['toolName']} waits for a decision, in {root}", width)
+    if taint := confirmation.get("taintedBy"):
+        rows += wrap(f"The Session has seen {describe_taint(taint)}.", width)
     arguments, preview = confirmation["args"], confirmation.get("preview")
     if preview and not preview.get("truncated"):
         arguments = {name: value for name, value in arguments.items() if name not in _IN_THE_DIFF}

@@ -14,7 +14,10 @@ _DECISIONS = ("approve", "deny", "allow_project", "allow_global")
 
 def define_confirm(parser: ArgumentParser) -> None:
     parser.usage = "wisp confirm [options] [RUN ID DECISION]"
-    parser.epilog = "allow_project and allow_global also write a Rule that allows every call of the tool."
+    parser.epilog = (
+        "allow_project and allow_global also write a Rule that allows the tool with any arguments."
+        " A call that waits because of taint takes neither."
+    )
     summary = f"a parked Run, its confirmation, and one of {', '.join(_DECISIONS)}"
     parser.add_argument("words", nargs="*", metavar="RUN ID DECISION", help=summary)
     parser.add_argument("--reason", help="with deny: what the model is told")

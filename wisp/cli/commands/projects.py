@@ -51,6 +51,9 @@ def define_projects(parser: ArgumentParser) -> None:
     move.add_argument("new", type=project_root, metavar="NEW", help="the path that it has now")
 
     trust = actions.add("trust", _trust, "show the changes to instructions and skills, and accept them")
+    trust.add_argument(
+        "--files", action="store_true", help="list the files that taint, and clear their marks"
+    )
     for action in (show, change, trust):
         summary = "the Project (default: the current folder)"
         action.add_argument(
@@ -74,6 +77,8 @@ def _show(args: Namespace) -> None:
     text = _settings(view)
     if view["untrusted"]:
         text += f"\n\n{_difference(view['untrusted'])}\n`wisp projects trust` accepts them."
+    if marked := view["markedFiles"]:
+        text += f"\n\nMarked files, which taint: {len(marked)}. `wisp projects trust --files` lists them."
     print_result(args, view, text)
 
 
@@ -146,6 +151,9 @@ def _expose(args: Namespace) -> None:
 def _trust(args: Namespace) -> None:
     client = connect(args)
     view = client.call("GET", "/v1/projects", projectRoot=args.project)
+    if args.files:
+        _clear_marks(args, client, view)
+        return
     if not (untrusted := view["untrusted"]):
         print_result(args, view, "Nothing is untrusted.")
         return
@@ -153,6 +161,17 @@ def _trust(args: Namespace) -> None:
     _confirm(args, _difference(untrusted), f"Let Runs obey all {lines} lines of this difference?")
     body = {"projectRoot": args.project, "digest": untrusted["digest"]}
     print_result(args, client.call("POST", "/v1/projects/trust", body), "Trusted.")
+
+
+def _clear_marks(args: Namespace, client: Client, view: Any) -> None:
+    if not (paths := view["markedFiles"]):
+        print_result(args, view, "No file is marked.")
+        return
+    whole = ["The mark on . covers the whole Project."] if "." in paths else []
+    shown = [*_quote(paths), "These may hold a stranger's text, and taint whoever is shown them.", *whole]
+    _confirm(args, "\n".join(shown), f"Vouch for all {len(paths)}, and clear their marks?")
+    body = {"projectRoot": args.project, "paths": paths}
+    print_result(args, client.call("POST", "/v1/projects/marks/clear", body), "Cleared.")
 
 
 def _confirm(args: Namespace, shown: str, question: str) -> None:

@@ -9,6 +9,7 @@ from wisp.cli.connection import connect
 from wisp.cli.options import Actions, add_limit, add_operand, add_project, nonempty
 from wisp.cli.terminal.output import format_time, print_page, print_result, table
 from wisp.client.api import quote_segment
+from wisp.text.review import describe_taint
 
 
 def define_sessions(parser: ArgumentParser) -> None:
@@ -50,7 +51,8 @@ def _show(args: Namespace) -> None:
     session = client.call("GET", path)
     messages = client.get_all(f"{path}/history", "messages")["messages"]
     history = (_describe(message) for message in messages if message["text"] or "toolCalls" in message)
-    print_result(args, session | {"messages": messages}, "\n\n".join([table(session.items()), *history]))
+    fields = session | {"taintedBy": describe_taint(taint) if (taint := session["taintedBy"]) else None}
+    print_result(args, session | {"messages": messages}, "\n\n".join([table(fields.items()), *history]))
 
 
 def _describe(message: dict[str, Any]) -> str:

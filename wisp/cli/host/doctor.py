@@ -12,6 +12,7 @@ from wisp import __version__, config, home
 from wisp.cli.connection import NotServed, connect
 from wisp.cli.exits import BAD_TOKEN, FAILED, NO_RUNTIME, USAGE, Exit, exit_code
 from wisp.cli.host import service, status
+from wisp.cli.rules import describe_narrowed
 from wisp.cli.terminal.models import model_warnings
 from wisp.cli.terminal.output import print_result
 from wisp.cli.terminal.spinner import Spinner
@@ -149,6 +150,8 @@ def _check_runtime(client: Client, settings: config.Config | None) -> Iterator[C
     else:
         yield Check("sandbox", "ok", "bash_run can be offered")
     yield from _check_connectors(client)
+    if narrowed := describe_narrowed(client, client.call("GET", "/v1/permissions")["rules"]):
+        yield Check("rules", "ok", narrowed)
     yield from (_check_missing(project) for project in found["missingProjects"])
     if settings:  # the Runtime is on this machine
         yield from _check_project(client, settings)
@@ -183,7 +186,8 @@ def _check_project(client: Client, settings: config.Config) -> Iterator[Check]:
         if not is_in(real_path(os.path.dirname(path)), map(real_path, seen))
     ]
     tools = client.call("GET", "/v1/permissions", projectRoot=project["projectRoot"])["tools"]
-    if hidden and settings.bash_sandbox != "off" and {"name": "bash_run", "decision": "allow"} in tools:
+    has_shell = any(tool["name"] == "bash_run" and tool["decision"] == "allow" for tool in tools)
+    if hidden and settings.bash_sandbox != "off" and has_shell:
         detail = f"The agent's shell cannot see your {', '.join(hidden)}."
         yield Check("project", "warn", detail, f"If it needs them: wisp projects expose {' '.join(hidden)}")
     if project["untrusted"]:

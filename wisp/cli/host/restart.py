@@ -11,6 +11,7 @@ from wisp.cli.connection import connect, find_home
 from wisp.cli.exits import FAILED, NO_RUNTIME, Exit
 from wisp.cli.host import service, status
 from wisp.cli.host.background import BOOT_TIMEOUT_SECONDS, POLL_SECONDS, ensure_running, has_booted
+from wisp.cli.rules import describe_narrowed
 from wisp.cli.terminal.models import format_models, model_warnings
 from wisp.cli.terminal.output import note, print_result
 from wisp.cli.terminal.spinner import Spinner
@@ -53,6 +54,10 @@ def report_start(args: Namespace) -> int:
             note(format_models(catalog))
         for warning in model_warnings(catalog):
             note(" ".join(warning))
+    with suppress(ClientError):
+        found = (client := connect(args)).call("GET", "/v1/permissions")
+        if found.get("upgraded") and (narrowed := describe_narrowed(client, found["rules"])):
+            note(narrowed)
     return code
 
 

@@ -57,10 +57,11 @@ def _decide(
         answer = terminal.read_line(question, still_waits).lower()
         return _WORDS.get(answer, answer)
 
+    keys = [key for key, decision in _DECISIONS.items() if decision in confirmation["decisions"]]
     answer = _show(terminal, confirmation, root, ask)
     while True:
-        while answer not in _DECISIONS:
-            answer = ask("Run it? [y/n/p/g] ")
+        while answer not in keys:
+            answer = ask(f"Run it? [{'/'.join(keys)}] ")
         reason = (
             terminal.read_line("Reason, for the model (optional): ", still_waits) if answer == "n" else ""
         )
@@ -83,7 +84,8 @@ def _show(terminal: Terminal, confirmation: Any, root: str, ask: Callable[[str],
     """
     (width, height), tool = terminal.size(), confirmation["toolName"]
     choices = wrap(f"y: run this {tool} call   n: deny it", width)
-    choices += wrap("p: also allow all its later calls in this Project   g: in every Project", width)
+    if "allow_project" in confirmation["decisions"]:
+        choices += wrap("p: also allow all its later calls in this Project   g: in every Project", width)
     rows, page = call_rows(confirmation, root, width), max(height - len(choices) - 2, 1)
     terminal.write("\n")
     for start in range(0, len(rows), page):

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from wisp.cli.terminal.output import note, print_text
-from wisp.cli.terminal.runs import was_refused
+from wisp.cli.terminal.refusals import was_refused
 from wisp.cli.terminal.spinner import Spinner
 from wisp.client.api import Client
 from wisp.client.errors import ClientError

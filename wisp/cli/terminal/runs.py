@@ -1,15 +1,12 @@
 """A Run's answer, its outcome and the calls that it waits on, as text."""
 
 import json
-import shlex
-from contextlib import suppress
 from typing import Any
 
 from wisp.cli.exits import FAILED, Exit
-from wisp.cli.rules import is_narrowed
 from wisp.cli.terminal.output import format_time, note, screen_width
+from wisp.cli.terminal.refusals import explain_refusals
 from wisp.client.api import Client
-from wisp.client.errors import ClientError
 from wisp.text.review import call_rows
 from wisp.text.run_warnings import describe_warning
 
@@ -46,12 +43,8 @@ def report_outcome(
     client: Client, outcome: Any, root: str, strict: bool = False, interrupted: str | None = None
 ) -> int:
     """Print denied tools, warnings and any failure on stderr, and choose the exit code."""
-    refused = [call for call in outcome["toolCalls"] if was_refused(call)]
-    rules: list[Any] = []
-    with suppress(ClientError):  # a Runtime that has stopped since must not hide the outcome
-        rules = client.call("GET", "/v1/permissions")["rules"] if refused else []
-    warnings = list(dict.fromkeys(_explain_denial(call, rules, root) for call in refused))
-    warnings += map(describe_warning, outcome["warnings"])
+    warnings = explain_refusals(client, outcome, root)
+    warnings += [describe_warning(each) for each in outcome["warnings"] if each["code"] != "taint_refused"]
     for warning in warnings:
         note(warning)
     explained = any(w["code"] in ("answer_filtered", "tool_call_unparsed") for w in outcome["warnings"])
@@ -63,24 +56,3 @@ def report_outcome(
         cause = f"{interrupted}; " if interrupted else ""
         raise Exit(FAILED, f"{cause}the Run was cancelled")
     return FAILED if strict and warnings else 0
-
-
-def was_refused(call: Any) -> bool:
-    if "confirmation" in call:
-        return "deny" in (call["decision"], call["confirmation"]["decision"])
-    return bool(call["decision"] != "allow")
-
-
-def _explain_denial(call: Any, rules: list[Any], root: str) -> str:
-    tool, project = call["name"], f"--project {shlex.quote(root)}"
-    if tool == "unknown":
-        return "The model called a tool that does not exist."
-    if call["decision"] == "deny":
-        return f"{tool} was refused by a deny Rule. To see it: wisp permissions get {project}"
-    if "confirmation" in call:
-        return f"{tool} was denied by {call['confirmation']['by']}."
-    if is_narrowed(tool, rules, root):  # the usual advice would undo the narrowing
-        return (
-            f"{tool} was refused: its Rule is only for some arguments or Sessions. --interactive would ask."
-        )
-    return f"{tool} was refused. To allow it: wisp permissions set {tool} allow {project}"

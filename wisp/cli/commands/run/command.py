@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from wisp.cli.commands.run.grants import add_grant_options
 from wisp.cli.commands.run.interruption import Interruption
 from wisp.cli.commands.run.message import request_of
 from wisp.cli.connection import connect
@@ -42,6 +43,7 @@ def define_run(parser: ArgumentParser) -> None:
     )
     add("--continue", action="store_true", dest="resume", help="use this folder's own Session")
     add("--interactive", action="store_true", help="ask before a call that no Rule allows")
+    add_grant_options(parser)
     add("--detach", action="store_true", help="print the Run's id and do not wait")
     add("--timeout", type=seconds, default=0, metavar="SECONDS", help="cancel after this long")
     add("--output-schema", type=nonempty, metavar="FILE", help="print JSON that satisfies this JSON Schema")

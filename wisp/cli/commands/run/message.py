@@ -7,6 +7,7 @@ from argparse import Namespace
 from contextlib import nullcontext
 from typing import Any
 
+from wisp.cli.commands.run.grants import grants_of
 from wisp.cli.exits import USAGE, Exit
 from wisp.cli.terminal.output import note
 from wisp.text import jsontext
@@ -30,6 +31,7 @@ def request_of(args: Namespace) -> tuple[str | None, dict[str, Any]]:
         "idempotencyKey": args.key,
         "confirmationMode": "interactive" if args.interactive else None,
         "outputSchema": _schema(args.output_schema) if args.output_schema else None,
+        "grants": grants_of(args),
         "limits": limits if any(limits.values()) else None,
     }
     return session_id, {name: value for name, value in request.items() if value is not None}
