@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.proxy import Proxy  # noqa: E402
 from tests.support.runtime import Runtime, eventually  # noqa: E402
+from tests.support.sites import site  # noqa: E402, F401
 
 RLIMIT_LOCKS = 10  # Linux still keeps this limit for each process, but has not enforced it since 2.4
 

@@ -12,10 +12,12 @@ from wisp.project import protected
 from wisp.project.gitignore import IgnoreFile
 from wisp.project.roots import resolve_root
 from wisp.project.unread import unread_instructions
+from wisp.records.hosts import Host
 from wisp.records.taint import Mark
 from wisp.text.jsontext import Json, fix_surrogates
 
 _DEFAULTS: Json = {"bashReadOnly": False, "bashReadPaths": [], "bashPath": [], "memory": False}
+_DEFAULTS |= {"bashHosts": [], "bashPackageHosts": [], "bashRegistryEnv": {}, "preset": {}}
 _MAX_UNREAD = 50
 _MAX_HIDDEN_FILES = 1000
 
@@ -43,6 +45,9 @@ def _checked_settings(root: str, given: Json) -> Json:
     for name in ("bashReadPaths", "bashPath"):
         if name in given:
             given[name] = list(dict.fromkeys(_checked(name, path) for path in given[name]))
+    for name in ("bashHosts", "bashPackageHosts"):
+        if name in given:
+            given[name] = list(dict.fromkeys(_checked_host(name, host) for host in given[name]))
     if given.get("bashRepository"):
         # Resolved now, since a link on the way could later be pointed at anything.
         given["bashRepository"] = git_dir = os.path.realpath(
@@ -65,6 +70,13 @@ def _checked_glob(root: str, glob: str) -> str:
             "as *.sqlite or /config/prod.yml. They have no braces."
         )
     return glob
+
+
+def _checked_host(name: str, host: str) -> str:
+    try:
+        return str(Host.parse(host))
+    except ValueError:
+        raise invalid(f"{name} takes HOST[:PORT], such as example.org:8443 or *.example.org.") from None
 
 
 def _checked(name: str, path: str) -> str:
@@ -100,6 +112,7 @@ async def _view(wisp: Parts, root: str) -> Response:
     project = await wisp.projects.read(root)
     own = wisp.store.project_settings.by_root.get(root, {})
     view = {"projectRoot": root, "bashNetwork": wisp.config.bash_network, **_DEFAULTS, **own}
+    view["bashSandbox"] = wisp.config.bash_sandbox
     view["bashRepository"] = own.get("bashRepository") or None
     view["hidden"], view["revealed"] = map(list, project.folder.globs)
     view["hiddenFiles"] = (await in_thread(root, protected.hidden_files, project.folder))[:_MAX_HIDDEN_FILES]

@@ -4,6 +4,7 @@ import base64
 import ssl
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
+from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import anyio
@@ -14,9 +15,15 @@ from wisp.http import tcp
 from wisp.http.connection import ClientConnection, Origin, TransportError
 from wisp.http.headers import request_head
 from wisp.http.roots import tls_context
-from wisp.http.stream import connect
+from wisp.http.stream import TcpStream, connect
 
 CONNECT_TIMEOUT = 15
+
+
+class Tunnel(NamedTuple):
+    socket: TcpStream
+    stream: ByteStream  # the socket, or TLS over it to HTTPS_PROXY
+    early: bytes = b""  # what the origin has sent already
 
 
 class Dialer:
@@ -38,33 +45,45 @@ class Dialer:
         except (*tcp.ERRORS, ValueError):
             raise TransportError("no connection could be made", sent=False) from None
 
-    async def _connect_tls(self, origin: Origin) -> ClientConnection:
-        if self._tls is None:
-            self._tls = await anyio.to_thread.run_sync(tls_context)
-        relay = _relay_for(origin)
-        hop = Origin.of(relay.geturl()) if relay else origin
+    async def tunnel(self, origin: Origin, address: str) -> Tunnel:
+        """A way for bytes to the origin's port at `address`, with no TLS to the origin and no time limit."""
+        relay = _relay_for(origin) if origin.scheme == "https" else None
+        if not relay:
+            socket = await connect(address, origin.port)
+            return Tunnel(socket, socket)
+        hop = Origin.of(relay.geturl())
         try:
             socket = await connect(hop.host, hop.port)
         except OSError:
-            if relay:
-                raise TransportError("HTTPS_PROXY did not answer", sent=False) from None
-            raise
+            raise TransportError("HTTPS_PROXY did not answer", sent=False) from None
         try:
             to_hop = ClientConnection(
                 socket, await self._secure(socket, hop) if hop.scheme == "https" else None
             )
-            if not relay:
-                return to_hop
-            await _tunnel(to_hop, origin, relay)
-            return ClientConnection(socket, await self._secure(to_hop.stream, origin))
+            await _ask_for_tunnel(to_hop, origin._replace(host=address), relay)
+            return Tunnel(socket, to_hop.stream, to_hop.http.trailing_data[0])
         except BaseException:
             await socket.aclose()
             raise
 
+    async def _connect_tls(self, origin: Origin) -> ClientConnection:
+        await self._context()
+        tunnel = await self.tunnel(origin, origin.host)
+        try:
+            return ClientConnection(tunnel.socket, await self._secure(tunnel.stream, origin))
+        except BaseException:
+            await tunnel.socket.aclose()
+            raise
+
+    async def _context(self) -> ssl.SSLContext:
+        if self._tls is None:
+            self._tls = await anyio.to_thread.run_sync(tls_context)
+        return self._tls
+
     async def _secure(self, stream: ByteStream, origin: Origin) -> TLSStream:
         # HTTP frames its own messages, so a missing TLS close_notify is no error.
         return await TLSStream.wrap(
-            stream, hostname=origin.host, ssl_context=self._tls, standard_compatible=False
+            stream, hostname=origin.host, ssl_context=await self._context(), standard_compatible=False
         )
 
 
@@ -95,7 +114,7 @@ def _is_in_ranges(host: str, no_proxy: str) -> bool:
     return False
 
 
-async def _tunnel(connection: ClientConnection, origin: Origin, relay: SplitResult) -> None:
+async def _ask_for_tunnel(connection: ClientConnection, origin: Origin, relay: SplitResult) -> None:
     headers = {"host": origin.authority}
     if relay.username:
         secret = base64.b64encode(unquote(f"{relay.username}:{relay.password or ''}").encode())

@@ -10,7 +10,6 @@ No redirect is followed, so a code, a token or a secret goes only to an address 
 
 import re
 from contextlib import suppress
-from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import TypeGuard
 from urllib.parse import urlsplit
 
@@ -18,6 +17,7 @@ import anyio
 
 from wisp.config import is_loopback
 from wisp.failures import WispError
+from wisp.http.addresses import is_local, is_public, look_up
 from wisp.http.client import Client
 from wisp.http.connection import Origin, TransportError
 from wisp.oauth.credential import is_sendable
@@ -28,7 +28,6 @@ TIMEOUT = 30
 MAX_ANSWER_BYTES = 2**20
 
 _AUTHORITY = re.compile(r"[\w.:\[\]-]+")  # browsers and Python disagree on one with `\`, `@` or `%`
-_NAT64 = ip_network("64:ff9b::/96")
 
 
 class IssuerUnavailable(WispError):
@@ -55,16 +54,16 @@ class Fetcher:
         origin = Origin.of(url)
         if origin == self._named_by or is_loopback(self._named_by.host):
             return
-        addresses = await _look_up(origin.host)
+        addresses = await look_up(origin.host)
         name = origin.host.rstrip(".")  # a browser needs no lookup to take these names for loopback
-        if is_loopback(name) or name.endswith(".localhost") or any(map(_is_local, addresses)):
+        if is_loopback(name) or name.endswith(".localhost") or any(map(is_local, addresses)):
             raise IssuerUnavailable("the server is remote, and names a loopback or link-local address")
         if self._allow_private:
             return
         if not addresses:
             advice = "if only HTTPS_PROXY can do that, use --allow-private"
             raise IssuerUnavailable(f"the server names a host that cannot be looked up ({advice})")
-        if not all(map(_is_public, addresses)):
+        if not all(map(is_public, addresses)):
             raise IssuerUnavailable("the server names a private address, which needs --allow-private")
 
     async def request(
@@ -96,30 +95,3 @@ def is_secure(url: object) -> TypeGuard[str]:
             origin = Origin.of(url)
             return origin.scheme == "https" or is_loopback(origin.host)
     return False
-
-
-async def _look_up(host: str) -> list[IPv4Address | IPv6Address]:
-    try:
-        found = await anyio.getaddrinfo(host, None)
-    except (OSError, ValueError):
-        return []
-    return [_unwrap(ip_address(address[0])) for *_, address in found]
-
-
-def _unwrap(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
-    """The IPv4 address that an IPv6 address stands for, if it stands for one."""
-    if isinstance(address, IPv4Address):
-        return address
-    if address in _NAT64:
-        return IPv4Address(address.packed[-4:])
-    return address.ipv4_mapped or address.sixtofour or address
-
-
-def _is_local(address: IPv4Address | IPv6Address) -> bool:
-    """This machine, or its link, where clouds keep the service that hands out a machine's credentials."""
-    return address.is_loopback or address.is_unspecified or address.is_link_local
-
-
-def _is_public(address: IPv4Address | IPv6Address) -> bool:
-    is_site_local = isinstance(address, IPv6Address) and address.is_site_local
-    return address.is_global and not (address.is_reserved or address.is_multicast or is_site_local)

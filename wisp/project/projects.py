@@ -18,6 +18,7 @@ from wisp.project.instructions import Project, read_project
 from wisp.project.roots import root_for
 from wisp.project.trust import Trust
 from wisp.records.callers import OWNER, Caller
+from wisp.records.hosts import Host
 from wisp.records.rules import ProjectSettings
 from wisp.store.store import Store
 
@@ -53,6 +54,10 @@ class Projects:
             bash_read_paths=(*self._config.bash_read_paths, *own.get("bashReadPaths", ())),
             bash_path=tuple(own.get("bashPath", ())),
             bash_repository=own.get("bashRepository") or None,
+            bash_hosts=tuple(map(Host.parse, own.get("bashHosts", ()))),
+            bash_package_hosts=tuple(map(Host.parse, own.get("bashPackageHosts", ()))),
+            bash_registry_env=tuple(own.get("bashRegistryEnv", {}).items()),
+            bash_needs_sandbox="bash_run" in own.get("preset", {}).get("tools", ()),
             memory=own.get("memory", False),
         )
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
+from wisp.records.hosts import Host
 from wisp.text.jsontext import Json
 
 
@@ -37,4 +38,8 @@ class ProjectSettings(NamedTuple):
     bash_read_paths: Sequence[str] = ()
     bash_path: Sequence[str] = ()
     bash_repository: str | None = None
+    bash_hosts: Sequence[Host] = ()
+    bash_package_hosts: Sequence[Host] = ()
+    bash_registry_env: Sequence[tuple[str, str]] = ()
+    bash_needs_sandbox: bool = False  # the preset allowed the shell, and it never allows one without
     memory: bool = False

@@ -62,6 +62,7 @@ else:
 
 
 _KEEPER = [sys.executable, "-I", "-S", os.path.join(PACKAGE_DIR, "system", "keeper.py")]
+_NETNS = [sys.executable, "-I", "-S", os.path.join(PACKAGE_DIR, "system", "netns.py")]
 # A process that is stuck in the kernel, as on a dead network share, survives SIGKILL, so waits are bounded.
 _EXIT_TIMEOUT_SECONDS = 5
 
@@ -106,8 +107,7 @@ async def spawn(
                 [*_KEEPER, str(keeper_end.fileno())],
                 stdin=stdin,
                 stderr=stderr,
-                # Some builds of Python cannot start without this one.
-                env={name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH"}},
+                env=_script_env(),
                 cwd="/",
                 start_new_session=True,
                 pass_fds=[keeper_end.fileno(), *pass_fds],
@@ -131,6 +131,29 @@ async def _request_start(control: socket.socket, request: bytes) -> tuple[int, i
     await anyio.wait_readable(control)
     pid, start_errno = map(int, control.recv(64).split() or (0, errno.ECHILD))
     return pid, start_errno
+
+
+async def listen_inside(pid: int, ports: Sequence[int]) -> list[socket.socket]:
+    """A listener for each port, in the network of the sandbox that `pid` is in. Raises OSError."""
+    if sys.platform == "win32":
+        raise OSError("there is no sandbox on Windows")
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        argv = [*_NETNS, *map(str, (pid, *ports))]
+        done = await anyio.run_process(argv, stdin=theirs.fileno(), env=_script_env(), cwd="/", check=False)
+        if done.returncode:
+            raise OSError(done.stderr.decode(errors="replace").strip()[-200:])
+        descriptors = socket.recv_fds(ours, 1, len(ports))[1]
+    listeners = [socket.socket(fileno=descriptor) for descriptor in descriptors]
+    for listener in listeners:
+        listener.set_inheritable(False)
+        listener.setblocking(False)
+    return listeners
+
+
+def _script_env() -> dict[str, str]:
+    """Some builds of Python cannot start without this one variable."""
+    return {name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH"}}
 
 
 def python(module: str) -> list[str]:

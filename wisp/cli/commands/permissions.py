@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from wisp.cli.arguments import args_of, parse_argument, wildcard_warning
+from wisp.cli.commands.preset import define_preset
 from wisp.cli.connection import connect
 from wisp.cli.exits import USAGE, Exit
 from wisp.cli.options import Actions, add_operand, add_project
@@ -46,6 +47,8 @@ def define_permissions(parser: ArgumentParser) -> None:
     allow.add_argument("--all", action="store_true", help="also those that it does not mark read-only")
     allow.add_argument("--even-if-tainted", action="store_true", help=_EVEN_IF_TAINTED)
     add_project(allow, "in this Project alone")
+
+    define_preset(actions)
 
 
 def _get_permissions(args: Namespace) -> None:

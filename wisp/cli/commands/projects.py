@@ -3,7 +3,7 @@
 import os
 import shlex
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path, PureWindowsPath
@@ -15,6 +15,7 @@ from wisp.cli.exits import FAILED, USAGE, Exit
 from wisp.cli.options import Actions, add_operand, add_project, nonempty, project_root
 from wisp.cli.terminal.output import note, print_result, screen_width, table
 from wisp.client.api import Client
+from wisp.records.hosts import Host
 from wisp.system.paths import has_link_in, is_in, real_path
 from wisp.system.terminal import Terminal
 from wisp.text.review import is_hidden, wrap
@@ -25,7 +26,11 @@ def define_projects(parser: ArgumentParser) -> None:
     show = actions.add("show", _show, "show a Project's settings, and its untrusted changes")
 
     change = actions.add("set", _set, "change a Project's settings")
-    change.add_argument("--network", choices=("on", "off"), help="whether the shell has the network")
+    change.add_argument("--network", choices=("on", "off"), help="on opens everything, local services too")
+    hosts: dict[str, Any] = {"type": _host, "action": "append", "default": [], "metavar": "HOST[:PORT]"}
+    change.add_argument("--allow-host", help="let the shell reach this host, which taints", **hosts)
+    change.add_argument("--package-host", help="let it reach this package registry until tainted", **hosts)
+    change.add_argument("--remove-host", help="take back a host of either kind", **hosts)
     change.add_argument("--shell", choices=("write", "read-only"), help="whether it may change the Project")
     paths: dict[str, Any] = {"type": _absolute, "metavar": "PATH"}
     change.add_argument("--read", action="append", default=[], help="let it read this too", **paths)
@@ -109,9 +114,31 @@ def _set(args: Namespace) -> None:
         changes["revealed"] = [
             glob for glob in view["revealed"] if not _covers(args.hide, glob)
         ] + args.reveal
+    changes |= _host_changes(args, view)
     if not changes:
         raise Exit(USAGE, "name a setting to change; see `wisp projects set --help`")
     _save(args, client, changes)
+    if args.network == "on":
+        note(
+            "This opens everything: the internet, your local network and this machine's own services. "
+            "--allow-host opens one host."
+        )
+
+
+def _host_changes(args: Namespace, view: Any) -> dict[str, Any]:
+    for host in args.remove_host:
+        if host not in (*view["bashHosts"], *view["bashPackageHosts"]):
+            raise Exit(FAILED, f"{host} is not among the hosts that `wisp projects show` lists")
+    if not (args.allow_host or args.package_host or args.remove_host):
+        return {}
+    changes: dict[str, Any] = {
+        key: [host for host in view[key] if host not in args.remove_host] + added
+        for key, added in (("bashHosts", args.allow_host), ("bashPackageHosts", args.package_host))
+    }
+    if from_preset := view["preset"].get("bashPackageHosts"):  # one that the owner names is now the owner's
+        kept = [host for host in from_preset if host not in (*args.package_host, *args.remove_host)]
+        changes["preset"] = view["preset"] | {"bashPackageHosts": kept}
+    return changes
 
 
 def _covers(globs: list[str], earlier: str) -> bool:
@@ -193,6 +220,14 @@ def _own_folders(view: Any) -> list[Path]:
     return [Path(path) for path in (view["projectRoot"], view["bashRepository"]) if path]
 
 
+def _host(text: str) -> str:
+    try:
+        return str(Host.parse(text.strip()))
+    except ValueError:
+        examples = "example.org, localhost:8080, [::1]:8080 or '*.example.org'"
+        raise ArgumentTypeError(f"must be a host with no scheme or path, such as {examples}") from None
+
+
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(nonempty(path)))
 
@@ -201,6 +236,8 @@ def _settings(view: Any) -> str:
     rows = [
         ("project", view["projectRoot"]),
         ("network", "on" if view["bashNetwork"] else "off"),
+        *(("host", host) for host in view["bashHosts"]),
+        *(("package host", host) for host in view["bashPackageHosts"]),
         ("shell", "read-only" if view["bashReadOnly"] else "write"),
         *(("read", path) for path in view["bashReadPaths"]),
         *(("PATH", path) for path in view["bashPath"]),

@@ -19,8 +19,9 @@ from wisp.system import process
 from wisp.system.paths import SYSTEM_BIN
 from wisp.system.process import Child
 from wisp.text.jsontext import Json, fix_surrogates
-from wisp.tools.shell import sandbox, scratch, wording
+from wisp.tools.shell import network, sandbox, scratch, wording
 from wisp.tools.shell.capture import Capture
+from wisp.tools.shell.egress import Egress
 from wisp.tools.shell.mounts import HOME
 from wisp.tools.tool import Workspace
 
@@ -56,6 +57,10 @@ class Runner:
                 "The command did not run. This Project's shell is read-only, which needs the sandbox, and "
                 "bashSandbox is off. The owner must change one of the two."
             )
+        if workspace.settings.bash_needs_sandbox and not self._bwrap:
+            raise ToolError(
+                wording.preset_needs_sandbox(workspace.project.folder.root, self._config.wisp_home)
+            )
         try:
             if not (tmp := workspace.scratch):
                 tmp = workspace.scratch = scratch.create(self._config.wisp_home)
@@ -85,12 +90,13 @@ class Runner:
         status = None
         if workspace.settings.bash_network or not self._bwrap:  # first, so that what it fetches is marked
             workspace.taint.add(Taint(TaintKind.SHELL, "bash_run"))
+        egress = Egress(workspace.settings, workspace.taint)
         earlier = await in_thread(root, _versions, root, await workspace.trust.settle(folder))
         recorded = workspace.record.command(read_only=workspace.settings.bash_read_only)
         async with (
             workspace.trust.shell_call(folder) as untrusted,
             recorded as workspace.sighting,
-            self._start(workspace, problems) as shell,
+            self._start(workspace, egress, problems) as shell,
         ):
             with anyio.move_on_after(timeout_ms / 1000) as deadline:
                 async with anyio.create_task_group() as watchers:
@@ -113,12 +119,15 @@ class Runner:
             hints.append(wording.git_config(text))
             told = folder, workspace.masked, command.decode(), text, bool(status)
             hints += await in_thread(root, wording.hidden_files, *told) if workspace.masked else []
+            hints += [wording.no_connection(*failure, root, home) for failure in egress.failures.items()]
+            if not (egress.failures or settings.bash_network):
+                hints.append(wording.missing_network(text, command.decode(), settings, root, home))
             hints.append(wording.missing_program(text, status, root, home))
             hints.append(await in_thread(root, wording.missing_repository, text, settings, root, home))
         return problems, hints
 
     @asynccontextmanager
-    async def _start(self, workspace: Workspace, problems: list[str]) -> AsyncIterator[Child]:
+    async def _start(self, workspace: Workspace, egress: Egress, problems: list[str]) -> AsyncIterator[Child]:
         spawn = partial(process.spawn, stdin=PIPE, stderr=STDOUT, env=self._env(workspace.settings))
         root = workspace.project.folder.root
         if not self._bwrap:
@@ -129,7 +138,7 @@ class Runner:
         mounts = box.mounts
         try:
             prefix = await in_thread(root, box.prepare, workspace)
-            async with spawn([*prefix, *_BASH], pass_fds=mounts.descriptors) as shell:
+            async with network.start(spawn, [*prefix, *_BASH], mounts.descriptors, egress, problems) as shell:
                 yield shell
         finally:
             try:
@@ -149,6 +158,7 @@ class Runner:
         if not self._bwrap:
             path = [*settings.bash_path, *os.get_exec_path()]
             return env | {"PATH": os.pathsep.join(path), "HOME": os.path.expanduser("~")}
+        env |= network.environment(settings)
         granted = tuple(os.path.join(path, "") for path in settings.bash_read_paths)
         extra = [folder for folder in os.get_exec_path() if os.path.join(folder, "").startswith(granted)]
         path = [

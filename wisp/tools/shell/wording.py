@@ -4,15 +4,20 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from wisp import home
 from wisp.project.folder import Folder
+from wisp.records.hosts import Host
 from wisp.records.rules import ProjectSettings
 from wisp.text.jsontext import dumps
 from wisp.tools.shell import git
+from wisp.tools.shell.egress import Reason
+from wisp.tools.shell.network import LOOPBACK, forwarded, proxy_port
 
 _MAX_PATH_LIST_BYTES = 110
+_MAX_LISTED_HOSTS = 5
 # As bash, sh and env say it. A name is plain, since the owner will paste it, and cannot pass for an option.
 _NAME = r"([\w./][\w./+@-]{0,200})"
 _NOT_FOUND = (
@@ -24,6 +29,15 @@ _SEARCH = r"\b(?:[ef]?grep|rg|ag|ack)\b"
 _GIT_CONFIG_REFUSED = (
     r"could not (?:write|lock) config file|\.git/(?:config|hooks).{0,200}(?:busy|[Rr]ead-only)"
 )
+# As curl, git, Node, Go, wget, ssh and Python's urllib3 say that they could not get through.
+_HOST = r"(?P<name>[\w.-]{1,253})"
+_NO_WAY = (
+    rf"(?:Could not resolve host(?:name|:)|getaddrinfo (?:EAI_AGAIN|ENOTFOUND)|dial tcp: lookup) {_HOST}",
+    rf"(?:unable to resolve host address|Failed to resolve) .{_HOST}",
+    rf"(?:Failed to connect to|connect E(?:CONNREFUSED|NETUNREACH)) {_HOST}(?: port |:)(?P<port>\d+)",
+    rf"ConnectionPool\(host='{_HOST}', port=(?P<port>\d+)\): Max retries",
+)
+_NO_LOOKUP = "Temporary failure in name resolution"  # all that pip says
 
 
 def describe(settings: ProjectSettings, *, sandboxed: bool) -> str:
@@ -42,7 +56,16 @@ def describe(settings: ProjectSettings, *, sandboxed: bool) -> str:
         text += ", and read its git history" if settings.bash_read_only else " and commit"
     text += ". /tmp lasts until your final answer, and only this tool sees it. "
     text += f"Otherwise it can read only system programs, skills{_list_paths(settings)}. "
-    return text + ("It has the network." if settings.bash_network else "There is no network.")
+    return text + _describe_network(settings)
+
+
+def _describe_network(settings: ProjectSettings) -> str:
+    if settings.bash_network:
+        return "It has the network."
+    if not (hosts := [*map(str, (*settings.bash_hosts, *settings.bash_package_hosts))]):
+        return "There is no network."
+    more = f" and {len(hosts) - _MAX_LISTED_HOSTS} more" if hosts[_MAX_LISTED_HOSTS:] else ""
+    return f"Its network reaches only {', '.join(hosts[:_MAX_LISTED_HOSTS])}{more}."
 
 
 def _list_paths(settings: ProjectSettings) -> str:
@@ -93,11 +116,74 @@ def git_config(output: str) -> str | None:
     )
 
 
+def no_connection(host: Host, reason: Reason, root: str, wisp_home: str) -> str:
+    name = str(host.shortened())
+    allow = _command(wisp_home, "set", root, "--allow-host", name)
+    package = _command(wisp_home, "set", root, "--package-host", name)
+    match reason:
+        case Reason.NOT_NAMED:
+            return (
+                f"The sandbox does not reach {name}. Do not try another way: the owner can run {package} if "
+                f"it is a package registry, or else {allow}."
+            )
+        case Reason.TAINTED:
+            return (
+                f"The package host {name} is closed, since this Session has been shown untrusted text. It is "
+                f"open to a new Session, or the owner can run {allow}."
+            )
+        case Reason.NOT_PUBLIC:
+            return f"{name} has no public address, so no wildcard opens it. The owner can run {allow}."
+        case Reason.UNREACHABLE:
+            return f"{name} is allowed, but Wisp could not connect to it."
+
+
+def missing_network(
+    output: str, command: str, settings: ProjectSettings, root: str, wisp_home: str
+) -> str | None:
+    """For a connection that never came to the proxy, so that only the output tells of it."""
+    if not (host := _unreached_host(output, command)):
+        if _NO_LOOKUP not in output:
+            return None
+        allow = _command(wisp_home, "set", root, "--allow-host", "HOST")
+        preset = _wisp(wisp_home, "permissions", "preset", "coding", "--project", root)
+        return f"The sandbox reaches only named hosts. The owner can run {allow}, or for pip {preset}."
+    if host.name not in LOOPBACK:
+        if any(entry.covers(host) for entry in (*settings.bash_hosts, *settings.bash_package_hosts)):
+            return f"{host.shortened()} is reached only through the HTTP proxy that $HTTPS_PROXY names."
+        return no_connection(host, Reason.NOT_NAMED, root, wisp_home)
+    if host.port in forwarded(settings) or host.port == proxy_port(settings):
+        return None
+    allow = _command(wisp_home, "set", root, "--allow-host", str(host))
+    return f"This call has its own localhost. If {host} is a server outside it, the owner can run {allow}."
+
+
+def _unreached_host(output: str, command: str) -> Host | None:
+    for found in filter(None, (re.search(pattern, output) for pattern in _NO_WAY)):
+        # A failed lookup names no port, but a URL nearby may.
+        in_url = re.search(rf"[/@]{re.escape(found['name'])}:(\d+)", f"{command} {output}")
+        port = found.groupdict().get("port") or (in_url[1] if in_url else 443)
+        with suppress(ValueError):
+            return Host.parse(f"{found['name']}:{port}")
+    return None
+
+
+def preset_needs_sandbox(root: str, wisp_home: str) -> str:
+    remove = _wisp(wisp_home, "permissions", "preset", "coding", "--remove", "--project", root)
+    return (
+        "The command did not run. The coding preset allows only a sandboxed shell, and bashSandbox is off. "
+        f"The owner can turn it back on, or run {remove} and then allow bash_run."
+    )
+
+
 def untrusted(paths: list[str], root: str, wisp_home: str) -> str:
     names = repr(paths[0][:100]) + (f" and {len(paths) - 1} more" if paths[1:] else "")
     return f"The change to {names} is not obeyed until the owner runs {_command(wisp_home, 'trust', root)}."
 
 
 def _command(wisp_home: str, *words: str) -> str:
+    return _wisp(wisp_home, "projects", *words)
+
+
+def _wisp(wisp_home: str, *words: str) -> str:
     elsewhere = () if wisp_home == os.path.expanduser(home.DEFAULT) else ("--home", wisp_home)
-    return f"`{shlex.join(['wisp', 'projects', *words, *elsewhere])}`"
+    return f"`{shlex.join(['wisp', *words, *elsewhere])}`"
