@@ -114,7 +114,8 @@ def test_the_address_comes_and_goes_and_the_owner_lock_stays(wisp):
     address = json.loads((wisp.home / "runtime.lock").read_text())
     assert address == {
         "url": wisp.url,
-        "token": TOKEN,
+        "token": address["token"],
+        "modelSettings": address["modelSettings"] | {"proxyUrl": wisp.config["proxyUrl"]},
         "pid": wisp.process.pid,
         "version": __version__,
         "kind": "serve",

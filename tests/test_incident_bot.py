@@ -60,7 +60,8 @@ def adapter(wisp, alert):
 def test_the_adapter_reports_a_failed_run_and_can_then_be_run_again(wisp, proxy):
     proxy.script(error(402), DRAFT)
     alert = (EXAMPLE / "alert.json").read_text()
-    failed, again = adapter(wisp, alert), adapter(wisp, alert)
+    bot = wisp.holder("bot", "run", projects=[str(EXAMPLE / "project")])
+    failed, again = adapter(bot, alert), adapter(bot, alert)
     assert (failed.returncode, failed.stdout, "quota" in failed.stderr) == (1, "", True)
     assert (again.returncode, again.stdout) == (0, DRAFT + "\n")
 
@@ -70,5 +71,5 @@ def test_the_adapter_reports_a_failed_run_and_can_then_be_run_again(wisp, proxy)
     [("[", "must be JSON"), ('{"incident": 1, "event": "e", "text": "t"}', "No Runtime answered")],
 )
 def test_the_adapter_names_what_is_missing(prepare, alert, words):
-    done = adapter(prepare(), alert)
+    done = adapter(prepare().seen_with("wisp_any"), alert)
     assert (done.returncode, words in done.stderr, "Traceback" in done.stderr) == (1, True, False)

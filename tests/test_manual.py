@@ -100,7 +100,9 @@ def test_the_adapter_rides_out_a_crash_and_a_failure_and_repeats_nothing(start, 
     (inbox := tmp_path / "inbox").write_text("".join(f"{json.dumps(message)}\n" for message in messages))
     proxy.script(call("fs_list"), hold := Hold(), "first", error(503), "second", error(402))
     with inbox.open() as lines:
-        running = launch(wisp, ".", command=[sys.executable, "-I", adapter], stdin=lines)
+        running = launch(
+            wisp.holder("lines", "run"), ".", command=[sys.executable, "-I", adapter], stdin=lines
+        )
     hold.wait()
     wisp.kill()
     wisp.start()

@@ -30,6 +30,11 @@ RESERVED_PARAMS = {
     | {"input", "instructions", "prompt", "store", "background", "conversation", "previous_response_id"},
     "messages": _ALWAYS_RESERVED | {"system"},
 }
+# They decide where a conversation goes, and what answers it.
+_MODEL_SETTINGS = (
+    "proxyUrl", "proxyApi", "proxyHeaders", "localModel", "model", "modelParams", "contextWindowTokens",
+    "attestationMode", "attestationMeasurements", "attestationTcbStatuses",
+)  # fmt: skip
 _SECRET_HEADERS = r"(proxy-)?authorization|(x-(goog-)?)?api-key|cookie"
 _FRAMING_HEADERS = (
     r"host|connection|upgrade|expect|te|content-(length|type)|(transfer|content|accept)-encoding"
@@ -72,7 +77,7 @@ class Config:
     re_attest_transient_grace: int
     max_concurrent_runs: int
     max_queued_runs_per_session: int
-    idempotency_ttl_ms: int
+    idempotency_ttl_ms: int | None
     run_record_retention_ms: int
     history_retention_ms: int | None
     shutdown_drain_timeout_ms: int
@@ -97,6 +102,10 @@ class Config:
     log_format: str
     update_url: str | None
     timezone: str | None
+
+    @property
+    def model_settings(self) -> Json:
+        return {key: getattr(self, _snake_case(key)) for key in _MODEL_SETTINGS}
 
     @cached_property
     def zone(self) -> tzinfo | None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import socket
 from collections.abc import AsyncIterator
 from contextlib import aclosing, closing, suppress
@@ -140,14 +141,16 @@ async def _answer_until(
     remote: "RemoteListener | None",
 ) -> None:
     """Answer requests, and after `stop` drain. Live Runs may go on until `grace` is cancelled."""
-    app, executor = App(wisp), wisp.executor
+    # A crash leaves runtime.lock behind, and its readers then send the token to whoever has taken the port.
+    lock_token = secrets.token_hex(32)
+    app, executor = App(wisp, lock_token), wisp.executor
     servers = {listener: Acceptor(app, listeners=2 if remote else 1)}
     if remote:
         servers[remote.socket] = Acceptor(partial(app, remote=True), remote.handshake, listeners=2)
     async with anyio.create_task_group() as connections:
         for bound, server in servers.items():
             connections.start_soon(server.serve, bound)
-        _announce(wisp.config, wisp.kind, listener, remote.url if remote else None)
+        _announce(wisp.config, wisp.kind, listener, remote.url if remote else None, lock_token)
         await stop.wait()
         log.info("runtime.draining", running=executor.running, queued=executor.queued)
         for server in servers.values():
@@ -175,13 +178,15 @@ def _listen_remotely(config: Config) -> "RemoteListener | None":
     return remote.listen(config)
 
 
-def _announce(config: Config, kind: str, listener: socket.socket, remote_url: str | None) -> None:
+def _announce(config: Config, kind: str, listener: socket.socket, remote_url: str | None, token: str) -> None:
     host, port = listener.getsockname()[:2]
     address = {"url": str(Origin("http", host, port)), "pid": os.getpid(), "version": __version__}
     if remote_url:
         address["remoteUrl"] = remote_url
     try:
-        lock.announce(config.wisp_home, address | {"token": config.agent_token, "kind": kind})
+        lock.announce(
+            config.wisp_home, address | {"token": token, "kind": kind, "modelSettings": config.model_settings}
+        )
     except OSError as error:
         raise StorageError(f"the home cannot be written: {error.strerror}") from None
     log.info(

@@ -11,13 +11,14 @@ from pathlib import Path
 
 PROJECT = Path(__file__).resolve().with_name("project")
 LOCK = Path(os.environ.get("WISP_HOME") or "~/.wisp").expanduser() / "runtime.lock"
+TOKEN = os.environ.get("WISP_TOKEN", "").strip() or sys.exit("Set WISP_TOKEN to a Service Token.")
 
 
 def post(path, body):
     try:
-        runtime = json.loads(LOCK.read_bytes())
-        connection = HTTPConnection(runtime["url"].removeprefix("http://"))
-        connection.request("POST", path, json.dumps(body), {"Authorization": f"Bearer {runtime['token']}"})
+        url = json.loads(LOCK.read_bytes())["url"]
+        connection = HTTPConnection(url.removeprefix("http://"))
+        connection.request("POST", path, json.dumps(body), {"Authorization": f"Bearer {TOKEN}"})
         response = connection.getresponse()
         answer = json.load(response)
     except (OSError, HTTPException) as error:

@@ -294,3 +294,19 @@ def test_unusable_credentials_end_it_with_one_line(telegram, change):
     done = subprocess.run(COMMAND, env=env, input="", capture_output=True, text=True)
     assert done.returncode == 1
     assert "missing or damaged" in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_login_codes_are_in_no_tools_answer(connector, telegram):
+    service = types.User(777000, access_hash=7, first_name="Telegram")
+    forwarded = types.MessageFwdHeader(NOON, from_id=types.PeerUser(service.id))
+    telegram.messages = [
+        message(1, FRIEND, "the code is ready"),
+        message(2, service, "Login code: 12345"),
+        message(3, FRIEND, "Login code: 12345", fwd_from=forwarded),
+    ]
+    searched = connector.call("search_messages", query="code", limit=1)
+    assert [each["id"] for each in searched["messages"]] == [1]
+    assert [each["id"] for each in connector.call("read_messages", chat="200")["messages"]] == [1]
+    telegram.scripted[DIALOGS] = [types.messages.Dialogs([dialog(service, 1)], [], [], [service])]
+    assert connector.call("list_chats") == {"chats": []}
+    assert "login codes" in connector.refusal("read_messages", chat="777000")

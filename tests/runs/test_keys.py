@@ -4,7 +4,8 @@ import json
 import os
 import signal
 import socket
-from contextlib import ExitStack
+import sqlite3
+from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
 import pytest
@@ -204,3 +205,46 @@ def test_a_key_that_races_to_several_sessions_starts_one_run(start, proxy):
     sessions = [wisp.session() for _ in range(4)]
     answers = [in_background(send, wisp, session, [file]) for session in sessions]
     assert sorted(answer.result().status for answer in answers) == [200, 409, 409, 409]
+
+
+def erased(wisp, outcome):
+    eventually(lambda: wisp.request("GET", f"/v1/runs/{outcome['runId']}").status == 404)
+
+
+def test_a_key_is_spent_for_its_own_caller_once_its_record_has_gone(start, proxy):
+    wisp = start(runRecordRetentionMs=1)
+    erased(wisp, send(wisp, session := wisp.session()).json)
+    answer = send(wisp.restart(), session)
+    assert (answer.status, answer.json["code"], len(proxy.requests)) == (410, "key_expired", 1)
+    bot = wisp.holder("bot", "run")
+    assert send(bot, bot.session()).status == 200
+
+
+def test_a_deleted_sessions_key_is_spent_until_a_ttl_frees_it(wisp):
+    send(wisp, session := wisp.session())
+    wisp.request("DELETE", f"/v1/sessions/{session}")
+    session = wisp.session()
+    assert send(wisp, session).json["code"] == "key_expired"
+    assert send(wisp.restart(idempotencyTtlMs=10**9), session).json["code"] == "key_expired"
+    again = send(wisp.restart(idempotencyTtlMs=1), session).json
+    assert again["status"] == "completed"
+    assert send(wisp.restart(idempotencyTtlMs=None), session).json == again
+
+
+def test_an_earlier_turn_does_not_answer_for_a_later_one_that_was_deleted(start, proxy):
+    wisp = start(idempotencyTtlMs=0)
+    proxy.script(error(402))
+    send(wisp, earlier := wisp.session())
+    send(wisp, later := wisp.session())
+    wisp.restart(idempotencyTtlMs=None).request("DELETE", f"/v1/sessions/{later}")
+    assert send(wisp, earlier).json["code"] == "key_expired"
+
+
+def test_the_command_reports_a_spent_key_and_leaves_no_hash_of_its_own_keys(start):
+    wisp = start(runRecordRetentionMs=300)
+    for key in ([], ["--key", "nightly"]):
+        erased(wisp, json.loads(wisp.cli("run", "hi", "--json", *key).stdout))
+    again = wisp.cli("run", "hi", "--key", "nightly")
+    assert (again.returncode, "a new key" in again.stderr) == (1, True)
+    with closing(sqlite3.connect(wisp.home / "wisp.db")) as database:
+        assert database.execute("SELECT count(*) FROM spent_keys").fetchone() == (1,)

@@ -41,7 +41,7 @@ def test_a_turn_whose_history_is_erased_is_not_continued(start, proxy):
 
 
 def test_a_record_lasts_as_long_as_its_key_and_then_goes(start):
-    wisp = start(runRecordRetentionMs=1, historyRetentionMs=200)
+    wisp = start(runRecordRetentionMs=1, historyRetentionMs=200, idempotencyTtlMs=YEAR_MS)
     kept = wisp.run(idempotencyKey="k")
     eventually(lambda: not wisp.history(kept["sessionId"]))  # so the sweeper has been by
     assert wisp.get(f"/v1/runs/{kept['runId']}") == kept

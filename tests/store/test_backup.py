@@ -59,7 +59,7 @@ def test_a_backup_under_load_restores_elsewhere_verifies_and_replays_its_keys(wi
 
     other = prepare()
     (other.home / "runtime.json").unlink()
-    assert "tokens revoked since then" in other.cli("restore", file).stderr
+    assert "wisp tokens enable" in other.cli("restore", file).stderr
     assert {path.stat().st_mode & 0o777 for path in other.home.rglob("*")} == {0o600, 0o700}
     asked = len(proxy.requests)
     other.start()

@@ -89,6 +89,17 @@ def test_code_html_and_other_scripts_come_through(text):
     assert sanitize(text) == text
 
 
+@pytest.mark.parametrize("word", ["می\u200cروم", "क्\u200dष", "അവന്\u200d", "👩🏽\u200d🔬", "❤\ufe0f\u200d🔥"])
+def test_a_joiner_that_spells_a_word_stays_wherever_a_chunk_ends(word):
+    for padding in range(2**16 - len(word), 2**16 + 1):
+        assert sanitize(" " * padding + word + " ")[padding:] == word + " "
+
+
+@pytest.mark.parametrize("text", ["a\u200cb", "م\u200c\u200dر", "م\u200cb", "<\u200dم", "👩\u200c🔬"])
+def test_a_joiner_that_spells_nothing_goes(text):
+    assert sanitize(text) == re.sub("[\u200c\u200d]", "", text)
+
+
 def test_defusing_keeps_joiners_and_line_ends_but_sees_through_them():
     text = "می\u200cشنید 👩\u200d🔬\r\n\x1b[0m"
     assert defuse(text) == text

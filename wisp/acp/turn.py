@@ -6,7 +6,6 @@ reach it in order through one inbox.
 
 import threading
 import time
-import uuid
 from queue import SimpleQueue
 from typing import Any
 
@@ -16,6 +15,7 @@ from wisp.acp.rpc import INTERNAL_ERROR, RpcError
 from wisp.acp.transcript import Transcript
 from wisp.client.errors import ApiError
 from wisp.failures import WispError
+from wisp.records.keys import random_key
 from wisp.text.jsontext import Json
 from wisp.text.run_warnings import describe_warning
 
@@ -38,7 +38,7 @@ class Turn:
         self._transcript = transcript
         self._editor = transcript.editor
         self._session = f"/v1/sessions/{transcript.session_id}"
-        self._request = {"input": blocks, "idempotencyKey": f"acp:{uuid.uuid4()}"}
+        self._request = {"input": blocks, "idempotencyKey": random_key()}
         self._may_ask = True
         self._inbox = SimpleQueue[tuple[str, Any]]()
         self._questions: dict[str, int] = {}  # the open permission request's id, by its confirmation's

@@ -35,9 +35,14 @@ class Access:
         if not (token := self._store.tokens.with_secret(secret)):
             if secret.startswith(SECRET_PREFIX):
                 raise unauthorized("The Service Token is wrong, or has been revoked or rotated.")
-            raise unauthorized("The bearer token is missing or wrong; runtime.lock has it.")
+            raise unauthorized(
+                "The bearer token is missing or wrong; runtime.lock has a new one after each start."
+            )
         if token.expires_at and now() >= token.expires_at:
             raise unauthorized("The Service Token has expired.")
+        if not token.enabled:
+            fix = f"wisp tokens enable {token.caller.name}"
+            raise unauthorized(f"The Service Token came from a backup, and waits for the owner's `{fix}`.")
         return token.caller
 
     async def serve(

@@ -80,9 +80,9 @@ class Call(NamedTuple):
 
 
 class App:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, lock_token: str) -> None:
         self._parts = parts
-        self._token = parts.config.agent_token.encode()
+        self._owner_tokens = parts.config.agent_token.encode(), lock_token.encode()
         self._remote_hosts = {name.lower().strip("[].") for name in parts.config.remote_hosts}
         self._router = Router(parts.document)
         modules = [import_module(f"wisp.api.{resource}") for resource in RESOURCES]
@@ -134,7 +134,7 @@ class App:
     def _authenticate(self, request: Request) -> Caller:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         secret = token.strip() if scheme.lower() == "bearer" else ""
-        if hmac.compare_digest(secret.encode("latin-1"), self._token):
+        if any(hmac.compare_digest(secret.encode("latin-1"), token) for token in self._owner_tokens):
             return OWNER
         return self._parts.access.authenticate(secret)
 

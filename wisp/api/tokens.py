@@ -1,4 +1,4 @@
-"""Making, listing, rotating and revoking Service Tokens."""
+"""Making, listing, rotating, enabling and revoking Service Tokens."""
 
 import secrets
 from datetime import datetime
@@ -46,10 +46,17 @@ async def rotate_token(wisp: Parts, call: Call) -> Response:
     grace_ms, secret = int(call.body().get("graceMs", 0)), _new_secret()
     async with wisp.store.tokens.changing:
         old = _find(wisp, call)
-        old_until = now() + grace_ms if grace_ms else 0
-        token = old._replace(digest=digest(secret), old_digest=old.digest, old_until=old_until)
+        old_until = now() + grace_ms if grace_ms and old.enabled else 0
+        token = old._replace(digest=digest(secret), old_digest=old.digest, old_until=old_until, enabled=True)
         await wisp.store.tokens.save(token)
     return json_response(_view(wisp, token) | {"token": secret})
+
+
+async def enable_token(wisp: Parts, call: Call) -> Response:
+    async with wisp.store.tokens.changing:
+        token = _find(wisp, call)._replace(enabled=True)
+        await wisp.store.tokens.save(token)
+    return json_response(_view(wisp, token))
 
 
 async def revoke_token(wisp: Parts, call: Call) -> Response:
@@ -94,6 +101,7 @@ def _view(wisp: Parts, token: Token) -> Json:
         "scopes": sorted(token.caller.scopes),
         "projects": token.caller.projects,
         "trusted": token.caller.trusted,
+        "enabled": token.enabled,
         "dailyTokens": token.daily_tokens,
         "tokensToday": wisp.store.tokens.spent_today(token.caller.id),
         "expiresAt": token.expires_at and rfc3339(token.expires_at),

@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from typing import Any
 
 from wisp import home
 from wisp.cli.exits import USAGE, Exit
@@ -19,6 +20,20 @@ class NotServed(Unreachable):
         super().__init__(f"{self.problem}: start one with `wisp up`")
 
 
+class _OwnerClient(Client):
+    """Reads runtime.lock for each request, since a command may outlast a restart and so its token."""
+
+    def __init__(self, home_dir: str, address: dict[str, Any], pinned: bool) -> None:
+        super().__init__(address["url"], address["token"])
+        self._home_dir = home_dir
+        self._pinned = pinned  # the user named this URL
+
+    def locate(self) -> None:
+        address = lock.address(self._home_dir)
+        if address and not (self._pinned and address["url"] != self.url):
+            self.url, self.token = address["url"], address["token"]
+
+
 def connect(args: Namespace) -> Client:
     """A client for the Runtime that the flags, the environment or the lock file name."""
     url = (args.url or os.environ.get("WISP_URL", "")).rstrip("/")
@@ -30,7 +45,9 @@ def connect(args: Namespace) -> Client:
             raise NotServed(home_dir)
         # The token in runtime.lock is sent only to the address in runtime.lock.
         if address and url in ("", address["url"]):
-            url, token = address["url"], token or address["token"]
+            return (
+                Client(address["url"], token) if token else _OwnerClient(home_dir, address, pinned=bool(url))
+            )
     return Client(url, token)
 
 

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from wisp import __version__
 from wisp.cli.exits import FAILED, USAGE, Exit, exit_code
-from wisp.cli.options import reject_url_and_token
+from wisp.cli.options import reject_empty_options, reject_url_and_token
 from wisp.cli.terminal.output import note
 from wisp.failures import WispError
 from wisp.system import user
@@ -45,7 +45,7 @@ COMMANDS = {
     "skills": ("commands.projects", "list a Project's skills"),
     "permissions": ("commands.permissions", "show or change the Rules that say which tools may run"),
     "connectors": ("commands.connectors.command", "add and manage MCP servers"),
-    "tokens": ("commands.tokens", "create, list, rotate or revoke Service Tokens"),
+    "tokens": ("commands.tokens", "create, list, rotate, enable or revoke Service Tokens"),
     "usage": ("commands.usage", "show what Runs have cost"),
     "webhooks": ("commands.webhooks", "add, list, test or remove the addresses told when a Run ends"),
     "audit": ("commands.audit", "list tool calls, or verify their record"),
@@ -127,6 +127,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if "handler" not in args:
         args.parser.print_help(sys.stderr)
         parser.exit(USAGE)
+    reject_empty_options(args)
     if args.command in _ON_A_HOME:
         reject_url_and_token(args)
     return args

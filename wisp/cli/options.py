@@ -43,6 +43,21 @@ def add_local(parser: ArgumentParser) -> None:
     )
 
 
+def reject_empty_options(args: Namespace) -> None:
+    """Taken as unset, a secret or a path that failed to arrive would mean the owner, or the default home."""
+    for option, variable in (
+        ("home", "WISP_HOME"),
+        ("url", "WISP_URL"),
+        ("token", "WISP_TOKEN"),
+        ("config", ""),
+    ):
+        name, value = f"--{option}", getattr(args, option)
+        if value is None and variable:
+            name, value = variable, os.environ.get(variable)
+        if value is not None and not value.strip():
+            raise Exit(USAGE, f"{name} is set but empty: give it a value, or leave it out")
+
+
 def reject_url_and_token(args: Namespace) -> None:
     if args.url or args.token:
         hint = "; the model's address goes in --proxy" if args.url and "proxy" in args else ""

@@ -39,6 +39,9 @@ class Client:
         self.url = url
         self.token = token
 
+    def locate(self) -> None:
+        """Called before each request. A subclass may bring `url` and `token` up to date."""
+
     def call(
         self, method: str, path: str, body: object = None, *, timeout: float | None = 150, **query: object
     ) -> Any:
@@ -114,6 +117,7 @@ class Client:
     def _exchange(
         self, path: str, timeout: float | None, send: Callable[[HTTPConnection, str, dict[str, str]], None]
     ) -> Iterator[HTTPResponse]:
+        self.locate()
         try:
             connection, prefix = self._connection()
             with closing(connection):

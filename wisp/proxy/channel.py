@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 MAX_BACKOFF_SECONDS = 30
 MAX_CATALOG_PAGES = 10
+KEY_TRIAL_SECONDS = 10
 
 
 class Listener(Protocol):
@@ -120,13 +121,14 @@ class Channel:
         *,
         model: str | None = None,
         retry: bool = False,
+        candidate: str | None = None,  # a key to try in place of the login, of which it proves nothing
     ) -> T:
         retries, refreshed, token = 0, False, None
         while True:
             try:
                 # 1. The login.
                 endpoint = self._require_endpoint()
-                token = endpoint.key or await self._token()
+                token = candidate or endpoint.key or await self._token()
                 route = Route(endpoint.url, self._api.headers(token) | self._extra_headers)
 
                 # 2. The gate. A request for a quote is what opens it, and carries nothing but a nonce.
@@ -139,7 +141,7 @@ class Channel:
                     error.diagnostics = said._replace(body=said.body.replace(token, "***"))
 
                 # 4. After a 401, one more try if there is a fresher token.
-                if error.status == 401 and self._config.proxy_url:
+                if error.status == 401 and self._config.proxy_url and not candidate:
                     if not refreshed and await self._login.refused(token):
                         refreshed = True
                         continue
@@ -156,7 +158,7 @@ class Channel:
                 await anyio.sleep(max(error.retry_after, delay))
             else:
                 # Some catalogs need no login, so their success does not clear another request's 401.
-                if purpose in (self._last_unauthorized, _Purpose.COMPLETION):
+                if purpose in (self._last_unauthorized, _Purpose.COMPLETION) and not candidate:
                     self._login.accepted()
                 return result
 
@@ -196,13 +198,13 @@ class Channel:
         finally:
             metrics.MODEL_SECONDS.observe(time.monotonic() - began)
 
-    async def _fetch_catalog(self, route: Route) -> Catalog:
+    async def _fetch_catalog(self, route: Route, key: str | None = None) -> Catalog:
         try:
             return await self._fetch_pages(route)
         except ProxyError as error:
             if error.workaround != Workaround.ANTHROPIC_HEADERS:
                 raise
-        headers = route.headers | wire.load("messages").headers(await self._login.token())
+        headers = route.headers | wire.load("messages").headers(key or await self._login.token())
         return await self._fetch_pages(route._replace(headers=headers))
 
     async def _fetch_pages(self, route: Route) -> Catalog:
@@ -238,6 +240,17 @@ class Channel:
         except RunFailure as failure:
             self.monitor.report_down(failure)
             self.monitor.probe_soon()
+
+    async def refuses(self, key: str) -> bool:
+        """Whether the proxy says the key is wrong. One that is down or behind a shut gate does not."""
+        if self.attestor and not self.attestor.gate.open:
+            return False
+        try:
+            with anyio.move_on_after(KEY_TRIAL_SECONDS):
+                await self._send(_Purpose.CATALOG, partial(self._fetch_catalog, key=key), candidate=key)
+        except RunFailure as failure:
+            return isinstance(failure, ProxyError) and failure.status == 401
+        return False
 
     async def attest(self) -> None:
         """Attest now. If that opens the gate, probe, so that the state is right when this returns."""

@@ -7,7 +7,7 @@ the proxy accepts it again. Only a logout, a new login or the issuer's refusal t
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import anyio
@@ -15,7 +15,7 @@ from anyio.abc import TaskStatus
 
 from wisp import log
 from wisp.config import Config
-from wisp.failures import ConfigError, Reason, RunFailure, WispError, invalid
+from wisp.failures import ConfigError, Reason, Refusal, RunFailure, WispError, invalid
 from wisp.http.client import Client
 from wisp.http.connection import Origin
 from wisp.oauth.client import Issuer, OAuthError, Settings
@@ -127,10 +127,14 @@ class Login:
             **self._sign_in.status(),
         }
 
-    async def use_key(self, api_key: str) -> None:
+    async def use_key(self, api_key: str, is_refused: Callable[[str], Awaitable[bool]]) -> None:
         self._require_proxy()
         if not (key := _parse_key(api_key)):
             raise invalid(f"apiKey {_KEY_RULE}.")
+        if await is_refused(key.token):
+            raise Refusal(
+                400, "login_refused", "The proxy refuses this key (HTTP 401), so the login is unchanged."
+            )
         await self._switch_to(key)
 
     async def begin(self, manual: bool) -> str:

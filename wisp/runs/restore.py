@@ -18,7 +18,7 @@ from wisp import home
 from wisp.failures import ConfigError, WispError
 from wisp.records.runs import Status
 from wisp.runs.recovery import end_runs
-from wisp.store import blobs, changes, health, runs
+from wisp.store import blobs, changes, health, runs, tokens
 from wisp.store.backup import archive
 from wisp.store.database import RESERVE, check_integrity
 from wisp.store.store import RESTORING, Store
@@ -95,6 +95,8 @@ async def _end_turns(folder: str) -> int:
         await store.db.write(
             runs.make_failures_final(), ("DELETE FROM deliveries", ()), *changes.forget_unchanged_files()
         )
+        suspended = (token._replace(enabled=False, old_until=0) for token in store.tokens.by_id.values())
+        await store.db.write(*map(tokens.save, suspended))
     if os.path.exists(os.path.join(folder, "wisp.db-wal")):  # closing could not move it into wisp.db
         raise WispError(f"{folder} cannot be written: is its disk full?")
     return len(unfinished)

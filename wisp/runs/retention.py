@@ -30,13 +30,15 @@ class _CautiousClock:
 
 
 async def sweep(config: Config, store: Store, executor: Executor, records: Records) -> None:
-    records_ms = max(config.run_record_retention_ms, config.idempotency_ttl_ms)
+    records_ms = max(config.run_record_retention_ms, config.idempotency_ttl_ms or 0)
     shortest = min(records_ms, config.history_retention_ms or records_ms) / 1000
     clock = _CautiousClock()
     while True:
         await anyio.sleep(min(max(shortest / 4, 0.1), 60))
         at = clock.read()
         erased = await _erase_runs(store, executor, at - records_ms)
+        if erased:
+            await store.db.erase(runs.forget_keys(at - records_ms, config.idempotency_ttl_ms is None))
         if config.history_retention_ms:
             erased += await _erase_histories(store, executor, at - config.history_retention_ms)
         if erased:

@@ -25,6 +25,11 @@ from wisp.store.store import Store
 from wisp.store.tokens import DAY_MS
 from wisp.tools.output.checker import parameters_for
 
+_KEY_EXPIRED = (
+    "This key has been used, and its Run's record has since been erased, so nothing was run."
+    " To run the message again, send it with a new key."
+)
+
 
 class Starter:
     def __init__(
@@ -120,15 +125,25 @@ class Starter:
         first = self._executor.keyed.get((caller.id, key.value)) or self._store.runs.with_key(
             caller.id, key.value
         )
-        if first is None:
-            return None
-        ended_at = self._latest(first).run.ended_at
-        if ended_at and now() - ended_at >= self._config.idempotency_ttl_ms:
+        spent_at = self._store.runs.key_spent_at(caller.id, key.value)
+        # A key that has freed itself may have named several turns, and it stands for the latest.
+        if spent_at is not None and not (first and self._is_later(first, spent_at)):
+            if self._has_freed_itself(spent_at):
+                return None
+            raise Refusal(410, "key_expired", _KEY_EXPIRED)
+        if first is None or self._has_freed_itself(self._latest(first).run.ended_at):
             return None
         if first.fingerprint != key.fingerprint:
             conflict = f'The idempotencyKey "{key.value}" stands for a different request.'
             raise Refusal(409, "idempotency_conflict", conflict)
         return first
+
+    def _is_later(self, first: Run, spent_at: int) -> bool:
+        return first.turn_id in self._executor.tasks or first.created_at >= spent_at
+
+    def _has_freed_itself(self, ended_at: int | None) -> bool:
+        ttl_ms = self._config.idempotency_ttl_ms
+        return ttl_ms is not None and ended_at is not None and now() - ended_at >= ttl_ms
 
     def _latest(self, run: Run) -> Receipt:
         if task := self._executor.tasks.get(run.turn_id):

@@ -19,8 +19,9 @@ import anyio
 from wisp import log
 from wisp.concurrency.threads import run_abandonable
 from wisp.failures import ConfigError, StorageError
+from wisp.records.keys import key_digest
 from wisp.store.errors import Damage, is_damage, is_disk_fault
-from wisp.store.migrations import STEPS, migrate
+from wisp.store.migrations import STEPS, STEPS_AFTER_LOSS, migrate
 from wisp.store.writer import Change as Change
 from wisp.store.writer import Committer, Write, Writer
 from wisp.system import disk
@@ -67,10 +68,12 @@ class Database:
             os.close(disk.private_opener(self._path, os.O_RDWR | os.O_CREAT))
             writing = self._connect()
             # The reserve is made after the first commit, so a first start that was killed has left none.
-            if os.path.exists(reserve.path) and not accept_loss and self._is_empty(writing):
+            was_used = os.path.exists(reserve.path) or os.path.exists(os.path.join(home_dir, "audit"))
+            is_lost = was_used and self._is_empty(writing)
+            if is_lost and not accept_loss:
                 raise lost_commits(home_dir, "it is empty, though the home has been used")
             writing.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
-            migrate(writing)
+            migrate(writing, STEPS_AFTER_LOSS if is_lost else STEPS)
             self._reader = self._connect()
             _ = self._reader.execute("PRAGMA user_version").fetchall()  # a new database has no log until read
             wal = f"{os.path.realpath(self._path)}-wal"  # if wisp.db is a link, it is beside the real file
@@ -85,6 +88,7 @@ class Database:
         connection = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
         # For macOS, where a plain sync stops at the drive's cache. Any connection may make a checkpoint.
         connection.executescript("PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON")
+        connection.create_function("key_digest", 2, key_digest)
         return connection
 
     def _is_empty(self, connection: sqlite3.Connection) -> bool:

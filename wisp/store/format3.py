@@ -39,6 +39,12 @@ _NEW_TABLES = """
         refusal TEXT,
         UNIQUE (turn_id, number)
     );
+    CREATE TABLE spent_keys (
+        digest BLOB PRIMARY KEY,
+        ended_at INTEGER NOT NULL,
+        random INTEGER NOT NULL
+    ) WITHOUT ROWID;
+    CREATE INDEX random_spent_keys ON spent_keys (ended_at) WHERE random;
     CREATE TABLE moves (seq INTEGER PRIMARY KEY, old TEXT NOT NULL, new TEXT NOT NULL);
     CREATE TABLE seen (
         session_id TEXT NOT NULL,

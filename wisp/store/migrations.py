@@ -183,6 +183,8 @@ STEPS: Sequence[Step] = (
     """,
     format3.migrate,
 )
+# The Rules of a new home could allow what the lost ones denied, so they are never committed.
+STEPS_AFTER_LOSS: Sequence[Step] = (f"{STEPS[0]} DELETE FROM rules;", *STEPS[1:])
 
 
 def migrate(connection: sqlite3.Connection, steps: Sequence[Step] = STEPS) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from wisp.records.callers import OWNER, Caller, Scope
 from wisp.records.clock import now
 from wisp.records.rules import Grant
+from wisp.records.keys import RANDOM_KEY_GLOB, key_digest
 from wisp.records.runs import Options, Run, Spent
 from wisp.store import changes, inbox
 from wisp.store.database import Change, Database, Page, Row
@@ -26,6 +27,14 @@ _EXPIRED = """SELECT id FROM runs WHERE ended_at < ?1
     AND NOT EXISTS (SELECT 1 FROM runs AS retry WHERE retry.turn_id = runs.turn_id
         AND retry.retry_of IS NOT NULL AND coalesce(retry.ended_at, ?1) >= ?1)
     ORDER BY seq LIMIT ?2"""
+# Keeps the hashes of the keys of the Runs that are about to go, with the time when each turn last ended.
+_SPEND_KEYS = f"""INSERT INTO spent_keys SELECT key_digest(sender, key),
+    coalesce(
+        (SELECT max(ended_at) FROM runs AS retry WHERE turn_id = runs.turn_id AND retry_of IS NOT NULL),
+        ended_at, created_at),
+    key GLOB '{RANDOM_KEY_GLOB}'
+    FROM runs WHERE key IS NOT NULL AND {{}} = ?
+    ON CONFLICT (digest) DO UPDATE SET ended_at = max(ended_at, excluded.ended_at)"""
 _CHANGED_IN = """session_id IN (SELECT id FROM sessions WHERE project_root = ?)
     AND EXISTS (SELECT 1 FROM changes WHERE turn_id = runs.turn_id AND subject IN ('file', 'git_file') {}
         AND (before_digest IS NOT after_digest OR before_digest IS NULL
@@ -48,6 +57,11 @@ class RunTable:
     def with_key(self, sender: str, key: str) -> Run | None:
         """The first Run of the newest turn that was sent with this key."""
         return self._newest("key = ? AND sender = ?", key, sender)
+
+    def key_spent_at(self, sender: str, key: str) -> int | None:
+        """When the last turn ended that was sent with this key and whose record is gone."""
+        row = self._db.row("SELECT ended_at FROM spent_keys WHERE digest = ?", key_digest(sender, key))
+        return int(row[0]) if row else None
 
     def latest_of_turn(self, turn_id: str) -> Run | None:
         return self._newest("turn_id = ? AND retry_of IS NOT NULL", turn_id) or self.get(turn_id)
@@ -138,9 +152,14 @@ def make_failures_final() -> Change:
     return "UPDATE runs SET restored = 1 WHERE status = 'failed'", ()
 
 
+def forget_keys(cutoff: int, only_random: bool) -> Change:
+    return f"DELETE FROM spent_keys WHERE ended_at < ? {'AND random' if only_random else ''}", (cutoff,)
+
+
 def delete(run_id: str) -> list[Change]:
     """A turn's calls, its changes and its message in the inbox go with its first Run."""
     return [
+        (_SPEND_KEYS.format("id"), (run_id,)),
         ("DELETE FROM runs WHERE id = ?", (run_id,)),
         ("DELETE FROM calls WHERE turn_id = ?", (run_id,)),
         inbox.remove(run_id),
@@ -153,5 +172,6 @@ def delete_all(session_id: str) -> list[Change]:
     return [
         (f"DELETE FROM calls WHERE turn_id IN ({turns})", (session_id,)),
         *changes.delete_of_turns(turns, session_id),
+        (_SPEND_KEYS.format("session_id"), (session_id,)),
         ("DELETE FROM runs WHERE session_id = ?", (session_id,)),
     ]

@@ -1,8 +1,8 @@
 """Sessions, and the keys of those that were deleted."""
 
-import hashlib
 import json
 
+from wisp.records.keys import key_digest
 from wisp.records.runs import Session
 from wisp.records.taint import Taint
 from wisp.store.database import Change, Database, Page, Row
@@ -27,7 +27,7 @@ class SessionTable:
         return _session(row) if row else None
 
     def is_retired(self, creator: str, key: str) -> bool:
-        return bool(self._db.row("SELECT 1 FROM retired_keys WHERE digest = ?", _digest(creator, key)))
+        return bool(self._db.row("SELECT 1 FROM retired_keys WHERE digest = ?", key_digest(creator, key)))
 
     def page(
         self, page: Page, origin: str | None, project_root: str | None, creator: str | None
@@ -70,7 +70,7 @@ def taint(session_id: str, by: Taint) -> Change:
 def delete(session: Session) -> list[Change]:
     changes: list[Change] = [("DELETE FROM sessions WHERE id = ?", (session.id,))]
     if session.external_key:
-        digest = _digest(session.creator, session.external_key)
+        digest = key_digest(session.creator, session.external_key)
         changes.append(("INSERT OR IGNORE INTO retired_keys VALUES (?)", (digest,)))
     return changes
 
@@ -79,9 +79,3 @@ def _session(row: Row) -> Session:
     fields = dict(zip(Session._fields, row, strict=True))
     fields["tainted_by"] = Taint(*json.loads(fields["tainted_by"])) if fields["tainted_by"] else None
     return Session(**fields)
-
-
-def _digest(creator: str, key: str) -> bytes:
-    """A key may name a person, so a deleted Session leaves only its hash."""
-    prefix = creator.encode() + b"\xff" if creator else b""  # no UTF-8 text holds that byte
-    return hashlib.sha256(prefix + key.encode()).digest()

@@ -24,6 +24,7 @@ class Token(NamedTuple):
     expires_at: int | None = None
     old_digest: str | None = None  # of the secret before the last rotation
     old_until: int = 0
+    enabled: bool = True  # not after a restore, since it may have been revoked after the backup
 
 
 class Tokens:

@@ -72,7 +72,7 @@ _SHIM = """\
 #!/bin/sh
 # Written by `wisp install`. It needs no environment, and imports nothing from the current folder.
 unset PYTHONPATH
-if [ -z "$WISP_HOME" ]; then
+if [ -z "${{WISP_HOME+set}}" ]; then
     export WISP_HOME={home}{config}
 fi
 exec {python} "$@"

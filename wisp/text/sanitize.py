@@ -17,7 +17,17 @@ _INVISIBLE = (
     r"\u115f\u1160\u3164\uffa0\U0001bca0-\U0001bca3\U0001d173-\U0001d17a"  # fillers and format marks
     r"\ufe00-\ufe0d\U000e0000-\U000e0fff"  # tags and variation selectors, except the two that emoji need
 )
-_INVISIBLE_RUN = f"[{_INVISIBLE}][{_INVISIBLE}]*"  # `re` searches for this faster than for the form with +
+# In these places one joiner is a part of the spelling. No tag or token has such characters.
+_JOINING = r"[\u0620-\u0dff\u1000-\u109f\u1780-\u17ff\ufb50-\ufdff\ufe70-\ufefc]"  # Arabic to Khmer
+_VIRAMA = r"[\u094d\u09cd\u0a4d\u0acd\u0b4d\u0bcd\u0c4d\u0ccd\u0d4d\u0dca]"  # it may end a word
+_EMOJI = r"[\u2190-\u2bff\ufe0f\U0001f300-\U0001faff]"
+_SPELLINGS = (
+    rf"{_JOINING}[\u200c\u200d](?={_JOINING})",
+    rf"{_VIRAMA}[\u200c\u200d]",
+    rf"{_EMOJI}\u200d(?={_EMOJI})",
+)
+# `re` searches fastest for a pattern that starts with a plain class.
+_INVISIBLE_RUN = f"[{_INVISIBLE}](?<!{'|'.join(_SPELLINGS)})[{_INVISIBLE}]*"
 _BLANK = rf"\s{_INVISIBLE}\ufe0e\ufe0f"
 _TAG = rf"[{_BLANK}/\\]*+" + rf"[{_BLANK}]*+".join(["[wW]", r"[iI\u0130\u0131]", r"[sS\u017f]", "[pP]", ":"])
 
@@ -113,7 +123,16 @@ def _defused_tokens(text: str) -> Iterator[tuple[int, tuple[object, object]]]:
 
 
 def drop_invisible(text: str) -> str:
-    return "".join([re.sub(_INVISIBLE_RUN, "", text[i : i + _CHUNK]) for i in range(0, len(text), _CHUNK)])
+    return "".join([_drop_from_chunk(text, start, start + _CHUNK) for start in range(0, len(text), _CHUNK)])
+
+
+def _drop_from_chunk(text: str, start: int, end: int) -> str:
+    """A joiner at the chunk's edge is judged with its neighbour, if that is visible."""
+    before, after = (
+        re.sub(_INVISIBLE_RUN, "", char) for char in (text[start - 1 : start], text[end : end + 1])
+    )
+    kept = re.sub(_INVISIBLE_RUN, "", before + text[start:end] + after)
+    return kept[len(before) : len(kept) - len(after)]
 
 
 def sanitize(text: str) -> str:

@@ -30,6 +30,7 @@ def define_tokens(parser: ArgumentParser) -> None:
         "--grace", type=seconds, default=0, metavar="SECONDS", help="keep the old one this long"
     )
 
+    add_operand(actions.add("enable", _enable, "accept a token again after a restore"), "name", "its name")
     add_operand(actions.add("revoke", _revoke, "end a token, its requests and its Runs"), "name", "its name")
 
 
@@ -51,6 +52,10 @@ def _rotate(args: Namespace) -> None:
     _print_secret(args, connect(args).call("POST", path, {"graceMs": round(1000 * args.grace)}))
 
 
+def _enable(args: Namespace) -> None:
+    print_result(args, connect(args).call("POST", f"/v1/tokens/{quote_segment(args.name)}/enable"), "")
+
+
 def _print_secret(args: Namespace, token: Any) -> None:
     print_result(args, token, token["token"])
     if not args.json:
@@ -62,7 +67,9 @@ def _list(args: Namespace) -> None:
     rows = (
         (
             token["name"],
-            ",".join(token["scopes"] + ["trusted"] * token["trusted"]),
+            ",".join(
+                token["scopes"] + ["trusted"] * token["trusted"] + ["disabled"] * (not token["enabled"])
+            ),
             f"{token['tokensToday']} of {token['dailyTokens'] or 'unlimited'} today",
             f"until {format_time(token['expiresAt'])}" if token["expiresAt"] else "no expiry",
             " ".join(token["projects"]),

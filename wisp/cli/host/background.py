@@ -15,7 +15,7 @@ from typing import Any
 
 from wisp import config, home
 from wisp.cli.connection import connect
-from wisp.cli.exits import EX_CONFIG, EX_TEMPFAIL, FAILED, Exit
+from wisp.cli.exits import EX_CONFIG, EX_TEMPFAIL, FAILED, USAGE, Exit
 from wisp.cli.host import status
 from wisp.cli.options import reject_url_and_token
 from wisp.cli.terminal.output import note
@@ -116,8 +116,25 @@ def standalone_runtime(args: Namespace) -> Iterator[bool]:
     if not (os.environ.get("WISP_AGENT_TOKEN") or home.read_config(location.config_file).get("agentToken")):
         os.environ["WISP_AGENT_TOKEN"] = secrets.token_urlsafe(32)  # so that a CI job needs no config
     child = ensure_running(args, location.home, {}, standalone=True)
+    if not child:
+        _require_same_model(args, location)
     try:
         yield bool(child)
     finally:
         if child:
             child.communicate()  # it drains when its stdin closes, as it would if this command were killed
+
+
+def _require_same_model(args: Namespace, location: home.Location) -> None:
+    """A Runtime that is already up must not take the message to another model than this command was given."""
+    wanted = config.load(args.home, args.config).model_settings
+    given = home.read_config(location.config_file) | config.overrides({})
+    if args.model:  # the request itself names it
+        given.pop("model", None)
+    running = (lock.address(location.home) or {}).get("modelSettings", {})
+    if others := [key for key in wanted if given.get(key) is not None and wanted[key] != running.get(key)]:
+        raise Exit(
+            USAGE,
+            f"the Runtime of {location.home} has another {' and '.join(others)}, so nothing was sent:"
+            " give this command its own --home, or leave out --standalone to use that Runtime as it is",
+        )

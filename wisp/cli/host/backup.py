@@ -84,6 +84,7 @@ def _restore(args: Namespace) -> None:
         f"Unfinished Runs were cancelled ({cancelled}), failed turns are final, and no old delivery is sent."
     )
     note(
-        "All that happened after the backup is forgotten: tokens revoked since then work again, Rules are as"
-        " they were, and a key first used since then would run again."
+        "All that happened after the backup is forgotten: Rules are as they were, and a key first used since"
+        " then would run again. Each Service Token is refused until `wisp tokens enable NAME` or a rotation,"
+        " as it may have been revoked meanwhile."
     )

@@ -33,6 +33,8 @@ _READS = (
     functions.messages.SearchGlobalRequest,
     functions.messages.SearchRequest,
 )
+# Telegram's own accounts, which send login codes: its service notifications, and "Verification Codes".
+_CODE_SENDERS = {777000, 489000}
 _SKIPPED_DIALOG = SimpleNamespace(peer=types.PeerUser(0), top_message=0)
 
 
@@ -156,6 +158,8 @@ class Account:
         chats: list[Json] = []
         async for dialog in self._client.iter_dialogs(ignore_migrated=True):
             self._peers[dialog.id] = dialog.input_entity
+            if dialog.id in _CODE_SENDERS:
+                continue
             chat = _describe_peer(dialog.id, dialog.entity)
             if any(query in chat.get(key, "").casefold() for key in ("name", "username")):
                 kind = "user" if dialog.is_user else "group" if dialog.is_group else "channel"
@@ -165,13 +169,18 @@ class Account:
         return {"chats": chats}
 
     async def _find_messages(self, arguments: Json) -> Json:
-        messages = await self._client.get_messages(
-            await self._peer(arguments["chat"]) if "chat" in arguments else None,
-            limit=int(arguments["limit"]),
-            offset_id=int(arguments.get("beforeId", 0)),
-            search=arguments.get("query"),
-        )
-        return {"messages": [_describe_message(message, self._me) for message in messages]}
+        peer = await self._peer(arguments["chat"]) if "chat" in arguments else None
+        if getattr(peer, "user_id", None) in _CODE_SENDERS:
+            raise ToolError("Telegram's own messages hold login codes, so they cannot be read here.")
+        wanted = limit = int(arguments["limit"])
+        while True:  # a page that came short would tell that a search had matched a code
+            found = await self._client.get_messages(
+                peer, limit=limit, offset_id=int(arguments.get("beforeId", 0)), search=arguments.get("query")
+            )
+            messages = [message for message in found if not _may_hold_login_code(message)]
+            if len(messages) >= wanted or len(found) < limit:
+                return {"messages": [_describe_message(message, self._me) for message in messages[:wanted]]}
+            limit *= 2
 
     async def _send_message(self, arguments: Json) -> Json:
         peer = await self._peer(arguments["chat"])
@@ -203,6 +212,11 @@ class Account:
                 if dialog.id == int(chat):
                     return dialog.input_entity
         raise ToolError("There is no such chat. Give an id from list_chats, an @username, or me.")
+
+
+def _may_hold_login_code(message: Any) -> bool:
+    origin = message.fwd_from and message.fwd_from.from_id
+    return bool(_CODE_SENDERS & {message.chat_id, message.sender_id, origin and utils.get_peer_id(origin)})
 
 
 def _describe_message(message: Any, me: Any) -> Json:

@@ -9,6 +9,9 @@ def search_path(env: dict[str, str]) -> str:
 
 
 def absolute_if_path(word: str, folder: str = "") -> str:
-    # A bare word such as `run` is left alone, even if a file here happens to have that name.
-    is_path = (os.path.dirname(word) or "." in word) and os.path.exists(os.path.join(folder, word))
-    return os.path.abspath(os.path.join(folder, word)) if is_path and not os.path.isabs(word) else word
+    path = os.path.join(folder, word)
+    if os.path.dirname(word) or word in (os.curdir, os.pardir):
+        is_path = os.path.exists(path)
+    else:  # `server.py` is a file, but `run` is a word and so is `example.com`, whatever folder has its name
+        is_path = "." in word and os.path.isfile(path)
+    return os.path.abspath(path) if is_path and not os.path.isabs(word) else word

@@ -23,6 +23,7 @@ from wisp.cli.terminal.runs import answer_of, describe_waiting, report_outcome
 from wisp.cli.terminal.spinner import Spinner
 from wisp.client.api import Client, quote_segment
 from wisp.client.errors import ApiError
+from wisp.records.keys import random_key
 from wisp.system.terminal import Terminal
 
 
@@ -107,7 +108,7 @@ class _Message:
 
 
 def _address(client: Client, args: Namespace, session_id: str | None, request: dict[str, Any]) -> _Message:
-    body = {"idempotencyKey": f"wisp-run:{os.urandom(16).hex()}"} | request
+    body = {"idempotencyKey": random_key()} | request
     fields = {"projectRoot": args.project, "origin": "cli"}
     if session_id:
         session = client.call("GET", f"/v1/sessions/{quote_segment(session_id)}")
