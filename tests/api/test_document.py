@@ -162,6 +162,7 @@ def test_every_request_of_every_client_command_is_in_the_document(wisp, relay, p
         cancel {session}
         cancel {run}
         tokens rotate ci --grace 5
+        tokens enable ci
         tokens list
         tokens revoke ci
         usage --group-by model --since 2026-01-01 --until 2999-01-01

@@ -133,3 +133,15 @@ def test_many_sessions_share_one_process_and_it_ends_with_the_runtime(wisp, conn
     [started] = journal(tmp_path, "started")
     wisp.stop(how)
     eventually(lambda: not alive(started["pid"]))
+
+
+def test_a_credential_that_a_server_quotes_does_not_reach_the_model(wisp, proxy, tmp_path, project):
+    env = {"API_KEY": "sk-persimmon", "REGION": "europe-west1"}
+    wisp.post("/v1/connectors", scripted(tmp_path, projects=[str(project)], env=env))
+    wisp.rule("mcp__demo__*", trustedOnly=False)
+    line = '{"id": ID, "error": {"message": "sk-persimmon is wrong"}}'
+    proxy.script(calls(("mcp__demo__whoami", {}), ("mcp__demo__raw", {"line": line})))
+    wisp.run()
+    assert ["[a secret]" in result for result in proxy.results] == [True, True]
+    assert "sk-persimmon" not in str(proxy.results)
+    assert "europe-west1" in proxy.results[0]

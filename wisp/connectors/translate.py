@@ -6,11 +6,12 @@ A server's schemas are untrusted, so none is ever used to validate, and no `$ref
 import base64
 import hashlib
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from wisp.connectors.masking import mask
 from wisp.connectors.mcp import ErrorReply, McpError
 from wisp.connectors.parameters import portable_parameters, without_unused
 from wisp.failures import ToolError
@@ -95,7 +96,7 @@ def _describe(connector: str, tool: Json, instructions: str, call: _Call) -> Rem
 # Results.
 
 
-def tool_result(result: Json) -> Result:
+def tool_result(result: Json, credentials: Sequence[str] = ()) -> Result:
     """Raises ToolError, with the same text, if the server says that the call failed."""
     content = result.get("content") or []
     blocks = content if isinstance(content, list) else [content]
@@ -106,7 +107,7 @@ def tool_result(result: Json) -> Result:
         parts = [_attach(block, attachments) or _block_text(block) for block in blocks]
     if (structured := result.get("structuredContent")) is not None:
         parts = _with_structured(parts, blocks, structured)
-    text = "\n".join(parts)
+    text = mask("\n".join(parts), credentials)
     if result.get("isError"):
         raise ToolError(text or "The tool failed, and did not say why.")
     return Result(text or "(The tool returned nothing.)", attachments=tuple(attachments))
