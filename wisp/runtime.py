@@ -16,6 +16,7 @@ from wisp import __version__, log
 from wisp.api.access import Access
 from wisp.api.app import App, Parts
 from wisp.api.updates import Updates
+from wisp.api.upgrade import report_narrowed_rules
 from wisp.concurrency.tasks import Job, supervise
 from wisp.config import Config
 from wisp.connectors.registry import Connectors
@@ -124,6 +125,8 @@ def _background_jobs(wisp: Parts) -> dict[str, Job]:
     }
     if wisp.executor.parked or set(config.confirmation_modes) != {Mode.POLICY}:
         jobs["confirmations"] = partial(wisp.waits.expire, config.confirm_timeout_ms)
+    if wisp.store.rules.are_upgraded:
+        jobs["upgrade"] = partial(report_narrowed_rules, wisp)
     if channel.attestor:
         jobs["attestation"] = channel.attestor.run
     if config.local_model:

@@ -154,6 +154,9 @@ def test_every_request_of_every_client_command_is_in_the_document(wisp, relay, p
         confirm
         runs events {run}
         runs show {run}
+        diff {run}
+        undo {run}
+        redo {run}
         runs list {session} --status completed --limit 900
         sessions list --origin cli --project .
         sessions show {session}

@@ -32,6 +32,9 @@ class NoTaint:
     def add(self, taint):
         self.is_set = True
 
+    async def add_mid_call(self, taint):
+        self.add(taint)
+
     async def shown(self, path, text):
         pass
 

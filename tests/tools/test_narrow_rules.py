@@ -11,7 +11,7 @@ from tests.support.mcp import scripted
 from tests.support.proxy import calls, error
 from tests.support.runtime import eventually
 from wisp.records.rules import Decision, Rule
-from wisp.tools.rules import ProjectPath, decide
+from wisp.tools.rules import ProjectPath, matches
 
 
 def allowed(wisp, proxy, *wanted, session=None):
@@ -24,12 +24,19 @@ def write(path):
 
 
 @pytest.mark.parametrize(
-    ("values", "given", "matches"),
+    ("values", "given", "expected"),
     [
         (["ops", "oncall"], "oncall", True),
         (["ops"], "ops2", False),
         (["op*"], "ops", False),
-        (["ops"], ["ops"], False),
+        (["ops", "oncall"], ["ops", "oncall"], True),
+        (["ops"], ["ops", "eve"], False),
+        (["ops"], [], False),
+        (["ops", None], [], True),
+        ([None], None, True),
+        ([None], "eve", False),
+        ([None], [None], False),
+        (["app/[id]/page.tsx"], ProjectPath("app/[id]/page.tsx"), True),
         (["ops"], None, False),
         ([1], True, False),
         ([1], "1", False),
@@ -42,9 +49,9 @@ def write(path):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_an_argument_must_equal_a_value_and_a_path_match_a_glob(values, given, matches):
+def test_an_argument_must_equal_a_value_and_a_path_match_a_glob(values, given, expected):
     rule = Rule("t", Decision.ALLOW, None, {"a": values})
-    assert (decide([rule], "t", "/p", {"a": given, "free": 1}) is Decision.ALLOW) == matches
+    assert matches(rule, "t", {"a": given, "free": 1}) == expected
 
 
 def test_a_path_is_matched_where_it_leads(wisp, proxy, project):
@@ -173,7 +180,7 @@ def test_whatever_the_model_does_no_trusted_only_tool_runs_unasked_after_a_stran
 
 def test_a_name_in_another_case_cannot_stand_beside_the_one_that_was_checked():
     rule = Rule("t", Decision.ALLOW, None, {"chat": ["ops"]})
-    assert decide([rule], "t", "/p", {"chat": "ops", "Chat": "other"}) is Decision.ASK
+    assert not matches(rule, "t", {"chat": "ops", "Chat": "other"})
 
 
 def test_a_homes_first_trusted_only_rule_holds_from_the_next_call(start, proxy, project):

@@ -2,10 +2,15 @@ import random
 
 import pytest
 
+from wisp.records.model import ToolSpec
 from wisp.records.rules import Decision, Rule
-from wisp.tools.rules import decide
+from wisp.tools.rules import rule_on
 
 ALLOW, ASK, DENY = Decision.ALLOW, Decision.ASK, Decision.DENY
+
+
+def decide(rules, tool, root):
+    return rule_on(rules, ToolSpec(tool, "", {}), root).decision
 
 
 @pytest.mark.parametrize(
@@ -36,3 +41,26 @@ def test_order_never_matters_and_nothing_is_allowed_without_an_allow():
         decision = decide(rules, "ab", "/p")
         assert decision is decide(rules[::-1], "ab", "/p")
         assert decision in (applying or {ASK}) and (decision is DENY) == (DENY in applying)
+
+
+SENDS, WRITES = ToolSpec("t", "", {}, sends=True), ToolSpec("t", "", {})
+READS, SEARCHES = ToolSpec("t", "", {}, read_only=True), ToolSpec("t", "", {}, read_only=True, sends=True)
+GUARD_ALL = Rule("*", ALLOW, trusted_only=True)
+
+
+@pytest.mark.parametrize(
+    ("tool", "rules", "guarded"),
+    [
+        (SENDS, [Rule("t", ALLOW, "/p")], True),
+        (SEARCHES, [Rule("*", ALLOW)], True),
+        (WRITES, [Rule("*", ALLOW)], False),
+        (SENDS, [Rule("t", ALLOW, args={"to": ["ops"]})], False),
+        (SENDS, [Rule("t", ALLOW, args={"to": ["ops"]}, trusted_only=True)], True),
+        (SENDS, [Rule("*", ALLOW, trusted_only=False), Rule("t", ALLOW)], False),
+        (WRITES, [GUARD_ALL, Rule("t", ALLOW, "/p")], True),
+        (WRITES, [GUARD_ALL, Rule("t", ALLOW, trusted_only=False)], False),
+        (READS, [GUARD_ALL, Rule("t", ALLOW)], False),
+    ],
+)
+def test_taint_guards_what_sends_unless_the_owner_has_said_otherwise(tool, rules, guarded):
+    assert rule_on(rules, tool, "/p", {"to": "ops"}) == (ALLOW, guarded)

@@ -21,7 +21,8 @@ async def get_permissions(wisp: Parts, call: Call) -> Response:
     decisions = [
         {"name": tool.name, "sends": tool.sends, **rule_on(rules, tool, root)._asdict()} for tool in tools
     ]
-    return json_response({"rules": shown, "tools": decisions})
+    upgraded = {"upgraded": True} if wisp.store.rules.are_upgraded else {}
+    return json_response({"rules": shown, "tools": decisions, **upgraded})
 
 
 async def set_rule(wisp: Parts, call: Call) -> Response:

@@ -39,6 +39,8 @@ class SessionTaint:
         self._run = run
         self._folder = folder
         self._added: Taint | None = None  # by this Run; it may not be on disk yet
+        self._writing: str | None = None  # the path of the call that is writing; there is one at a time
+        self._pending: list[Mark] = []  # for that call
 
     @property
     def by(self) -> Taint | None:
@@ -55,6 +57,11 @@ class SessionTaint:
             self._added = taint
             self._store.db.write_with_retry(sessions.taint(self._run.session_id, taint))
 
+    async def add_mid_call(self, taint: Taint) -> None:
+        """For text that a running command is about to fetch, and may write. Raises StorageError."""
+        self.add(taint)
+        await self._mark_ahead()
+
     def _add_from(self, mark: Mark | None) -> None:
         if mark:
             self.add(Taint(TaintKind.FILE, fix_surrogates(mark.path) or "."))
@@ -70,10 +77,12 @@ class SessionTaint:
     async def reading_anything(self) -> AsyncIterator[None]:
         """Hold this while a command runs, which may read a marked file that is there only meanwhile."""
         root, additions = self._folder.root, self._store.marks.additions[self._folder.root]
-        yield
-        await self.add_from_any_file()
-        if self._store.marks.additions[root] != additions:
-            self._add_from(Mark(""))
+        try:
+            yield
+            await self.add_from_any_file()
+        finally:
+            if self._store.marks.additions[root] != additions:
+                self._add_from(Mark(""))
 
     async def add_from_any_file(self) -> None:
         root = self._folder.root
@@ -86,16 +95,20 @@ class SessionTaint:
     @asynccontextmanager
     async def writing(self, path: str, findings: Findings) -> AsyncIterator[None]:
         """Hold this around a call that may write at or under `path`, and whose changes go into `findings`."""
-        pending = [Mark(path, path, new_id("mrk"))] if self.is_set else []
-        if pending:
-            with refusing_the_call():
-                await self._store.marks.update(self._folder.root, add=pending)
-        began = time.time_ns() - _TICK_NS
+        self._writing, self._pending, began = path, [], time.time_ns() - _TICK_NS
         try:
+            with refusing_the_call():
+                await self._mark_ahead()
             yield
         finally:
+            self._writing = None
             with suppress(StorageError, ToolError):  # the pending mark stays
-                await clean_up(partial(self._settle, path, findings, began, pending))
+                await clean_up(partial(self._settle, path, findings, began, self._pending))
+
+    async def _mark_ahead(self) -> None:
+        if self.is_set and self._writing is not None:
+            self._pending = self._pending or [Mark(self._writing, self._writing, new_id("mrk"))]
+            await self._store.marks.update(self._folder.root, add=self._pending)
 
     async def _settle(self, path: str, findings: Findings, began: int, pending: Sequence[Mark]) -> None:
         root = self._folder.root

@@ -120,6 +120,7 @@ _NEW_TABLES = """
         was_marked INTEGER NOT NULL,
         PRIMARY KEY (turn_id, path)
     ) WITHOUT ROWID;
+    CREATE TABLE unreported (what TEXT PRIMARY KEY) WITHOUT ROWID;
     CREATE TABLE new_rules (
         project_root TEXT NOT NULL,
         tool TEXT NOT NULL,
@@ -168,6 +169,8 @@ _UNKNOWN_TAINT = '["unknown",""]'
 
 _REPLACE_OLD_TABLES = f"""
     INSERT INTO new_rules SELECT project_root, tool, args, decision, nullif(trusted_only, 0) FROM rules;
+    INSERT OR IGNORE INTO unreported
+        SELECT 'narrowed rules' FROM rules WHERE tool GLOB '[m*]*' OR trusted_only;
     DROP TABLE rules;
     ALTER TABLE new_rules RENAME TO rules;
     INSERT INTO new_sessions (

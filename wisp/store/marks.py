@@ -32,6 +32,10 @@ class MarkTable:
     async def update(
         self, root: str, add: Sequence[Mark] = (), remove: Sequence[Mark] = (), along: Sequence[Change] = ()
     ) -> None:
+        known = self._by_root.get(root, {})
+        add = [mark for mark in add if (mark.path, mark.pending) not in known]
+        if not (add or remove or along):
+            return
         await self._db.write(
             *((_REMOVE, (root, os.fsencode(mark.path), mark.pending)) for mark in remove),
             *(

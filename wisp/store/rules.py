@@ -10,7 +10,12 @@ from wisp.text.jsontext import Json
 class Rules:
     def __init__(self, database: Database) -> None:
         self._db = database
+        # Whether this is the first start since an upgrade that may have narrowed some.
+        self.are_upgraded = bool(database.row("SELECT 1 FROM unreported WHERE what = 'narrowed rules'"))
         self.reload()
+
+    async def note_reported(self) -> None:
+        await self._db.write(("DELETE FROM unreported WHERE what = 'narrowed rules'", ()))
 
     async def put(self, rule: Rule) -> None:
         values = (rule.project_root or "", rule.tool, _encode(rule.args), rule.decision, rule.trusted_only)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from wisp.records.callers import OWNER, Caller, Scope
 from wisp.records.clock import now
-from wisp.records.rules import Grant
 from wisp.records.keys import RANDOM_KEY_GLOB, key_digest
+from wisp.records.rules import Grant
 from wisp.records.runs import Options, Run, Spent
 from wisp.store import changes, inbox
 from wisp.store.database import Change, Database, Page, Row
@@ -127,7 +127,8 @@ class RunTable:
 
 
 def _options(fields: Json) -> Options:
-    return Options(**fields | {"grants": tuple(Grant(*grant) for grant in fields.get("grants", ()))})
+    grants = tuple(Grant(*grant) for grant in fields.pop("grants", ()))
+    return Options(**fields, grants=grants)
 
 
 def _visible_to(token: Caller) -> tuple[str, list[object]]:

@@ -47,12 +47,6 @@ def matches(rule: Rule | Grant, tool: str, arguments: Json | None) -> bool:
     return _covers(rule.tool, tool) and (not rule.args or _fits(rule.args, arguments or {}))
 
 
-def is_narrowed_by_default(rule: Rule, tool: ToolSpec) -> bool:
-    """Whether it is an `allow` that counts as `trustedOnly` for the tool, though it does not say so."""
-    is_plain_allow = rule.decision is Decision.ALLOW and not rule.args and rule.trusted_only is None
-    return is_plain_allow and tool.sends and _covers(rule.tool, tool.name)
-
-
 def has_trusted_only_rule(rules: Iterable[Rule], tool: str, project_root: str) -> bool:
     """Whether a `trustedOnly` Rule names the tool, whatever its `args`."""
     return any(

@@ -10,9 +10,12 @@ from typing import Any
 from wisp.cli.commands.registries import Registries
 from wisp.cli.connection import connect
 from wisp.cli.options import Actions, add_project
-from wisp.cli.rules import decision_for, is_narrowed
+from wisp.cli.rules import is_narrowed, rules_of
 from wisp.cli.terminal.output import note, print_result, shell_word, table
 from wisp.client.api import Client
+from wisp.records.model import ToolSpec
+from wisp.records.rules import Rule
+from wisp.tools.rules import rule_on
 
 _TOOLS = ("fs_read", "fs_list", "fs_glob", "fs_grep", "fs_write", "fs_edit", "bash_run")
 _MAX_HIDDEN = 20
@@ -43,7 +46,8 @@ def _apply(args: Namespace, client: Client, view: Any) -> None:
     view = client.call("GET", "/v1/projects", projectRoot=root)  # it may have changed meanwhile
     permissions = client.call("GET", "/v1/permissions", projectRoot=root)
     earlier = _still_there(view, permissions["rules"])
-    reasons = {tool: _why_not(tool, permissions["rules"], view) for tool in _TOOLS if tool not in earlier}
+    rules = rules_of(permissions["rules"])
+    reasons = {tool: _why_not(tool, rules, view) for tool in _TOOLS if tool not in earlier}
     tools = [tool for tool in _TOOLS if not reasons.get(tool)]
 
     settings, added = _without_preset(view), {"tools": tools}
@@ -73,15 +77,15 @@ def _apply(args: Namespace, client: Client, view: Any) -> None:
     note("The same command with --remove takes this back.")
 
 
-def _why_not(tool: str, rules: list[Any], view: Any) -> str | None:
+def _why_not(tool: str, rules: list[Rule], view: Any) -> str | None:
     """Why the preset writes no Rule for a tool. It never overrides what the owner has said of one."""
     root = view["projectRoot"]
-    decision = decision_for(tool, rules, root)
+    decision = rule_on(rules, ToolSpec(tool, "", {}), root).decision
     if decision == "allow":
         return "allowed already"
     if decision == "deny":
         return "left alone, since a Rule denies it"
-    if is_narrowed(tool, rules, root) or any(r["tool"] == tool and "projectRoot" in r for r in rules):
+    if is_narrowed(tool, rules, root) or any(rule.tool == tool and rule.project_root for rule in rules):
         return "left alone, since you have a Rule for it"
     if tool == "bash_run" and view["bashSandbox"] == "off":
         return "not allowed, since bashSandbox is off"

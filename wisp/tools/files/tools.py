@@ -10,7 +10,6 @@ from wisp.tools.files import paths, read, search, write
 from wisp.tools.files.globs import SKIPPED
 from wisp.tools.tool import Tool, Workspace, parameters
 
-
 P = ParamSpec("P")
 T = TypeVar("T")
 

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 import anyio
 
+from wisp.failures import StorageError
 from wisp.http import addresses, tcp
 from wisp.http.connection import Origin, TransportError
 from wisp.http.dial import Dialer, Tunnel
@@ -56,7 +57,10 @@ class Egress:
         entry = min(entries, key=lambda host: host.is_wildcard)
         # Not before, or naming any host would close the package hosts to every Session of the Project.
         if entry in allowed:
-            await self._taint.add_mid_call(Taint(TaintKind.SHELL, str(entry)))
+            try:
+                await self._taint.add_mid_call(Taint(TaintKind.SHELL, str(entry)))
+            except StorageError:
+                raise NoConnection(Reason.UNREACHABLE) from None
         return entry
 
     async def _dial(self, target: Host, scheme: str, entry: Host) -> Tunnel:
