@@ -38,7 +38,7 @@ def test_a_grant_covers_the_calls_that_match_as_often_as_it_says(wisp, proxy, se
     outcome = wisp.run(STRANGER, grants=[TO_ANN | {"maxCalls": 2}])
     assert sent() == [2, 3]
     assert outcome["warnings"] == [{"code": "taint_refused", "name": SEND}]
-    rows = sorted(wisp.everything("/v1/audit", "rows"), key=lambda row: row["seq"])
+    rows = sorted(wisp.everything("/v1/audit", "entries"), key=lambda row: row["seq"])
     assert [row.get("granted") for row in rows] == [None, True, True, None]
 
 
