@@ -98,11 +98,67 @@ def test_a_command_that_is_cut_short_leaves_its_files_marked(wisp, proxy, projec
     assert marks(wisp) == expected
 
 
+def test_a_command_that_reaches_a_host_is_marked_before_it_can_write_what_it_fetched(
+    wisp, proxy, project, site
+):
+    server = site()
+    wisp.post("/v1/projects/settings", {"projectRoot": str(project), "bashHosts": [server.host]})
+    proxy.script(call("bash_run", command=f"curl -s {server.url} > page; touch fetched; sleep 60"))
+    wisp.run(wait=False)
+    eventually((project / "fetched").exists)
+    wisp.kill()
+    assert (project / "page").read_text() == "welcome"
+    assert marks(wisp.start()) == ["."]
+
+
+def test_a_file_that_has_gone_taints_nobody_until_it_is_back(wisp, proxy, project):
+    as_a_stranger(wisp, proxy, "fs_write", path="note", content="MARK")
+    (project / "note").unlink()
+    (project / "own/note").mkdir(parents=True)
+    assert marks(wisp) == []
+    assert not tainted_by(wisp, proxy, "fs_list", path="own")
+    assert not tainted_by(wisp, proxy, "fs_read", path="note")
+    (project / "note").write_text("MARK")
+    assert tainted_by(wisp, proxy, "fs_read", path="note")
+
+
+def test_a_folder_that_a_stranger_named_taints_after_its_file_has_gone(wisp, proxy, project):
+    as_a_stranger(wisp, proxy, "fs_write", path="MARK/note", content="")
+    (project / "MARK/note").unlink()
+    assert marks(wisp) == ["MARK/note"]
+    assert tainted_by(wisp, proxy, "bash_run", command="ls")
+
+
+@pytest.mark.parametrize(("folder", "expected"), [("", "inner/note"), ("inner", "note")])
+def test_marks_follow_a_move_whichever_project_made_them(wisp, proxy, project, tmp_path, folder, expected):
+    as_a_stranger(wisp, proxy, "fs_write", path="inner/note", content="MARK")
+    wisp.rule("fs_read", projectRoot=str(old := project / folder))
+    new = old.rename(tmp_path / "moved")
+    wisp.post("/v1/projects/move", {"from": str(old), "to": str(new)})
+    assert wisp.get("/v1/projects", projectRoot=str(new))["markedFiles"] == [expected]
+
+
+def test_undo_brings_a_mark_back_with_the_file_that_had_it(wisp, proxy):
+    as_a_stranger(wisp, proxy, "fs_write", path="note", content="MARK")
+    run = as_a_stranger(wisp, proxy, "bash_run", command="rm note")
+    wisp.post("/v1/projects/marks/clear", {"projectRoot": str(wisp.project), "paths": ["note"]})
+    wisp.post(f"/v1/runs/{run}/undo", {})
+    assert marks(wisp) == ["note"]
+
+
 def test_an_upload_is_marked_unless_its_token_is_trusted(wisp):
     for name, trusted in ("a", False), ("b", True):
         holder = wisp.holder(name, "run", "files", trusted=trusted)
         assert holder.request("PUT", f"/v1/sessions/{holder.session()}/files/{name}", b"MARK").status < 300
     assert marks(wisp) == ["a"]
+
+
+def test_an_upload_does_not_mark_the_name_of_a_folder_that_was_there(wisp, proxy, project):
+    (project / "inbox").mkdir()
+    holder = wisp.holder("a", "run", "files")
+    holder.request("PUT", f"/v1/sessions/{holder.session()}/files/inbox/MARK", b"")
+    assert not tainted_by(wisp, proxy, "fs_list")
+    assert tainted_by(wisp, proxy, "fs_list", path="inbox")
 
 
 def test_a_project_inside_another_shares_its_marks(wisp, proxy, project):

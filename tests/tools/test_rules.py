@@ -59,6 +59,8 @@ GUARD_ALL = Rule("*", ALLOW, trusted_only=True)
         (SENDS, [Rule("*", ALLOW, trusted_only=False), Rule("t", ALLOW)], False),
         (WRITES, [GUARD_ALL, Rule("t", ALLOW, "/p")], True),
         (WRITES, [GUARD_ALL, Rule("t", ALLOW, trusted_only=False)], False),
+        (WRITES, [GUARD_ALL, Rule("t*", ASK), Rule("t", ALLOW)], True),
+        (SENDS, [Rule("*", ALLOW, trusted_only=False), Rule("t*", ASK), Rule("t", ALLOW)], True),
         (READS, [GUARD_ALL, Rule("t", ALLOW)], False),
     ],
 )

@@ -20,8 +20,8 @@ from wisp.concurrency.threads import CLEANUP_SECONDS, UNLIMITED, in_thread, run_
 from wisp.failures import Refusal, StorageError, invalid, unauthorized
 from wisp.http.server import Response, json_response
 from wisp.project.folder import Folder, FolderError
+from wisp.project.taint import mark_for_new
 from wisp.records.callers import OWNER
-from wisp.records.taint import Mark
 from wisp.store.blobs import digest_of
 from wisp.system.nofollow import AtomicWrite
 from wisp.text.jsontext import fix_surrogates
@@ -78,7 +78,7 @@ async def _commit(wisp: Parts, call: Call, folder: Folder, path: str, content: C
     atomic, record = AtomicWrite(), await wisp.projects.records.of(folder.root)
     try:
         with _refusing_writes():
-            async with record.outside_a_turn(folder, [path]), _marking(wisp, call, folder.root, path):
+            async with record.outside_a_turn(folder, [path]), _marking(wisp, call, folder, path):
                 await in_thread(folder.root, folder.copy_in, path, content.file, last_check, atomic)
     except anyio.get_cancelled_exc_class():  # the Runtime is stopping, and will not wait for the thread
         with anyio.move_on_after(CLEANUP_SECONDS, shield=True):
@@ -88,9 +88,10 @@ async def _commit(wisp: Parts, call: Call, folder: Folder, path: str, content: C
 
 
 @asynccontextmanager
-async def _marking(wisp: Parts, call: Call, root: str, path: str) -> AsyncIterator[None]:
+async def _marking(wisp: Parts, call: Call, folder: Folder, path: str) -> AsyncIterator[None]:
     """An upload replaces all of a file, so its sender alone decides whether the file is marked."""
-    marks, mark = wisp.store.marks, Mark(path, path)
+    marks, root = wisp.store.marks, folder.root
+    mark = await in_thread(root, mark_for_new, folder, path)
     was_marked = any(each.path == path for each in marks.of(root))
     if not call.caller.trusted:
         await marks.update(root, add=[mark])

@@ -11,6 +11,7 @@ from wisp.http.server import Response, json_response
 from wisp.project import protected
 from wisp.project.gitignore import IgnoreFile
 from wisp.project.roots import resolve_root
+from wisp.project.taint import is_present
 from wisp.project.unread import unread_instructions
 from wisp.records.hosts import Host
 from wisp.records.taint import Mark
@@ -117,7 +118,7 @@ async def _view(wisp: Parts, root: str) -> Response:
     view["hidden"], view["revealed"] = map(list, project.folder.globs)
     view["hiddenFiles"] = (await in_thread(root, protected.hidden_files, project.folder))[:_MAX_HIDDEN_FILES]
     view["untrusted"] = await wisp.projects.trust.difference(project.folder)
-    marked = (_shown(mark) for mark in wisp.store.marks.of(root) if project.folder.exists(mark.path))
+    marked = (_shown(mark) for mark in wisp.store.marks.of(root) if is_present(project.folder, mark))
     view["markedFiles"] = sorted(await in_thread(root, set, marked))
     view["unread"] = await in_thread(root, list, islice(unread_instructions(project), _MAX_UNREAD))
     return json_response(view)

@@ -52,6 +52,7 @@ def describe_narrowed(client: Client, listed: list[Any]) -> str:
     commands = [f"  {each.command}" for each in narrowed_rules(rules_of(listed), offered)]
     heading = (
         "Since 0.3.0 these Rules are narrowed: in a tainted Session, a tool that sends needs an approval.\n"
-        "To keep one as it was, and let a stranger's text use its tools:"
+        "For unattended work, name its recipients with --arg, in a Rule or after `wisp run --grant TOOL`.\n"
+        "Failing that, to keep a Rule as it was, and let a stranger's text use its tools:"
     )
     return "\n".join([heading, *commands]) if commands else ""

@@ -87,8 +87,8 @@ class SessionTaint:
     async def add_from_any_file(self) -> None:
         root = self._folder.root
         if (marks := self._store.marks.of(root)) and not self.is_set:
-            existing = (mark for mark in marks if mark.pending or self._folder.exists(mark.path))
-            self._add_from(await in_thread(root, next, existing, None))
+            present = (mark for mark in marks if is_present(self._folder, mark))
+            self._add_from(await in_thread(root, next, present, None))
 
     # To files.
 
@@ -128,21 +128,41 @@ class SessionTaint:
 # What follows blocks.
 
 
+def is_present(folder: Folder, mark: Mark) -> bool:
+    """Whether its file is there, or a folder that was made and named for that file.
+
+    Other marks are kept too, in case the file comes back, but the owner is not shown them.
+    """
+    made = with_parents(mark.path)[-len(mark.new_names.split("/")) :]
+    return bool(mark.pending) or folder.exists(made[0])
+
+
+def mark_for_new(folder: Folder, path: str) -> Mark:
+    """For a file that is about to be written, with the folders that it lacks."""
+    new = (each for each in with_parents(path) if not folder.exists(each))
+    return Mark(path, "/".join(each.rpartition("/")[2] for each in new))
+
+
 def _first_shown(folder: Folder, marks: Sequence[Mark], path: str, text: str) -> Mark | None:
     covering = {""}
     with suppress(ToolError):
         covering |= set(with_parents(folder.resolve(path)))
     for mark in marks:
-        if mark.path in covering or _is_in(text, mark):
+        # Content that has been read counts, even if its file has gone since.
+        if _quotes(text, mark) or (mark.path in covering and not text):
+            return mark
+        if (mark.path in covering or _names(text, mark)) and is_present(folder, mark):
             return mark
     return None
 
 
-def _is_in(text: str, mark: Mark) -> bool:
-    """Whether a line of a search is from that file or folder, or one of the mark's new names is there."""
+def _quotes(text: str, mark: Mark) -> bool:
+    """Whether a line of a search is from that file or folder."""
     path = fix_surrogates(mark.path)
-    if path in text and re.search(rf"(?m)^{re.escape(path)}(?:[:-][0-9]|/.)", text):
-        return True
+    return path in text and bool(re.search(rf"(?m)^{re.escape(path)}(?:[:-][0-9]|/.)", text))
+
+
+def _names(text: str, mark: Mark) -> bool:
     names = filter(None, fix_surrogates(mark.new_names).split("/"))
     return any(
         name in text and re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-]|\.\w)", text) for name in names

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from wisp.records.taint import Mark
 from wisp.store.database import Change, Database
 
-_ADD = "INSERT OR IGNORE INTO marks VALUES (?, ?, ?, ?)"
 _REMOVE = "DELETE FROM marks WHERE project_root = ? AND path = ? AND pending = ?"
 
 
@@ -38,10 +37,7 @@ class MarkTable:
             return
         await self._db.write(
             *((_REMOVE, (root, os.fsencode(mark.path), mark.pending)) for mark in remove),
-            *(
-                (_ADD, (root, os.fsencode(mark.path), mark.pending, os.fsencode(mark.new_names)))
-                for mark in add
-            ),
+            *(_add(root, mark) for mark in add),
             *along,
         )
         marks = self._by_root.setdefault(root, {})
@@ -61,6 +57,15 @@ class MarkTable:
             if named:
                 await self.update(other, remove=named)
 
+    def copy_from_around(self, old: str, new: str) -> list[Change]:
+        """For a folder that moves: the marks that it has from Projects around it, which stay behind."""
+        around = [other for other in self._by_root if _relative(other, old)]
+        return [
+            _add(new, mark)
+            for other in around
+            for mark in _seen_from(old, other, self._by_root[other].values())
+        ]
+
     def before_turn(self, turn_id: str) -> dict[str, tuple[Mark, bool]]:
         """For each file that the turn changed and left marked: its mark, and whether it had one before."""
         rows = self._db.rows("SELECT path, new_names, was_marked FROM turn_marks WHERE turn_id = ?", turn_id)
@@ -73,6 +78,11 @@ class MarkTable:
 def note_for_undo(turn_id: str, mark: Mark, was_marked: bool) -> Change:
     values = turn_id, os.fsencode(mark.path), os.fsencode(mark.new_names), was_marked
     return "INSERT OR IGNORE INTO turn_marks VALUES (?, ?, ?, ?)", values
+
+
+def _add(root: str, mark: Mark) -> Change:
+    values = root, os.fsencode(mark.path), mark.pending, os.fsencode(mark.new_names)
+    return "INSERT OR IGNORE INTO marks VALUES (?, ?, ?, ?)", values
 
 
 def _seen_from(root: str, other: str, marks: Iterable[Mark]) -> Iterator[Mark]:

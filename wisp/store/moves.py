@@ -58,6 +58,7 @@ async def move(store: Store, move: Move, stored: list[Mention]) -> None:
                     (move.apply(root), root),
                 )
             )
+    changes += store.marks.copy_from_around(move.old, move.new)
     for root, settings in store.project_settings.by_root.items():
         if is_under(root, move.old):
             changes.append(store.project_settings.change(move.apply(root), _moved_settings(settings, move)))

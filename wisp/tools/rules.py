@@ -35,11 +35,14 @@ def rule_on(
     if tool.read_only and not tool.sends:
         return Ruling(Decision.ALLOW, bool(matching[0].trusted_only))
     # A plain `allow`, however narrow, says nothing about taint. The narrowest that says something decides.
+    may_lift = True
     for rule in matching:
-        if rule.decision is not Decision.ALLOW:
-            break
-        if rule.args or rule.trusted_only is not None:
-            return Ruling(Decision.ALLOW, bool(rule.trusted_only))
+        if rule.trusted_only:
+            return Ruling(Decision.ALLOW, guarded=True)
+        if rule.decision is Decision.ASK:  # it has overruled what wider Rules allow, but not what they guard
+            may_lift = False
+        elif may_lift and (rule.args or rule.trusted_only is False):
+            return Ruling(Decision.ALLOW)
     return Ruling(Decision.ALLOW, tool.sends)
 
 
