@@ -62,6 +62,7 @@ class Config:
     local_model: str | None
     model: str | None
     model_params: Json
+    model_prices: Json
     require_login: bool
     login_issuer: str | None
     login_client_id: str

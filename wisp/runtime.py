@@ -90,7 +90,8 @@ def _build(config: Config, kind: str, client: Client, store: Store, tasks: TaskG
     channel, connectors = Channel(config, client, login), Connectors(config, client)
     projects = Projects(config, store, connectors.program_paths)
     tools = ToolRegistry(config, store, connectors, projects)
-    sessions, executor = Sessions(store), Executor(Agent(config, store, channel, projects, tools), tasks)
+    agent = Agent(config, store, channel, projects, tools)
+    sessions, executor = Sessions(store), Executor(agent, tasks)
     waits = Waits(store, executor, sessions, tools)
     return Parts(
         config=config,
@@ -98,7 +99,7 @@ def _build(config: Config, kind: str, client: Client, store: Store, tasks: TaskG
         document=schema.load("openapi.json"),
         store=store,
         sessions=sessions,
-        starter=Starter(config, store, projects, sessions, executor),
+        starter=Starter(agent, sessions, executor),
         executor=executor,
         waits=waits,
         stopper=Stopper(store, sessions, executor, waits, projects.records),

@@ -39,7 +39,9 @@ def test_a_server_that_reports_no_usage_is_limited_by_an_estimate(shared):
     made = {"index": 0, "id": "c", "function": {"name": "fs_list", "arguments": "{}"}}
     proxy.default = stream(chunk({"tool_calls": [made]}), chunk(finish="tool_calls"), "[DONE]")
     outcome = wisp.run(limits={"maxTotalTokens": 5000})
-    assert (outcome["failure"]["reason"], outcome["usage"]["totalTokens"]) == ("budget_exceeded", 0)
+    assert outcome["failure"]["reason"] == "budget_exceeded"
+    assert outcome["usage"]["estimated"]
+    assert outcome["usage"]["totalTokens"] >= 5000
     assert 1 < len(proxy.requests) < 10
 
 

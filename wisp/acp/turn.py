@@ -233,7 +233,7 @@ class Turn:
             # it only if the model gave no text and made no call.
             case {"output": {"text": ""}, "toolCalls": []} if "answer_filtered" in codes:
                 return "refusal"
-            case {"output": {"truncated": True}} if not codes & {"answer_filtered", "tool_call_unparsed"}:
+            case _ if "answer_cut" in codes:
                 return "max_tokens"
         return "end_turn"
 

@@ -56,6 +56,7 @@ def _options(call: Call, config: Config) -> Options:
         model_params=params,
         max_steps=limits.get("maxSteps"),
         max_total_tokens=limits.get("maxTotalTokens"),
+        max_cost=limits.get("maxCost"),
         timeout_ms=limits.get("timeoutMs"),
         grants=tuple(
             Grant(each["tool"], each.get("args"), int(each.get("maxCalls") or 1))

@@ -14,7 +14,15 @@ async def get_usage(wisp: Parts, call: Call) -> Response:
     if since > until:
         raise invalid("since must not be after until.")
     totals = await usage.report(wisp.store.db, call.query["groupBy"], since, until)
-    rows = [{"key": each.key or None, "runs": each.runs, **describe_usage(each.usage)} for each in totals]
+    rows = [
+        {
+            "key": each.key or None,
+            "runs": each.runs,
+            "unpricedRuns": each.unpriced_runs,
+            **describe_usage(each.usage),
+        }
+        for each in totals
+    ]
     return json_response({"usage": rows})
 
 

@@ -86,6 +86,13 @@ def seconds(text: str) -> float:
     raise ArgumentTypeError("must be a number of seconds above 0")
 
 
+def dollars(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < (value := float(text)) <= 1e9:
+            return value
+    raise ArgumentTypeError("must be a number of US dollars above 0, like 0.50")
+
+
 def positive_int(text: str) -> int:
     if not (text.isascii() and text.isdigit() and int(text)):
         raise ArgumentTypeError("must be a whole number above 0")

@@ -1,9 +1,7 @@
 """A request's size in bytes. Wisp has no model's tokeniser, so its estimates err on the large side."""
 
-from collections.abc import Sequence
-
 from wisp.records.messages import FROM_USER, Message, Part
-from wisp.records.model import ModelRequest, Reply
+from wisp.records.model import ModelRequest
 from wisp.text.jsontext import dumps
 
 BYTES_PER_TOKEN = 3  # English prose has about four; code, digits and other scripts have fewer
@@ -38,9 +36,8 @@ def _part_size(part: Part) -> int:
     return MESSAGE_BYTES + size(part) if isinstance(part, str) else _ATTACHMENT_BYTES
 
 
-def estimate_tokens(request: ModelRequest, reply: Reply | None = None) -> int:
+def estimate_tokens(request: ModelRequest) -> int:
     """For a request that broke off, or a server that reports no usage. A limit must hold there too."""
-    said: Sequence[Message | Reply] = [*request.messages, reply] if reply else request.messages
-    texts = [request.system, *(each.text for each in said)]
-    texts += [call.arguments or "" for each in said for call in each.calls]
+    texts = [request.system, *(each.text for each in request.messages)]
+    texts += [call.arguments or "" for each in request.messages for call in each.calls]
     return (sum(map(size, texts)) + sum(tool.size for tool in request.tools)) // BYTES_PER_TOKEN

@@ -23,10 +23,12 @@ from wisp.proxy.attestation import mode
 from wisp.proxy.exchange import Route
 from wisp.proxy.login import Login
 from wisp.proxy.monitor import Catalog, Monitor
+from wisp.proxy.providers import listed_as
 from wisp.proxy.wire import api as wire
 from wisp.proxy.wire import catalog, errors
+from wisp.proxy.wire.parser import AnswerParser
 from wisp.proxy.wire.request import Rendered, Workaround
-from wisp.records.model import Finish, Limits, Model, ModelRequest, Reply, Usage
+from wisp.records.model import Finish, Limits, Model, ModelRequest, Price, Reply, Usage
 from wisp.records.states import State
 from wisp.text.jsontext import Json
 
@@ -38,12 +40,18 @@ KEY_TRIAL_SECONDS = 10
 
 
 class Listener(Protocol):
-    """Is given an answer's text while the model writes it."""
+    """Follows each attempt at a request."""
+
+    def on_attempt(self) -> None:
+        """One is about to be sent. Raises RunFailure to stop it."""
 
     def on_text(self, text: str) -> None: ...
 
     def on_reset(self) -> None:
         """The attempt has failed, so the text that it gave is void."""
+
+    def on_usage(self, request: ModelRequest, stated: Usage, unstated_chars: int) -> None:
+        """The attempt has ended, in any way, and the model may have worked on it."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,6 +89,21 @@ class Channel:
             self.monitor.report_up(await self._send(_Purpose.CATALOG, self._fetch_catalog, retry=True))
         return (self.monitor.catalog or self._catalog({})).choose(preference, params)
 
+    def price_of(self, model: str) -> Price | None:
+        prices = self._config.model_prices
+        named = (
+            model if model in prices else next((name for name in prices if listed_as(name, [model])), None)
+        )
+        if named is None:
+            return None
+        price = prices[named]
+        return Price(price["input"], price.get("cachedInput", price["input"]), price["output"])
+
+    def is_unpriced(self, preference: str | None) -> bool:
+        """False too while it is not known which model a Run would get."""
+        name = preference or (self.monitor.catalog or self._catalog({})).default
+        return bool(name and not self.price_of(name))
+
     async def complete(self, request: ModelRequest, listener: Listener | None = None) -> Reply:
         """Ask the model. Raises RunFailure."""
         try:
@@ -91,8 +114,6 @@ class Channel:
             raise
         if self.monitor.proxy_error:  # it is evidently back
             self.monitor.probe_soon()
-        metrics.TOKENS.add("input", amount=reply.usage.input_tokens)
-        metrics.TOKENS.add("output", amount=reply.usage.output_tokens)
         return reply
 
     async def _complete(self, request: ModelRequest, listener: Listener | None) -> Reply:
@@ -189,13 +210,19 @@ class Channel:
         url, body, parser = route.url + self._api.PATH, rendered.body, self._api.parser(request, rendered)
         stall_seconds, began = self._config.llm_stall_timeout_ms / 1000, time.monotonic()
         on_text = listener.on_text if listener else lambda _: None
+        if listener:
+            listener.on_attempt()
+        was_turned_away = False
         try:
             return await exchange.complete(self._client, url, route, body, parser, stall_seconds, on_text)
-        except BaseException:
+        except BaseException as error:
+            was_turned_away = isinstance(error, ProxyError) and not _may_have_worked(error, parser)
             if listener:
                 listener.on_reset()
             raise
         finally:
+            if listener and not was_turned_away:
+                listener.on_usage(request, *parser.usage_so_far())
             metrics.MODEL_SECONDS.observe(time.monotonic() - began)
 
     async def _fetch_catalog(self, route: Route, key: str | None = None) -> Catalog:
@@ -258,3 +285,9 @@ class Channel:
             await self.attestor.refresh()
             if self.attestor.gate.open and self.monitor.state is not State.READY:
                 await self.probe()
+
+
+def _may_have_worked(error: ProxyError, parser: AnswerParser) -> bool:
+    """Providers charge nothing for a request that they refuse, or that never arrives."""
+    is_silent_work = error.reason is Reason.STREAM_STALLED or error.blame is Blame.CALL
+    return is_silent_work or parser.usage_so_far() != (Usage(), 0)

@@ -65,12 +65,31 @@ class Usage(NamedTuple):
     output_tokens: int = 0
     cached_tokens: int = 0  # a part of the input
     reasoning_tokens: int = 0  # a part of the output
-    cost: float | None = None  # in US dollars, if the provider states it
+    cost: float | None = None  # in US dollars, if the provider states it or the model has a Price
+    estimated: bool = False  # in part, since the provider did not state it all
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
 
     def plus(self, other: "Usage") -> "Usage":
         inputs, outputs, cached, reasoning = map(add, self[:4], other[:4])
         cost = self.cost if other.cost is None else round((self.cost or 0) + other.cost, 10)
-        return Usage(inputs, outputs, cached, reasoning, cost)
+        return Usage(inputs, outputs, cached, reasoning, cost, self.estimated or other.estimated)
+
+
+class Price(NamedTuple):
+    """In US dollars, for a million tokens."""
+
+    input: float
+    cached_input: float
+    output: float
+
+    def of(self, usage: Usage) -> float:
+        inputs = (
+            usage.input_tokens - usage.cached_tokens
+        ) * self.input + usage.cached_tokens * self.cached_input
+        return (inputs + usage.output_tokens * self.output) / 1e6
 
 
 class Finish(StrEnum):

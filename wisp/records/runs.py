@@ -46,18 +46,18 @@ class Options(NamedTuple):
     model_params: Json | None = None
     max_steps: int | None = None
     max_total_tokens: int | None = None
+    max_cost: float | None = None
     timeout_ms: int | None = None
     grants: Sequence[Grant] = ()
 
 
 @dataclass(slots=True)
 class Spent:
-    """How much of its limits and ceilings a Run has used."""
+    """How much of its limits and ceilings a Run has used. Its tokens and cost are in its outcome."""
 
     requests: int = 0  # for a step, so without those for a summary
     replies: int = 0  # that called tools
     calls: int = 0
-    tokens: int = 0
     misses: int = 0  # of its outputSchema
     seconds: float = 0
 

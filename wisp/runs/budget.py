@@ -1,7 +1,7 @@
 """What a Run may spend: the config's ceilings, its own `limits`, and its Service Token's `dailyTokens`.
 
-A request's cost is known only once it is answered. So a limit on tokens stops the next request, and the last
-one may go past it.
+A request's cost is known only once it is answered. So a limit on tokens or cost stops the next request, and
+the last one may go past it.
 """
 
 from dataclasses import replace
@@ -10,7 +10,9 @@ import anyio
 
 from wisp.config import Config
 from wisp.failures import Reason, RunFailure
+from wisp.records.model import Price
 from wisp.records.runs import Run, Spent
+from wisp.runs.outcome import Outcome
 from wisp.store.tokens import Tokens
 
 MAX_MISSES = 3
@@ -20,11 +22,12 @@ NEAR_CEILING = 10  # calls or replies from it, at most
 class Budget:
     """Each method that checks or counts raises RunFailure when there is no more to spend."""
 
-    def __init__(self, config: Config, tokens: Tokens, run: Run) -> None:
+    def __init__(self, config: Config, tokens: Tokens, run: Run, outcome: Outcome) -> None:
         self._max_calls = config.tool_call_limit
         self._max_replies = config.graph_recursion_limit
         self._limits = run.options
         self._sender = run.sender
+        self._outcome = outcome
         self._service_tokens = tokens
         self._spent = replace(run.spent) if run.spent else Spent()
         self._began = anyio.current_time() - self._spent.seconds  # as if it had never been parked
@@ -46,23 +49,25 @@ class Budget:
     # Requests.
 
     def check_request(self) -> None:
-        limits, spent = self._limits, self._spent
+        limits, spent, usage = self._limits, self._spent, self._outcome.usage
         if spent.replies >= self._max_replies:
             raise RunFailure(Reason.STEP_CEILING, f"graphRecursionLimit is {self._max_replies}")
         if limits.max_steps and spent.requests >= limits.max_steps:
             raise RunFailure(Reason.BUDGET_EXCEEDED, f"maxSteps is {limits.max_steps}")
-        if limits.max_total_tokens and spent.tokens >= limits.max_total_tokens:
+        if limits.max_total_tokens and usage.total_tokens >= limits.max_total_tokens:
             raise RunFailure(Reason.BUDGET_EXCEEDED, f"maxTotalTokens is {limits.max_total_tokens}")
+        if limits.max_cost and (usage.cost or 0) >= limits.max_cost:
+            raise RunFailure(Reason.BUDGET_EXCEEDED, f"maxCost is {limits.max_cost}")
         if self._service_tokens.is_exhausted(self._sender):
             detail = "the Service Token's dailyTokens are spent until 00:00 UTC"
             raise RunFailure(Reason.QUOTA_EXHAUSTED, detail)
 
-    def count_request(self, tokens: int, is_step: bool) -> None:
-        self._spent.tokens += tokens
-        if is_step:
-            self._spent.requests += 1
-        if self._sender:
-            self._service_tokens.charge(self._sender, tokens)
+    def check_price(self, price: Price | None) -> None:
+        if self._limits.max_cost and not price:
+            raise RunFailure(Reason.BUDGET_EXCEEDED, "maxCost needs the model's price in modelPrices")
+
+    def count_step(self) -> None:
+        self._spent.requests += 1
 
     def count_reply(self) -> None:
         self._spent.replies += 1

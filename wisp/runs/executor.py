@@ -149,7 +149,7 @@ class Executor:
             with task.scope:
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 await self._wait_for_a_slot(task)
-                budget = Budget(config, self._agent.store.tokens, task.run)
+                budget = Budget(config, self._agent.store.tokens, task.run, journal.outcome)
                 task.scope.deadline = budget.deadline
                 status = await Turn(self._agent, journal, budget, task.project).take()
             if task.ending:

@@ -21,7 +21,7 @@ from wisp.records.callers import name_of
 from wisp.records.calls import Call, CallState
 from wisp.records.clock import now
 from wisp.records.messages import FROM_USER, Content, Message, Role
-from wisp.records.model import Finish, Reply
+from wisp.records.model import Finish, Reply, Usage
 from wisp.records.runs import Run, Session, Spent, Status
 from wisp.runs import calls, events
 from wisp.runs.event_log import ID_AFTER_CRASH, EventLog
@@ -36,7 +36,11 @@ from wisp.text.jsontext import dumps, fix_surrogates
 from wisp.text.sanitize import frame
 from wisp.tools.toolbox import Attempt
 
-_WARNINGS = {Finish.FILTERED: "answer_filtered", Finish.BAD_CALL: "tool_call_unparsed"}
+_WARNINGS = {
+    Finish.LENGTH: "answer_cut",
+    Finish.FILTERED: "answer_filtered",
+    Finish.BAD_CALL: "tool_call_unparsed",
+}
 
 
 class Journal:
@@ -142,6 +146,12 @@ class Journal:
 
     # The model's replies.
 
+    def count(self, usage: Usage) -> None:
+        self.outcome.usage = self.outcome.usage.plus(usage)
+        if self.run.sender:  # the charge and the outcome share a commit, so that they agree after a crash
+            self._store.tokens.charge(self.run.sender, usage.total_tokens)
+            self._store.db.write_later(runs.save(self._checkpoint()))
+
     def stream_text(self, text: str) -> None:
         self._streaming = True
         self.event_log.publish(events.text_delta(text))
@@ -154,11 +164,12 @@ class Journal:
     def replied(self, reply: Reply) -> None:
         """A reply that calls no tool is the answer."""
         outcome, self._streaming = self.outcome, False
-        outcome.truncated, outcome.model = reply.finish is not Finish.COMPLETE, reply.model
-        # An earlier step's text may stand in for an empty answer, but not for one that was cut off.
-        if reply.text or (outcome.truncated and not reply.calls):
+        outcome.model = reply.model
+        outcome.truncated = reply.finish is not Finish.COMPLETE and not reply.calls
+        # An earlier step's text may stand in for an empty answer, but not for a value or for one cut off.
+        if reply.text or outcome.truncated or outcome.structured is not None:
             outcome.text = reply.text
-        if reply.finish in _WARNINGS:
+        if outcome.truncated:
             outcome.warn(_WARNINGS[reply.finish], reply.model)
         text = reply.text
         if outcome.structured is not None and dumps(outcome.structured) not in text:

@@ -1,36 +1,30 @@
-"""Each of a Run's model requests passes here, summaries too, so none escapes its budget or its outcome."""
+"""The one count of a Run's model requests. Summaries pass here too, and so does each attempt at a request.
 
-import anyio
+The count is the outcome's `usage`. The Run's limits read it, the ledger is given it, and a Service Token is
+charged each addition to it, so they cannot disagree.
+"""
 
+from wisp import metrics
 from wisp.context.sizes import BYTES_PER_TOKEN, estimate_tokens
-from wisp.failures import RunFailure
 from wisp.proxy.channel import Channel
-from wisp.records.model import ModelRequest, Reply
+from wisp.records.model import ModelRequest, Price, Reply, Usage
 from wisp.runs.budget import Budget
 from wisp.runs.journal import Journal
 
 
 class Meter:
-    def __init__(self, channel: Channel, journal: Journal, budget: Budget) -> None:
+    def __init__(self, channel: Channel, journal: Journal, budget: Budget, price: Price | None) -> None:
         self._channel = channel
         self._journal = journal
         self._budget = budget
-        self._streamed_chars = 0  # of the request under way, void text too
+        self._price = price
+        self._is_step = False  # the request under way is for a step, and not for a summary
 
     async def request(self, request: ModelRequest, *, is_step: bool) -> Reply:
-        self._budget.check_request()
-        self._streamed_chars = 0
-        try:
-            reply = await self._channel.complete(request, self if is_step else None)
-        except (RunFailure, anyio.get_cancelled_exc_class()) as error:
-            # Otherwise a caller could read each answer from the events, cancel, and never be charged.
-            if self._streamed_chars or not isinstance(error, RunFailure):
-                tokens = estimate_tokens(request) + self._streamed_chars // BYTES_PER_TOKEN
-                self._budget.count_request(tokens, is_step)
-            raise
-        stated = reply.usage.input_tokens + reply.usage.output_tokens
-        self._budget.count_request(stated or estimate_tokens(request, reply), is_step)
-        self._journal.outcome.usage = self._journal.outcome.usage.plus(reply.usage)
+        self._is_step = is_step
+        reply = await self._channel.complete(request, self)
+        if is_step:
+            self._budget.count_step()
         return reply
 
     def discard_reply(self) -> None:
@@ -39,11 +33,26 @@ class Meter:
     def warn(self, code: str, *names: str) -> None:
         self._journal.outcome.warn(code, *names)
 
-    # The channel calls these while a reply streams.
+    # The channel calls these.
+
+    def on_attempt(self) -> None:
+        self._budget.check_request()
 
     def on_text(self, text: str) -> None:
-        self._streamed_chars += len(text)
-        self._journal.stream_text(text)
+        if self._is_step:
+            self._journal.stream_text(text)
 
     def on_reset(self) -> None:
         self._journal.void_text()
+
+    def on_usage(self, request: ModelRequest, stated: Usage, unstated_chars: int) -> None:
+        usage = stated._replace(
+            input_tokens=stated.input_tokens or estimate_tokens(request),
+            output_tokens=max(stated.output_tokens, -(-unstated_chars // BYTES_PER_TOKEN)),
+        )
+        usage = usage._replace(estimated=usage != stated)
+        if usage.cost is None and self._price:
+            usage = usage._replace(cost=self._price.of(usage))
+        metrics.TOKENS.add("input", amount=usage.input_tokens)
+        metrics.TOKENS.add("output", amount=usage.output_tokens)
+        self._journal.count(usage)

@@ -40,6 +40,7 @@ class Outcome:
                 usage["cachedInputTokens"],
                 usage["reasoningTokens"],
                 usage.get("cost"),
+                usage.get("estimated", False),
             ),
             warnings=stored["warnings"],
         )
@@ -82,9 +83,13 @@ def describe_usage(usage: Usage) -> Json:
         "outputTokens": usage.output_tokens,
         "cachedInputTokens": usage.cached_tokens,
         "reasoningTokens": usage.reasoning_tokens,
-        "totalTokens": usage.input_tokens + usage.output_tokens,
+        "totalTokens": usage.total_tokens,
     }
-    return described if usage.cost is None else described | {"cost": usage.cost}
+    if usage.cost is not None:
+        described["cost"] = usage.cost
+    if usage.estimated:
+        described["estimated"] = True
+    return described
 
 
 def describe_call(call: Call) -> Json:

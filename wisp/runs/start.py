@@ -6,10 +6,8 @@ requests with one key cannot both start a Run.
 
 from contextlib import suppress
 
-from wisp.config import Config
 from wisp.failures import Refusal, StorageError, invalid, unauthorized
 from wisp.project.instructions import Project
-from wisp.project.projects import Projects
 from wisp.records.callers import Caller
 from wisp.records.clock import new_id, now
 from wisp.records.runs import Mode, Run, Session, Status
@@ -19,9 +17,9 @@ from wisp.runs.lifecycle import is_final, next_attempt
 from wisp.runs.outcome import Outcome
 from wisp.runs.request import Key, RunRequest, read_message
 from wisp.runs.sessions import Arrival, SessionName, Sessions
+from wisp.runs.turn import Agent
 from wisp.runs.waits import Receipt
 from wisp.store import sessions
-from wisp.store.store import Store
 from wisp.store.tokens import DAY_MS
 from wisp.tools.output.checker import parameters_for
 
@@ -32,12 +30,11 @@ _KEY_EXPIRED = (
 
 
 class Starter:
-    def __init__(
-        self, config: Config, store: Store, projects: Projects, sessions: Sessions, executor: Executor
-    ) -> None:
-        self._config = config
-        self._store = store
-        self._projects = projects
+    def __init__(self, agent: Agent, sessions: Sessions, executor: Executor) -> None:
+        self._config = agent.config
+        self._store = agent.store
+        self._channel = agent.channel
+        self._projects = agent.projects
         self._sessions = sessions
         self._executor = executor
 
@@ -70,6 +67,8 @@ class Starter:
     async def _start_turn(
         self, request: RunRequest, session: Session, project: Project, arrival: Arrival, is_new: bool = False
     ) -> Receipt:
+        if request.options.max_cost and self._channel.is_unpriced(request.model_preference):
+            raise invalid("maxCost needs the model's price: set it in the Runtime's modelPrices.")
         if request.options.output_schema is not None:
             await parameters_for(request.options.output_schema, request.caller.id)
         message = await read_message(request, project)

@@ -174,7 +174,9 @@ class Turn:
         await agent.store.db.flush()  # any taint is on disk before the model sees its cause
         max_calls = agent.config.tool_call_limit + _SPARE_CALLS
         template = ModelRequest(model.id, system, (), tools, self._params, max_calls, model.output_limit)
-        meter = Meter(agent.channel, self._journal, self._budget)
+        price = agent.channel.price_of(model.id)
+        self._budget.check_price(price)
+        meter = Meter(agent.channel, self._journal, self._budget, price)
         return Asker(agent.store, run, meter, model, template, agent.config.zone)
 
     async def _read_memory(self, project: Project) -> str:

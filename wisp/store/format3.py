@@ -186,6 +186,8 @@ _REPLACE_OLD_TABLES = f"""
     INSERT INTO new_runs ({_RUN_COLUMNS}) SELECT {_RUN_COLUMNS} FROM runs;
     DROP TABLE runs;
     DROP TABLE open_calls;
+    ALTER TABLE usage ADD COLUMN unpriced INTEGER NOT NULL DEFAULT 0;
+    UPDATE usage SET unpriced = runs WHERE cost IS NULL AND input + output > 0;
     DROP TABLE waiting_messages;
     ALTER TABLE new_runs RENAME TO runs;
     CREATE INDEX runs_by_session ON runs (session_id);
@@ -288,7 +290,7 @@ def _rewrite_run(db: sqlite3.Connection, run: sqlite3.Row) -> None:
             WHERE session_id = ? AND run_id = ?"""
         counts += map(int, db.execute(sql, (run["session_id"], run["id"])).fetchone())
         names = "requests", "tokens", "misses", "seconds", "replies", "calls"
-        spent = dumps(dict(zip(names, counts, strict=True)))
+        spent = dumps({name: count for name, count in zip(names, counts, strict=True) if name != "tokens"})
     if run["options"]:
         old = json.loads(run["options"])
         limits = old.get("limits", {})

@@ -73,7 +73,7 @@ class Tokens:
         return bool(token and token.daily_tokens and self.spent_today(token_id) >= token.daily_tokens)
 
     def charge(self, token_id: str, tokens: int) -> None:
-        """The count reaches the disk with the next commit, which is that of the reply that is charged."""
+        """The count reaches the disk with the next commit."""
         self._spent[token_id] = spent = now() // DAY_MS, self.spent_today(token_id) + tokens
         self._db.write_later(("UPDATE tokens SET spent_on = ?, spent = ? WHERE id = ?", (*spent, token_id)))
 

@@ -35,3 +35,5 @@ def _usage(args: Namespace) -> None:
     print_result(args, found, table([(args.group_by, *_COUNTS, "cost"), *lines]) if rows else "")
     if not (rows or args.json):
         note("No Run ended in that time.")
+    if costs and (unpriced := sum(row["unpricedRuns"] for row in rows)) and not args.json:
+        note(f"The cost leaves out {unpriced} of the Runs, whose model had no price in modelPrices.")

@@ -47,12 +47,9 @@ def report_outcome(
     warnings += [describe_warning(each) for each in outcome["warnings"] if each["code"] != "taint_refused"]
     for warning in warnings:
         note(warning)
-    explained = any(w["code"] in ("answer_filtered", "tool_call_unparsed") for w in outcome["warnings"])
-    if outcome["output"]["truncated"] and not explained:
-        note("The answer was cut short by the model's length limit.")
     if outcome["status"] == "failed":
         raise Exit(FAILED, "the Run failed: {reason}. {message}".format(**outcome["failure"]))
     if outcome["status"] == "cancelled":
         cause = f"{interrupted}; " if interrupted else ""
         raise Exit(FAILED, f"{cause}the Run was cancelled")
-    return FAILED if strict and warnings else 0
+    return FAILED if outcome["output"]["truncated"] or (strict and warnings) else 0

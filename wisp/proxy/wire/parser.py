@@ -87,6 +87,14 @@ class AnswerParser(ABC):
         """A value that changes when the model produces something, and not for keep-alives."""
         return self._produced, self.finish_reason is not None
 
+    def usage_so_far(self) -> tuple[Usage, int]:
+        """What the provider has stated, and the characters of output if that may not cover them."""
+        try:
+            stated = self._usage()
+        except (ValueError, TypeError, AttributeError, LookupError):
+            stated = Usage()
+        return stated, 0 if self.finish_reason and stated.output_tokens else self._produced
+
     def feed(self, data: bytes) -> str:
         """Take the next bytes, or b"" for the end. Returns what they add to the answer's text."""
         with _reading():

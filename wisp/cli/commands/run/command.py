@@ -15,7 +15,7 @@ from wisp.cli.commands.run.message import request_of
 from wisp.cli.connection import connect
 from wisp.cli.exits import FAILED, PARKED, USAGE, Exit
 from wisp.cli.host.background import standalone_runtime
-from wisp.cli.options import add_project, nonempty, positive_int, seconds
+from wisp.cli.options import add_project, dollars, nonempty, positive_int, seconds
 from wisp.cli.terminal.decisions import ask_decisions
 from wisp.cli.terminal.output import note, print_result
 from wisp.cli.terminal.progress import follow, parked_ahead, watch_queue
@@ -50,6 +50,7 @@ def define_run(parser: ArgumentParser) -> None:
     add("--output-schema", type=nonempty, metavar="FILE", help="print JSON that satisfies this JSON Schema")
     add("--max-steps", type=positive_int, metavar="N", help="fail after this many replies of the model")
     add("--max-total-tokens", type=positive_int, metavar="N", help="fail once this many are spent")
+    add("--max-cost", type=dollars, metavar="DOLLARS", help="fail once this much is spent")
     add("--max-time", type=seconds, metavar="SECONDS", help="fail after running this long, even if detached")
     add("--standalone", action="store_true", help="if no Runtime is up, start one for this command")
     add_project(parser, "in place of the current folder", default=".")

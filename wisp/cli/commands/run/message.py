@@ -24,6 +24,7 @@ def request_of(args: Namespace) -> tuple[str | None, dict[str, Any]]:
     limits = {
         "maxSteps": args.max_steps,
         "maxTotalTokens": args.max_total_tokens,
+        "maxCost": args.max_cost,
         "timeoutMs": args.max_time and max(round(1000 * args.max_time), 1),
     }
     request = _message(args, prompt) | {
