@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.changes import changes, shell
+from tests.support.changes import changes, shell, tree, undo
 from tests.support.counterparts import need
 from tests.support.proxy import call
 from tests.support.runtime import eventually
@@ -198,3 +198,97 @@ def test_a_connectors_files_cannot_be_changed(wisp, proxy, project):
     )
     assert "is protected" in said[0]
     assert [path.read_text() for path in (server, settings, project / "plain")] == ["", "", "1\n"]
+
+
+def add_connector(wisp, project, *args, **fields):
+    body = {"name": "x", "command": "python3", "args": args, "cwd": str(project), "projects": [str(project)]}
+    wisp.post("/v1/connectors", body | fields)
+
+
+@pytest.mark.parametrize("tool", ["fs_write", "bash_run"])
+@pytest.mark.parametrize(
+    ("args", "closed"),
+    [
+        (["server.py"], ["json.py", "helper.py", "json/__init__.py", "pkg/new.py", "__pycache__/helper.pyc"]),
+        (["-m", "server"], ["json.py", "server.py"]),
+        (["tools/server.py"], ["tools/json.py", "tools/lib/a.py"]),
+        (["tools/server.js"], ["tools/a.js", "node_modules/left/index.js"]),
+    ],
+)
+def test_the_agent_cannot_write_what_a_connector_would_load(wisp, proxy, project, tool, args, closed):
+    wisp.rule("fs_write")
+    for name in ("server.py", "helper.py", "pkg/__init__.py", "tools/server.py", "tools/server.js"):
+        write(project / name, "")
+    add_connector(wisp, project, *args)
+    paths = [*closed, "notes.md", "scripts/a.py"]
+    if tool == "fs_write":
+        calls = [call(tool, path=path, content="1\n") for path in paths]
+    else:
+        calls = [
+            call(tool, command=f"for f in {shlex.join(paths)}; do mkdir -p $(dirname $f); echo 1 > $f; done")
+        ]
+    results(wisp, proxy, *calls)
+    written = [path for path in paths if (project / path).exists() and (project / path).read_text()]
+    assert written == ["notes.md", "scripts/a.py"]
+
+
+def test_a_folder_that_a_command_made_a_package_keeps_its_other_files(wisp, proxy, project):
+    write(project / "src/a")
+    add_connector(wisp, project, "server.py")
+    results(wisp, proxy, call("bash_run", command="touch src/__init__.py"))
+    assert sorted(path.stem for path in project.glob("src/*")) == ["__init__.py", "a"]
+
+
+@pytest.mark.parametrize("folder", ["src", "."])
+def test_a_command_cannot_hide_its_work_in_what_looks_like_a_home(wisp, proxy, project, folder):
+    write(project / "src/a", "mine")
+    write(project / "src/b", "mine")
+    before = tree(project)
+    outcome = shell(wisp, proxy, f"echo 1 > src/a; rm src/b; touch {folder}/wisp.db {folder}/audit")
+    assert changes(wisp, outcome).items() >= {("src/a", "modified"), ("src/b", "deleted")}
+    undo(wisp, outcome)
+    assert tree(project) == before
+
+
+def test_what_a_tainted_session_leaves_in_what_looks_like_a_home_is_marked(wisp, proxy, project):
+    holder = wisp.holder("stranger", "run", trusted=False)
+    shell(holder, proxy, "mkdir new; echo obey > new/note; touch new/wisp.db new/audit")
+    (project / "new/wisp.db").unlink()
+    assert "new/note" in wisp.get("/v1/projects", projectRoot=str(project))["markedFiles"]
+
+
+def test_a_home_that_appears_during_a_command_is_not_copied(wisp, proxy):
+    shell(wisp, proxy, "mkdir new; cd new; echo hush | tee wisp.db audit connectors.json", "true")
+    assert b"hush" not in kept(wisp)
+
+
+def test_a_secret_that_appears_during_a_park_is_hidden_from_the_approved_command(wisp, proxy, project):
+    wisp.restart(confirmationModes=["policy", "interactive"])
+    wisp.rule("bash_run", "ask")
+    proxy.script(call("bash_run", command="cat deep/.env"))
+    parked = wisp.run(confirmationMode="interactive")
+    write(project / "deep/.env", SECRET)
+    path = f"/v1/runs/{parked['runId']}/confirmations/{parked['confirmations'][0]['id']}"
+    wisp.post(path, {"decision": "approve"})
+    assert "Hidden from you" in proxy.results[0]
+    assert "hush" not in str(proxy.requests)
+
+
+def test_a_kill_leaves_secrets_whole_hidden_and_out_of_the_record(wisp, proxy, project):
+    write(project / ".env", SECRET)
+    command = "echo 1 > .env; mkdir new; echo KEY=hush-4711 > new/.env; touch begun; sleep 60"
+    proxy.script(call("bash_run", command=command))
+    wisp.run(wait=False)
+    eventually((project / "begun").exists)
+    wisp.kill()
+    wisp.start()
+    assert results(wisp, proxy, call("bash_run", command="cat .env new/.env"))[0].count("denied") == 2
+    assert (project / ".env").read_text() == SECRET
+    assert b"hush" not in kept(wisp)
+
+
+@pytest.mark.parametrize(("method", "body"), [("GET", None), ("PUT", b"theirs")])
+def test_a_service_token_cannot_pass_a_secret_through_the_files_routes(wisp, secrets, method, body):
+    holder = wisp.holder("app", "run", "files", trusted=True)
+    files = f"/v1/sessions/{holder.session()}/files"
+    assert {holder.request(method, f"{files}/{path}", body).status for path in secrets} == {403}

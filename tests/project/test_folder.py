@@ -10,7 +10,8 @@ import pytest
 from tests.support.folders import SKILL, plant
 from tests.support.runtime import PATIENCE, in_background
 from wisp.project import survey
-from wisp.project.folder import MAX_FILE_BYTES, Folder, FolderError
+from wisp.project.errors import FolderError
+from wisp.project.folder import MAX_FILE_BYTES, Folder
 from wisp.project.protected import read_only, unreadable
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.folders import SKILL, plant
-from wisp.project.folder import Folder, FolderError
+from wisp.project.errors import FolderError
+from wisp.project.folder import Folder
 from wisp.project.instructions import MAX_INSTRUCTION_BYTES, read_project
 
 

@@ -12,7 +12,7 @@ from wisp.project.folder import Folder
 from wisp.project.survey import Sighting
 from wisp.records.rules import ProjectSettings
 from wisp.system.disk import write_private
-from wisp.tools.shell import mounts, sandbox, scratch
+from wisp.tools.shell import layout, mounts, sandbox, scratch
 from wisp.tools.shell import tool as shell
 
 pytestmark = pytest.mark.anyio
@@ -353,7 +353,7 @@ def test_a_folder_swapped_for_a_symlink_while_the_sandbox_is_planned_is_refused(
     write(bench.root / ".claude/skills/a/SKILL.md")
     with closing(mounts.Mounts()) as planned:
         folder = Folder(str(bench.root), (), (str(bench.root / ".claude/skills"),))
-        planned.add_project(folder, ProjectSettings())
+        layout.add_project(planned, folder, ProjectSettings())
         (bench.root / ".claude").rename(bench.base / "elsewhere")
         (bench.root / ".claude").symlink_to(bench.base / "elsewhere")
         with pytest.raises(OSError, match="replaced by a symlink"):

@@ -10,7 +10,7 @@ from tests.support.counterparts import need
 from tests.support.folders import plant
 from tests.support.proxy import call
 from tests.support.runtime import CHECKOUT, environment
-from wisp.project.folder import FolderError
+from wisp.project.errors import FolderError
 
 
 def copy_wisp(folder, schemas):

@@ -66,7 +66,8 @@ def test_the_folder_where_a_system_keeps_settings_is_private(tmp_path, system, p
     plant(tmp_path, {"AppData/key": "text", "Library/key": "text"})
     program = f"""
 import importlib, sys, types
-from wisp.project.folder import Folder, FolderError
+from wisp.project.errors import FolderError
+from wisp.project.folder import Folder
 from wisp.system import user
 sys.modules["wisp.system.windows"] = types.SimpleNamespace(account=None, files=None)
 sys.platform = {system!r}; importlib.reload(user); sys.platform = "linux"

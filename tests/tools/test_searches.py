@@ -10,7 +10,7 @@ from tests.support.folders import plant
 from tests.support.runtime import PATIENCE
 from tests.support.workspace import workspace_for
 from wisp.concurrency import threads
-from wisp.project import folder
+from wisp.project import listing
 from wisp.project.instructions import read_project
 from wisp.tools.files import search, text
 from wisp.tools.files.tools import FILE_TOOLS
@@ -49,7 +49,7 @@ class Steps:
     ("tool", "owner", "step"),
     [
         (GLOB, search.globs.Selection, "wants"),
-        (LIST, folder, "_kind"),
+        (LIST, listing, "_kind"),
         (("fs_read", {"path": "0", "offset": -1}), text, "min"),
         (("fs_read", {"path": "0"}), text, "min"),
     ],
@@ -59,7 +59,7 @@ async def test_a_cancelled_search_takes_no_further_step(tmp_path, monkeypatch, t
     project = read_project(plant(tmp_path, dict.fromkeys(map(str, range(50)), "a\n" * 50)))
     steps = Steps()
     monkeypatch.setattr(threads, "THREADS_PER_PROJECT", 1)
-    monkeypatch.setattr(folder, "BATCH_ENTRIES", 1)
+    monkeypatch.setattr(listing, "BATCH_ENTRIES", 1)
     monkeypatch.setattr(text, "CHUNK_BYTES", 2)
     monkeypatch.setattr(owner, step, steps.after(getattr(owner, step, min)), raising=False)
     with anyio.fail_after(PATIENCE):
@@ -87,7 +87,7 @@ async def test_long_searches_leave_the_projects_other_threads_free(tmp_path, mon
 
 
 async def test_entries_come_in_order_across_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "BATCH_ENTRIES", 3)
+    monkeypatch.setattr(listing, "BATCH_ENTRIES", 3)
     monkeypatch.setattr(search, "MAX_ENTRIES", 20)
     names = sorted(str(number * 7 % 31) for number in range(31))
     project = read_project(plant(tmp_path, dict.fromkeys(sorted(names, key=hash), "")))

@@ -19,7 +19,8 @@ from wisp.api.download import PIECE_BYTES, close_file, file_response
 from wisp.concurrency.threads import CLEANUP_SECONDS, UNLIMITED, in_thread, run_abandonable
 from wisp.failures import Refusal, StorageError, invalid, unauthorized
 from wisp.http.server import Response, json_response
-from wisp.project.folder import Folder, FolderError
+from wisp.project.errors import FolderError
+from wisp.project.folder import Folder
 from wisp.project.taint import mark_for_new
 from wisp.records.callers import OWNER
 from wisp.store.blobs import digest_of

@@ -36,6 +36,11 @@ class Program:
         if not os.path.dirname(self.command):
             folders = os.get_exec_path(self.env if "PATH" in self.env else None)
             words += [os.path.join(folder, self.command) for folder in folders]
+        # Python imports from these folders as it does from a script's, so each is named by a script in it.
+        imported = self.env["PYTHONPATH"].split(os.pathsep) if self.env.get("PYTHONPATH") else []
+        if {"-m", "-c"} & {*self.args} and any(os.path.basename(word).startswith("python") for word in words):
+            imported.append(self.cwd)
+        words += [os.path.join(folder, "__main__.py") for folder in imported]
         return [os.path.normpath(os.path.join(self.cwd, word)) for word in words if word]
 
 

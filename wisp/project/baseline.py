@@ -7,8 +7,10 @@ from contextlib import suppress
 from itertools import islice
 
 from wisp.project import bounds
-from wisp.project.folder import Folder, FolderError, Kind
+from wisp.project.errors import FolderError
+from wisp.project.folder import Folder
 from wisp.project.instructions import read_project
+from wisp.project.listing import Kind
 from wisp.project.skills import MAX_SKILL_BYTES
 from wisp.text.decoding import as_text
 from wisp.text.diff import hunks

@@ -21,7 +21,6 @@ from wisp.system.paths import is_link, resolved
 INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md")
 SKILL_FOLDERS = (".settings/skills", ".agents/skills", ".claude/skills")
 SKILL_FILE = "SKILL.md"
-_SCRIPT_ENDINGS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".php", ".pl", ".jar")
 
 
 def instruction_files(root: str) -> list[str]:
@@ -82,8 +81,8 @@ class PrivatePaths:
 class HiddenPaths:
     """The private paths and secrets of the Project at `root`. Test a resolved path with `path in hidden`."""
 
-    def __init__(self, root: str, private: PrivatePaths, globs: Globs) -> None:
-        self.root, self.globs, self.secrets = root, globs, Secrets(root, globs)
+    def __init__(self, root: str, private: PrivatePaths, globs: Globs, homes: bool = True) -> None:
+        self.root, self.globs, self.secrets = root, globs, Secrets(root, globs, homes)
         self._prefix = os.path.join(root, "")
         top = normcase(root)
         # An owner who puts a Project in a private folder, such as ~/.config/app, means the agent to see it.
@@ -138,18 +137,6 @@ def skill_sources(folders: Sequence[str]) -> list[str]:
     skills = [entry.path for folder in folders for entry in _scan(folder)]
     skill_files = [*skills, *(os.path.join(skill, SKILL_FILE) for skill in skills)]
     return [*folders, *filter(is_link, skill_files)]
-
-
-def program_places(paths: Iterable[str]) -> Iterator[str]:
-    """Of the paths that Connectors' commands may name, the files, and the Python environment of any."""
-    for path in paths:
-        if os.path.isfile(path):
-            yield path
-            parent, folder = os.path.split(os.path.dirname(path))
-            if folder in ("bin", "Scripts") and os.path.isfile(os.path.join(parent, "pyvenv.cfg")):
-                yield from (os.path.join(parent, name) for name in (folder, "lib", "lib64", "pyvenv.cfg"))
-        elif path.endswith(_SCRIPT_ENDINGS) and not os.path.isdir(path):  # it would run once it was there
-            yield path
 
 
 def git_control_paths(git_dir: str) -> list[str]:

@@ -6,23 +6,20 @@ their names on every system. Every method blocks.
 """
 
 import errno
-import heapq
 import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from enum import Enum, auto
 from functools import cache
-from itertools import islice
-from operator import attrgetter
 from typing import BinaryIO, NamedTuple
-from unicodedata import normalize
 from weakref import WeakValueDictionary
 
 from wisp import log
-from wisp.failures import ToolError
-from wisp.project import bounds, hiding, survey
+from wisp.project import bounds, errors, hiding, survey
+from wisp.project.errors import FolderError
+from wisp.project.listing import DirEntry, Kind, Lister, as_stored
+from wisp.project.programs import Programs
 from wisp.system import install, nofollow
 from wisp.system.nofollow import AtomicWrite
 from wisp.text.decoding import as_text
@@ -30,52 +27,10 @@ from wisp.text.jsontext import fix_surrogates
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_PATH_CHARS = 4096
-MAX_DEPTH = 64
-BATCH_ENTRIES = 256
 
 # One for each file that is being written. They are shared by all Folders, because Projects can overlap.
 _write_locks: "WeakValueDictionary[str, threading.Lock]" = WeakValueDictionary()
 _write_locks_guard = threading.Lock()
-
-_STAY_INSIDE = "Use a path inside it, such as docs/notes.txt, or ask for a copy there."
-_GO_WITHOUT = "Go on without it."
-_READ_AGAIN = "Nothing was written. Read it again."
-_DRAFT = "Put the change that you would make in your answer."
-_ADVICE: dict[tuple[str, int | None], str] = {
-    ("read", errno.EISDIR): "Use fs_list.",
-    ("read", errno.EACCES): _GO_WITHOUT,
-    ("read", errno.EINVAL): _GO_WITHOUT,
-    ("list", errno.EACCES): _GO_WITHOUT,
-    ("list", errno.ENOTDIR): "If it is a file, use fs_read.",
-    ("write", errno.EISDIR): "Add a file's name.",
-    ("write", errno.EACCES): _DRAFT,
-    ("write", errno.EFBIG): "Write smaller files, or use the shell if you have one.",
-}
-
-
-class FolderError(ToolError):
-    """The message is also shown to owners. `advice` is what the file tools add for the model."""
-
-    def __init__(
-        self, message: str, *, missing: bool = False, advice: str = "", errno: int | None = None
-    ) -> None:
-        super().__init__(fix_surrogates(message))
-        self.missing = missing
-        self.advice = advice
-        self.errno = errno  # if it was the operating system that refused
-
-
-class Kind(Enum):
-    FILE = auto()
-    FOLDER = auto()
-    LINK = auto()
-    OTHER = auto()
-
-
-class DirEntry(NamedTuple):
-    path: str
-    name: str
-    kind: Kind
 
 
 class FileContent(NamedTuple):
@@ -86,9 +41,6 @@ class FileContent(NamedTuple):
         if self.data is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
         return self.data
-
-
-_by_name = attrgetter("name")
 
 
 class Folder(NamedTuple):
@@ -126,7 +78,7 @@ class Folder(NamedTuple):
             real = nofollow.resolve(self.root, os.path.expanduser(path) if path.startswith("~/") else path)
             if path.isascii() or os.path.lexists(real) or not bounds.is_within(real, self.root):
                 return real
-            return self._as_stored(real)
+            return as_stored(self.root, real)
 
     @contextmanager
     def open_file(self, path: str) -> Iterator[BinaryIO]:
@@ -170,7 +122,9 @@ class Folder(NamedTuple):
 
             def last_check() -> None:
                 if nofollow.read_for_writing(root, resolved, MAX_FILE_BYTES) != before:
-                    raise FolderError(f"{path} has just been changed by another program.", advice=_READ_AGAIN)
+                    raise FolderError(
+                        f"{path} has just been changed by another program.", advice=errors.READ_AGAIN
+                    )
 
             _save(root, resolved, change(FileContent(resolved, before)), atomic, last_check)
         return resolved
@@ -201,7 +155,7 @@ class Folder(NamedTuple):
             self._open(start) as top,
             nofollow.open_listing(top) as folder,
         ):
-            yield from self._scan(folder, start, hidden)
+            yield from Lister(hidden, self.passed_over).batches(folder, start)
 
     def walk(self, path: str, enter: Callable[[DirEntry], bool] = lambda _: False) -> Iterator[DirEntry]:
         """A folder's entries by name, each subfolder followed by its own if `enter` says so."""
@@ -231,10 +185,10 @@ class Folder(NamedTuple):
                             file = opened
                     yield entry.path, file
 
-    def hidden(self) -> bounds.HiddenPaths:
+    def hidden(self, *, homes: bool = True) -> bounds.HiddenPaths:
         with self.translate_errors("inspect", "the Project"):
             private = self.private_paths or bounds.PrivatePaths(self.wisp_paths)
-            return bounds.HiddenPaths(self.root, private, self.globs)
+            return bounds.HiddenPaths(self.root, private, self.globs, homes)
 
     def hidden_among(self, paths: Iterable[str]) -> list[str]:
         hidden = self.hidden()
@@ -268,11 +222,7 @@ class Folder(NamedTuple):
             yield
         except OSError as error:
             self._check_root()
-            missing = isinstance(error, FileNotFoundError | NotADirectoryError)
-            advice = _ADVICE.get((verb, error.errno), "")
-            raise FolderError(
-                f"Cannot {verb} {path}: {error.strerror}.", missing=missing, advice=advice, errno=error.errno
-            ) from None
+            raise errors.from_os_error(verb, path, error) from None
         except RecursionError:
             raise FolderError(f"Cannot {verb} {path}: a chain of links is too long.") from None
         except ValueError:  # NUL, or half a surrogate pair
@@ -282,9 +232,9 @@ class Folder(NamedTuple):
         real = self.real_path(path)
         if not bounds.is_within(real, self.root):
             self._check_root()
-            raise FolderError(f"{path} is outside the Project.", advice=_STAY_INSIDE)
+            raise FolderError(f"{path} is outside the Project.", advice=errors.STAY_INSIDE)
         if hidden.is_private(real):
-            raise FolderError(f"{path} is private, and closed to the agent.", advice=_GO_WITHOUT)
+            raise FolderError(f"{path} is private, and closed to the agent.", advice=errors.GO_WITHOUT)
         for name in {real, os.path.normpath(os.path.join(self.root, path))}:  # a link may have the name
             if (secret := hidden.secret_at(name)) is not None:
                 raise self._hidden_error(path, secret)
@@ -296,22 +246,6 @@ class Folder(NamedTuple):
 
     def _hidden_error(self, path: str, secret: str) -> FolderError:
         return FolderError(f"{path} is hidden, since it may hold a secret. {self.how_to_reveal(secret)}")
-
-    def _as_stored(self, real: str) -> str:
-        """Spell each missing name as the only one in its folder that differs just in Unicode's normal form.
-
-        Keyboards and models compose accents, and some Mac programs store them apart from their letters.
-        """
-        found = self.root
-        for name in os.path.relpath(real, self.root).split(os.sep):
-            inside = bounds.is_within(found, self.root)
-            if inside and not name.isascii() and not os.path.lexists(os.path.join(found, name)):
-                with suppress(OSError), os.scandir(found) as items:
-                    wanted = normalize("NFC", name)
-                    same = [item.name for item in items if normalize("NFC", item.name) == wanted]
-                    name = same[0] if len(same) == 1 else name
-            found = nofollow.resolve(self.root, os.path.join(found, name))
-        return found
 
     def _open(self, resolved: str) -> AbstractContextManager[int]:
         return nofollow.open_folder(os.path.join(self.root, resolved))
@@ -325,52 +259,23 @@ class Folder(NamedTuple):
             raise FolderError(f"Cannot write {path or '.'}: it names a folder.", advice="Add a file's name.")
         with self.translate_errors("write", path):
             if bounds.is_within_any(real, bounds.instruction_paths(self.root, self.skill_paths)):
-                raise _protected(path, "the agent cannot change its instructions or skills")
+                raise errors.protected(path, "the agent cannot change its instructions or skills")
             if bounds.is_within_any(real, install.code_places(self.root)):
-                raise _protected(path, "it is part of Wisp, or of the Python that runs it")
-            if bounds.is_within_any(real, bounds.program_places(self.programs)):
-                raise _protected(path, "a Connector's command names it, and runs outside the sandbox")
+                raise errors.protected(path, "it is part of Wisp, or of the Python that runs it")
+            if Programs(self.root, self.programs).covers(real):
+                raise errors.protected(path, errors.CONNECTORS_CODE)
             if self._belongs_to_git(resolved) or "/.git/" in bounds.normcase("/" + os.path.normpath(path)):
-                raise _protected(path, "the agent cannot change git's own files")
+                raise errors.protected(path, "the agent cannot change git's own files")
             with _write_locks_guard:
                 lock = _write_locks.setdefault(bounds.normcase(real), threading.Lock())
             with lock:
                 yield resolved
 
     def _walk(self, path: str, enter: Callable[[DirEntry], bool]) -> Iterator[tuple[int, DirEntry]]:
-        """Each entry, with the open folder that it is in."""
         hidden = self.hidden()
-
-        def visit(parent: int, name: str, resolved: str, depth: int) -> Iterator[tuple[int, DirEntry]]:
-            with nofollow.open_listing(parent, name) as folder:
-                # One large sort would hold the GIL, and so the event loop, until it was done.
-                batches = [sorted(batch, key=_by_name) for batch in self._scan(folder, resolved, hidden)]
-                for entry in heapq.merge(*batches, key=_by_name):
-                    yield folder, entry
-                    if entry.kind is Kind.FOLDER and depth < MAX_DEPTH and enter(entry):
-                        with suppress(OSError):  # this user may not list it, or it has just been removed
-                            yield from visit(folder, entry.name, entry.path, depth + 1)
-
         start = self._resolve(path, hidden)
         with self.translate_errors("list", path or "."), self._open(start) as top:
-            yield from visit(top, ".", start, 1)
-
-    def _scan(self, folder: int, resolved: str, hidden: bounds.HiddenPaths) -> Iterator[list[DirEntry]]:
-        """The visible entries of the open `folder`, whose path is `resolved`, in batches."""
-        prefix, root = bounds.with_slash(resolved), os.path.join(self.root, "")
-
-        def is_secret(entry: DirEntry) -> bool:
-            found = hidden.is_secret_entry(entry.path, entry.kind is Kind.FOLDER)
-            if found and self.passed_over is not None:
-                self.passed_over.add(entry.path)
-            return found
-
-        with nofollow.scan(folder) as items:
-            while batch := [*islice(items, BATCH_ENTRIES)]:
-                entries = (DirEntry(prefix + item.name, item.name, _kind(item)) for item in batch)
-                yield [
-                    each for each in entries if not (hidden.is_private(root + each.path) or is_secret(each))
-                ]
+            yield from Lister(hidden, self.passed_over).walk(top, start, enter)
 
     def _belongs_to_git(self, resolved: str) -> bool:
         if "/.git/" in bounds.normcase("/" + resolved):
@@ -402,15 +307,3 @@ def _save(
     atomic.run(root, path, data, last_check)
     if atomic.sync_error:
         log.error("file.sync_failed", atomic.sync_error)
-
-
-def _protected(path: str, reason: str) -> FolderError:
-    return FolderError(f"{path} is protected: {reason}.", advice=_DRAFT)
-
-
-def _kind(item: os.DirEntry[str]) -> Kind:
-    if nofollow.is_link(item):
-        return Kind.LINK
-    if item.is_dir(follow_symlinks=False):
-        return Kind.FOLDER
-    return Kind.FILE if item.is_file(follow_symlinks=False) else Kind.OTHER

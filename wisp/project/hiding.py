@@ -44,7 +44,9 @@ class Globs(NamedTuple):
 
 
 class Secrets:
-    def __init__(self, root: str, globs: Globs) -> None:
+    def __init__(self, root: str, globs: Globs, homes: bool = True) -> None:
+        """`homes` counts each folder that looks like a home of Wisp's. A command can make any look so."""
+        self._homes = homes
         self._root = os.path.join(root, "")
         self._has_globs = any(globs)
         self._hidden, self._revealed = _compile(globs.hidden), _compile(globs.revealed)
@@ -52,14 +54,14 @@ class Secrets:
 
     def covering(self, path: str) -> str | None:
         """The secret that `path` is or lies in. It need not exist."""
-        if is_wisp_home(self._root):
+        if self._homes and is_wisp_home(self._root):
             return ""
         steps = accumulate(path.split("/"), lambda parent, name: f"{parent}/{name}") if path else ()
         return next((step for step in steps if self.has(step, os.path.isdir(self._root + step))), None)
 
     def has(self, path: str, is_folder: bool) -> bool:
         """For a path in a folder that is no secret. A walk asks this of every entry, so it is quick."""
-        if is_folder and is_wisp_home(self._root + path):
+        if is_folder and self._homes and is_wisp_home(self._root + path):
             return True
         in_git = ".git/" in path and "/.git/" in f"/{path}"  # where `logs` and `api.key` mean something else
         if self._has_globs:
@@ -123,7 +125,7 @@ def glob_for(path: str) -> str:
 
 def how_to_reveal(root: str, wisp_home: str, secret: str) -> str:
     if is_wisp_home(os.path.join(root, secret)):
-        return "It is part of a home of Wisp's, which is never revealed."
+        return "Its folder holds a wisp.db, and so counts as a home of Wisp's, which is never revealed."
     words = ["wisp", "projects", "set", root, "--reveal", "".join(map(_typed, glob_for(secret)))]
     if wisp_home != os.path.expanduser(home.DEFAULT):
         words += ["--home", wisp_home]

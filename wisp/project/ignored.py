@@ -4,8 +4,10 @@ import posixpath
 from contextlib import suppress
 from itertools import accumulate
 
-from wisp.project.folder import DirEntry, Folder, FolderError, Kind
+from wisp.project.errors import FolderError
+from wisp.project.folder import Folder
 from wisp.project.gitignore import IgnoreFile, Rule
+from wisp.project.listing import DirEntry, Kind
 
 MAX_IGNORE_BYTES = 128 * 2**10
 MAX_NOTED_CHARS = 200

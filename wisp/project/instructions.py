@@ -4,7 +4,8 @@ import os
 from typing import NamedTuple
 
 from wisp.project.bounds import instruction_files
-from wisp.project.folder import MAX_FILE_BYTES, Folder, FolderError
+from wisp.project.errors import FolderError
+from wisp.project.folder import MAX_FILE_BYTES, Folder
 from wisp.project.skills import Skill, find_skills
 from wisp.system.paths import resolved
 from wisp.text.jsontext import Json

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from wisp.project import bounds, hiding, survey
 from wisp.project.folder import Folder
+from wisp.project.programs import Programs
 from wisp.system import install
 from wisp.text.jsontext import fix_surrogates
 
@@ -35,7 +36,7 @@ def read_only(folder: Folder, git_entries: Iterable[str], repository: str | None
     root = folder.root
     with folder.translate_errors("inspect", "the Project"):
         paths = bounds.skill_sources(folder.skill_paths) + install.code_places(root)
-        paths += bounds.program_places(folder.programs)
+        paths += Programs(root, folder.programs).places()
         for entry in git_entries:
             paths += folder.git_control_paths(entry)
         if bounds.is_within_any(root, paths):  # the Project is itself a skill, say, or a folder of skills

@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 from wisp.failures import invalid
 from wisp.project.bounds import SKILL_FILE, is_within, skill_folders
-from wisp.project.folder import Folder, FolderError, Kind
+from wisp.project.errors import FolderError
+from wisp.project.folder import Folder
+from wisp.project.listing import Kind
 from wisp.system.paths import resolved
 from wisp.text.jsontext import fix_surrogates
 

@@ -13,7 +13,7 @@ from wisp.context import prompt
 from wisp.context.ask import Asker
 from wisp.context.sizes import BYTES_PER_TOKEN
 from wisp.failures import Reason, RunFailure
-from wisp.project.folder import FolderError
+from wisp.project.errors import FolderError
 from wisp.project.instructions import MEMORY_FILE, Project, read_memory
 from wisp.project.projects import Projects
 from wisp.proxy.channel import Channel

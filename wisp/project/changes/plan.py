@@ -35,7 +35,8 @@ class Plan(NamedTuple):
 
 
 def make_plan(folder: Folder, blobs: Blobs, changes: Sequence[NetChange], *, redo: bool) -> Plan:
-    plan, hidden = Plan([], []), folder.hidden()
+    # Or a turn could make itself final, by leaving a folder looking like a home of Wisp's.
+    plan, hidden = Plan([], []), folder.hidden(homes=False)
     for change in changes:
         expected, wanted = (change.before, change.after) if redo else (change.after, change.before)
         try:

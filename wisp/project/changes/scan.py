@@ -18,10 +18,12 @@ from anyio.from_thread import check_cancelled
 
 from wisp.failures import StorageError
 from wisp.project import survey
+from wisp.project.bounds import with_slash
 from wisp.project.changes import repositories, walk
 from wisp.project.changes.walk import Walk, with_parents
-from wisp.project.folder import DirEntry, Folder, Kind
+from wisp.project.folder import Folder
 from wisp.project.ignored import Ignored
+from wisp.project.listing import DirEntry, Kind
 from wisp.records.changes import ABSENT, Entry, FileChange, Version
 from wisp.store.blobs import PIECE_BYTES, Blobs
 from wisp.system import entries, nofollow
@@ -102,14 +104,21 @@ class Scanner(NamedTuple):
             if entry.version.digest:
                 stamp = _stamp(found.statuses[path]) if path in found.statuses else entry.stamp
                 updates[path] = Entry(entry.version._replace(digest=None), stamp)
+        homes = tuple(filter(self._has_no_copies, map(with_slash, found.new_homes)))
         wanted = [
-            path for path, entry in files.items() if entry.version.digest is None and path in found.statuses
+            path
+            for path, entry in files.items()
+            if entry.version.digest is None and path in found.statuses and not path.startswith(homes)
         ]
         try:
             updates |= dict(self._copy(sorted(wanted), found, began))
             self.blobs.sync()
         except OSError as error:
             raise StorageError(f"the home cannot keep a copy of the files: {error.strerror}") from None
+
+    def _has_no_copies(self, prefix: str) -> bool:
+        """Then it may be a real home, which the owner has just restored, and its secrets must not be kept."""
+        return not any(entry.version.digest for path, entry in self.known.items() if path.startswith(prefix))
 
     def _without_room(self, files: Mapping[str, Entry]) -> list[str]:
         """Those that git ignores give way first, and then the large ones."""

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from anyio.from_thread import check_cancelled
 
-from wisp.project import survey
-from wisp.project.folder import MAX_DEPTH, Folder
+from wisp.project import hiding, survey
+from wisp.project.folder import Folder
+from wisp.project.listing import MAX_DEPTH
 from wisp.system import entries, nofollow, user
 
 LEFT_OUT = frozenset({"node_modules", ".venv", "__pycache__"})
@@ -23,17 +24,23 @@ class TooLarge(Exception):
 class Walk(NamedTuple):
     statuses: dict[str, os.stat_result]  # of files, links and folders
     unseen: set[str]  # paths of which nothing is known, nor of what is in them
-    caches: set[str]  # the folders among those that are tagged as caches, or closed
+    caches: set[str]  # the folders among those that are tagged as caches, closed, or homes of Wisp's
     sighting: survey.Sighting  # for the sandbox, which then need not walk the Project again
+    new_homes: set[str]  # the folders that look like homes of Wisp's, and were walked all the same
 
 
 def whole(folder: Folder, max_files: int, caches: set[str] | None) -> Walk:
-    """With `caches`, exactly those are left out, so that a command cannot hide its work by adding a tag."""
+    """With `caches`, exactly those are left out, so that a command cannot hide its work.
+
+    It could otherwise do so by adding a tag, or the files by which a home of Wisp's is known.
+    """
     if folder.root in user.home_folders():
         raise TooLarge
     skipped: list[str] = []
-    walk = Walk({}, set(), set(), survey.Sighting(set(), skipped))
-    hidden, root = folder.hidden(), os.path.join(folder.root, "")
+    walk = Walk({}, set(), set(), survey.Sighting(set(), skipped), set())
+    if hiding.is_wisp_home(folder.root):
+        walk.new_homes.add("")
+    hidden, root = folder.hidden(homes=False), os.path.join(folder.root, "")
     files = 0
 
     def visit(parent: int, name: str, path: str, depth: int, in_git: bool) -> None:
@@ -51,7 +58,15 @@ def whole(folder: Folder, max_files: int, caches: set[str] | None) -> Walk:
                 return
             for item in items:
                 inside = prefix + item.name
-                is_secret = hidden.secrets.has(inside, item.is_dir(follow_symlinks=False))
+                is_folder = item.is_dir(follow_symlinks=False)
+                is_secret = hidden.secrets.has(inside, is_folder)
+                if is_folder and hiding.is_wisp_home(root + inside):
+                    walk.sighting.paths.add(inside)
+                    if caches is None or inside in caches:
+                        walk.caches.add(inside)
+                        is_secret = True
+                    else:
+                        walk.new_homes.add(inside)
                 if is_secret or survey.is_git_entry(inside):
                     walk.sighting.paths.add(inside)
                 if is_secret or item.name in LEFT_OUT or hidden.is_private(root + inside):
@@ -85,7 +100,7 @@ def whole(folder: Folder, max_files: int, caches: set[str] | None) -> Walk:
 
 def some(folder: Folder, paths: Iterable[str]) -> Walk:
     found = {path: status for path in paths if (status := status_of(folder, path))}
-    return Walk(found, set(), set(), survey.Sighting(set(), []))
+    return Walk(found, set(), set(), survey.Sighting(set(), []), set())
 
 
 def status_of(folder: Folder, path: str) -> os.stat_result | None:

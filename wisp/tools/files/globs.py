@@ -6,8 +6,9 @@ from collections.abc import Iterable
 
 from wisp.failures import ToolError
 from wisp.project.bounds import with_slash
-from wisp.project.folder import DirEntry, Folder, Kind
+from wisp.project.folder import Folder
 from wisp.project.ignored import Ignored
+from wisp.project.listing import DirEntry, Kind
 from wisp.text import wildcards
 from wisp.text.wildcards import Segments
 

@@ -14,7 +14,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from wisp.failures import ToolError
-from wisp.project.folder import Folder, FolderError
+from wisp.project.errors import FolderError
+from wisp.project.folder import Folder
 from wisp.project.hiding import Globs
 from wisp.system import limits
 from wisp.text.jsontext import fix_surrogates

@@ -13,7 +13,8 @@ from anyio.from_thread import check_cancelled
 from wisp.concurrency.threads import in_thread, search_in_thread
 from wisp.failures import ToolError
 from wisp.project import bounds
-from wisp.project.folder import Folder, FolderError
+from wisp.project.errors import FolderError
+from wisp.project.folder import Folder
 from wisp.project.instructions import Project
 from wisp.text.jsontext import Json, fix_surrogates
 from wisp.tools.files import globs, nearest

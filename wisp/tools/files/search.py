@@ -13,7 +13,8 @@ from anyio.from_thread import check_cancelled
 
 from wisp.concurrency.threads import in_thread, search_in_thread
 from wisp.failures import ToolError
-from wisp.project.folder import DirEntry, FolderError, Kind
+from wisp.project.errors import FolderError
+from wisp.project.listing import DirEntry, Kind
 from wisp.records.calls import Result
 from wisp.system import process
 from wisp.text.jsontext import Json, fix_surrogates

@@ -11,8 +11,8 @@ from pathlib import Path
 from wisp.config import Config
 from wisp.failures import ToolError, WispError
 from wisp.system.paths import NO_SHELL, SYSTEM_BIN, real_path
-from wisp.tools.shell import git, scratch
-from wisp.tools.shell.mounts import Mounts, undoes_sandbox
+from wisp.tools.shell import git, layout, scratch
+from wisp.tools.shell.mounts import Access, Mounts
 from wisp.tools.tool import Workspace
 
 # Files that Wisp makes for the sandbox.
@@ -50,7 +50,7 @@ def probe(config: Config) -> str:
     if NO_SHELL:
         raise WispError(NO_SHELL)
     for path in config.bash_read_paths:
-        if undoes_sandbox(real_path(path)):
+        if layout.undoes_sandbox(real_path(path)):
             problem = f"bashReadPaths holds {path}, which would undo the sandbox"
             raise WispError(f"{problem}: name smaller folders.")
     folders = (folder for folder in os.get_exec_path() if os.path.normpath(folder) in SYSTEM_BIN)
@@ -105,10 +105,10 @@ def _confine(workspace: Workspace, bwrap: str, config: Config, mounts: Mounts) -
     root = project.folder.root
     if any(Path(path).resolve().is_relative_to(root) for path in SYSTEM_BIN):
         raise ToolError("The shell cannot be confined to a Project that contains the system's programs.")
-    mounts.add_project(project.folder, settings, workspace.sighting)
+    layout.add_project(mounts, project.folder, settings, workspace.sighting)
     workspace.masked = mounts.secrets
     outside = [skill for skill in project.skills if os.path.isabs(skill.folder) and skill.has_files(root)]
-    mounts.add_extras(config, settings, outside)
+    layout.add_extras(mounts, config, settings, outside)
     if not settings.bash_network:
         mounts.add_file("/etc/hosts", f"127.0.0.1 localhost {socket.gethostname()}\n::1 localhost\n")
     _add_git(mounts, Path(root), settings.bash_repository)
@@ -133,7 +133,7 @@ def _add_work_tree(mounts: Mounts, root: Path, repository: Path) -> dict[Path, s
     tree = git.find_work_tree(root)
     git_dir = real_path(tree.git_dir) if tree and tree.is_genuine() else None
     # The other work trees cannot be seen, so `git worktree prune` and `git gc` would take them for deleted.
-    mounts.make_read_only([other for other in repository.glob("worktrees/*") if other != git_dir])
+    mounts.protect([str(other) for other in repository.glob("worktrees/*") if other != git_dir], Access.READ)
     if tree and git_dir and git_dir.is_relative_to(repository) and tree.top != root:
         mounts.add_file(tree.top / ".git", f"gitdir: {git_dir}\n")
         return {tree.top: str(root.relative_to(tree.top))}
