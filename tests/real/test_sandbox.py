@@ -172,7 +172,7 @@ async def test_what_a_dangling_protected_symlink_names_cannot_be_created(bench):
 
 @pytest.mark.parametrize("padded_before_the_first_call", [False, True])
 async def test_no_number_of_folders_hides_a_repository(bench, monkeypatch, padded_before_the_first_call):
-    monkeypatch.setattr(NoRecord, "command", lambda _: nullcontext(Sighting(set(), [""], 10)))
+    monkeypatch.setattr(NoRecord, "command", lambda _, read_only: nullcontext(Sighting(set(), [""], 10)))
     write(bench.root / "libs/dep/.git/config")
     if padded_before_the_first_call:
         for number in range(20):
