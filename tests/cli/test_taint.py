@@ -94,6 +94,13 @@ def test_a_call_that_no_rule_could_pin_gets_no_command_that_looks_narrow(wisp, p
     assert "--arg" not in advice(wisp, proxy, READ, call(SEND, **arguments))
 
 
+def test_a_token_is_told_whose_commands_they_are_and_what_they_leave_free(wisp, proxy):
+    as_token = advice(wisp.holder("bot", "run"), proxy, call(SEND, to="ann"))
+    as_owner = advice(wisp, proxy, READ, call(SEND, to="ann"))
+    for words in "for the owner", "stay free":
+        assert (words in as_token, words in as_owner) == (True, False)
+
+
 def test_a_path_that_the_model_chose_is_no_glob(wisp, proxy, project):
     [command] = commands(advice(wisp, proxy, call("fs_write", path="**", content="a")))
     paste(wisp, command)

@@ -87,6 +87,11 @@ def test_past_its_grant_a_call_asks_and_says_why_through_a_kill(wisp, proxy, sen
     assert sent() == [1]
 
 
+def test_a_grant_of_a_path_that_could_never_match_is_refused(wisp, project):
+    body = {"input": "go", "grants": [{"tool": "fs_write", "args": {"path": [str(project / "note")]}}]}
+    assert wisp.request("POST", f"/v1/sessions/{wisp.session()}/runs", body).status == 400
+
+
 def test_only_the_owner_and_a_trusted_token_may_grant(wisp, proxy, sent):
     stranger, trusted = wisp.holder("a", "run"), wisp.holder("b", "run", trusted=True)
     body = {"input": STRANGER, "grants": [TO_ANN]}

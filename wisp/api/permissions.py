@@ -32,6 +32,18 @@ async def set_rule(wisp: Parts, call: Call) -> Response:
     trusted_only = body.get("trustedOnly") if decision == "allow" else None
     if (args and decision not in ("allow", "default")) or (body.get("trustedOnly") and decision != "allow"):
         raise invalid("args and trustedOnly narrow an allow, and go with no other decision.")
+    check_paths(tool, args)
+    # A Rule can be removed after its Project has gone.
+    root = await resolve_root(body["projectRoot"], decision != "default") if "projectRoot" in body else None
+    if decision == "default":
+        await wisp.store.rules.remove(tool, root, args)
+    else:
+        await wisp.store.rules.put(Rule(tool, Decision(decision), root, args, trusted_only))
+    return json_response(_rule(tool, decision, root, args, trusted_only))
+
+
+def check_paths(tool: str, args: Json | None) -> None:
+    """Refuses a Rule or a grant for a file tool whose `path` could match no call."""
     globs = (args or {}).get("path", ()) if tool.startswith("fs_") else ()
     if any(
         not isinstance(glob, str)
@@ -41,13 +53,6 @@ async def set_rule(wisp: Parts, call: Call) -> Response:
         for glob in globs
     ):
         raise invalid("args.path takes globs that are relative to the Project, like notes/**.")
-    # A Rule can be removed after its Project has gone.
-    root = await resolve_root(body["projectRoot"], decision != "default") if "projectRoot" in body else None
-    if decision == "default":
-        await wisp.store.rules.remove(tool, root, args)
-    else:
-        await wisp.store.rules.put(Rule(tool, Decision(decision), root, args, trusted_only))
-    return json_response(_rule(tool, decision, root, args, trusted_only))
 
 
 def _rule(tool: str, decision: str, root: str | None, args: Json | None, trusted_only: bool | None) -> Json:

@@ -4,6 +4,7 @@ import hashlib
 import json
 
 from wisp.api.app import Call
+from wisp.api.permissions import check_paths
 from wisp.api.sessions import DEFAULT_ORIGIN, session_name
 from wisp.config import RESERVED_PARAMS, Config
 from wisp.failures import forbidden, invalid
@@ -50,6 +51,8 @@ def _options(call: Call, config: Config) -> Options:
             raise invalid(f"modelParams cannot set {min(reserved)}, which Wisp fills in.")
     if "grants" in given and not call.caller.trusted:
         raise forbidden("grants needs the owner's token, or a Service Token that is trusted.")
+    for grant in given.get("grants", ()):
+        check_paths(grant["tool"], grant.get("args"))
     limits = given.get("limits", {})
     return Options(
         output_schema=given.get("outputSchema"),

@@ -9,7 +9,7 @@ from wisp.cli.arguments import as_options
 from wisp.cli.rules import find_connector_tool, is_narrowed, rules_covering, rules_of
 from wisp.cli.terminal.output import shell_word
 from wisp.client.api import Client
-from wisp.client.errors import ClientError
+from wisp.client.errors import ApiError, ClientError
 from wisp.records.rules import Decision, Rule
 from wisp.text.jsontext import Json
 from wisp.text.review import describe_taint
@@ -18,6 +18,10 @@ _MAX_CALLS = 3  # of one tool, for which a command is given
 _MAX_MESSAGES = 500  # from the end of history, in which their arguments are looked for
 _AGAIN = "'Make the refused call again.'"
 _FROM_THE_MODEL = "The model chose the values after --arg, perhaps on a stranger's word: read them first."
+_LEFT_FREE = (
+    "Arguments that this call left out stay free: name each that picks a recipient, as in --arg cc:=null."
+)
+_FOR_THE_OWNER = "These commands are for the owner, and not for a Service Token."
 
 
 def was_refused(call: Any) -> bool:
@@ -31,7 +35,8 @@ def explain_refusals(client: Client, outcome: Any, root: str) -> list[str]:
         return []
     advice = _Advice(client, outcome, root)
     one_of_each = {(c["name"], c["decision"], "confirmation" in c): c for c in refused}
-    return list(dict.fromkeys(map(advice.explain, one_of_each.values())))
+    explained = list(dict.fromkeys(map(advice.explain, one_of_each.values())))
+    return explained + ([_FOR_THE_OWNER] if advice.is_for_a_token and "wisp " in "".join(explained) else [])
 
 
 class _Advice:
@@ -43,14 +48,16 @@ class _Advice:
         self._taint: Json | None = None
         self._made: list[Json] = []  # the Run's calls, as history has them
         self._rules: list[Rule] = []
-        # Neither a Runtime that has stopped since nor a token's limits must hide the outcome.
-        with suppress(ClientError):
+        self.is_for_a_token = False
+        try:
             path = f"/v1/sessions/{outcome['sessionId']}"
             self._taint = client.call("GET", path).get("taintedBy")
             latest = client.get_all(f"{path}/history", "messages", _MAX_MESSAGES, order="desc")["messages"]
             own = [message for message in reversed(latest) if message["runId"] == outcome["runId"]]
             self._made = [call for message in own for call in message.get("toolCalls", ())]
             self._rules = rules_of(client.call("GET", "/v1/permissions")["rules"])
+        except ClientError as error:  # neither a token's limits nor a Runtime's stop must hide the outcome
+            self.is_for_a_token = isinstance(error, ApiError) and error.status == 403
 
     def explain(self, call: Any) -> str:
         tool = call["name"]
@@ -65,7 +72,7 @@ class _Advice:
         if options := self._options(tool):
             commands = [f"To allow it: {self._allow(tool, each)}" for each in options]
             wider = "Leave one out to allow any value."
-            return "\n".join([f"{tool} was refused. {_FROM_THE_MODEL} {wider}", *commands])
+            return "\n".join([f"{tool} was refused. {self._caution(tool)} {wider}", *commands])
         if is_narrowed(tool, self._rules, self._root):  # a plain `allow` would undo the narrowing
             return f"{tool} was refused: its Rule is only for some arguments. To be asked: {self._ask()}"
         return f"{tool} was refused. To allow it: wisp permissions set {tool} allow {self._project}"
@@ -89,7 +96,7 @@ class _Advice:
         }
         source = describe_taint(self._taint or {"kind": "unknown", "name": ""})
         lines = [f"{tool} was refused, because the Session has seen {source}."]
-        lines += [_FROM_THE_MODEL] if options else []
+        lines += [self._caution(tool)] if options else []
         for purpose, commands in ways.items():
             lines += [purpose, *(f"  {command}" for command in commands)] if commands else []
         return "\n".join(lines)
@@ -117,16 +124,24 @@ class _Advice:
         if len(listed) != len(made):  # they could not be paired
             return []
         # An argument that the call left out, such as a `cc`, must not stay free.
-        absent: Json = {}
-        with suppress(ClientError):
-            if spec := find_connector_tool(self._client, tool):
-                absent = dict.fromkeys(spec.parameters.get("properties", ()))
+        absent: Json = dict.fromkeys(self._declared(tool) or ())
         options = [
             as_options(absent | self._deciding(tool, arguments))
             for call, arguments in zip(listed, made, strict=True)
             if arguments is not None and was_refused(call) and "confirmation" not in call
         ]
         return list(dict.fromkeys(filter(None, options)))[:_MAX_CALLS]
+
+    def _declared(self, tool: str) -> list[str] | None:
+        """The names of the arguments of a Connector's tool, or None if they cannot be had."""
+        with suppress(ClientError):
+            if spec := find_connector_tool(self._client, tool):
+                return list(spec.parameters.get("properties", ()))
+        return None
+
+    def _caution(self, tool: str) -> str:
+        is_open = tool.startswith("mcp__") and self._declared(tool) is None
+        return f"{_FROM_THE_MODEL} {_LEFT_FREE}" if is_open else _FROM_THE_MODEL
 
     def _deciding(self, tool: str, arguments: Json) -> Json:
         """Those of the arguments that say what the call reaches."""
