@@ -135,11 +135,12 @@ def test_a_refused_tool_comes_with_a_fix_that_works_and_strict_makes_it_exit_1(w
 
 
 def test_warnings_and_a_cut_answer_are_reported_on_stderr(wisp, proxy, project):
-    (project / "AGENTS.md").symlink_to(wisp.home / "runtime.json")
+    (skill := project / ".agents/skills/broken").mkdir(parents=True)
+    (skill / "SKILL.md").write_bytes(b"caf\xe9")
     proxy.script(say("half", finish="length"))
     done = wisp.cli("run", "hello", "--strict")
     assert (done.returncode, done.stdout) == (1, "half\n")
-    assert "AGENTS.md could not be read" in done.stderr and "cut short" in done.stderr
+    assert "broken" in done.stderr and "not whole" in done.stderr
 
 
 def test_a_key_fired_twice_at_once_and_again_after_a_restart_is_one_run(wisp, proxy):
@@ -285,7 +286,8 @@ def test_a_terminal_gets_a_spinner_then_the_tool_calls_and_the_answer_as_it_arri
         "[fs_write: refused",
         "The start and the rest.",
     ]
-    assert done.screen[4].startswith("fs_write was refused") and done.screen[5:] == [""]
+    assert done.screen[4].startswith("fs_write was refused")
+    assert done.screen[5].startswith("To allow it: wisp permissions set") and done.screen[6:] == [""]
 
 
 def test_a_terminal_is_told_when_an_answer_starts_over(wisp, proxy):
