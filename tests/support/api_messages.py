@@ -130,7 +130,9 @@ def check(request):
         "`max_tokens` must be greater than `thinking.budget_tokens`.",
     )
     for tool in (tools := request.get("tools", ())):
-        check_fields(tool, "tools", "name input_schema", "type description cache_control strict")
+        check_fields(
+            tool, "tools", "name input_schema", "type description cache_control strict eager_input_streaming"
+        )
     check_tools([(tool["name"], tool["input_schema"]) for tool in tools])
     require(tools or "tool_choice" not in request, "tool_choice may only be specified while providing tools")
     for block in blocks(request.get("system") or []):

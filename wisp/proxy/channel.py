@@ -20,10 +20,10 @@ from wisp.failures import Blame, ProxyError, Reason, RunFailure
 from wisp.http.client import Client
 from wisp.proxy import exchange
 from wisp.proxy.attestation import mode
-from wisp.proxy.exchange import Route
+from wisp.proxy.exchange import Route, TextListener
 from wisp.proxy.login import Login
 from wisp.proxy.monitor import Catalog, Monitor
-from wisp.proxy.providers import listed_as
+from wisp.proxy.providers import listed_as, quirks_at
 from wisp.proxy.wire import api as wire
 from wisp.proxy.wire import catalog, errors
 from wisp.proxy.wire.parser import AnswerParser
@@ -39,16 +39,11 @@ MAX_CATALOG_PAGES = 10
 KEY_TRIAL_SECONDS = 10
 
 
-class Listener(Protocol):
+class Listener(TextListener, Protocol):
     """Follows each attempt at a request."""
 
     def on_attempt(self) -> None:
         """One is about to be sent. Raises RunFailure to stop it."""
-
-    def on_text(self, text: str) -> None: ...
-
-    def on_reset(self) -> None:
-        """The attempt has failed, so the text that it gave is void."""
 
     def on_usage(self, request: ModelRequest, stated: Usage, unstated_chars: int) -> None:
         """The attempt has ended, in any way, and the model may have worked on it."""
@@ -73,6 +68,7 @@ class Channel:
         self._client = client
         self._login = login
         self._api = wire.load(config.proxy_api)
+        self._quirks = quirks_at(config.proxy_url)
         self._workarounds: dict[str, frozenset[str]] = {}  # by model, those that it has turned out to need
         self._extra_headers = {name.lower(): value for name, value in config.proxy_headers.items()}
         self._endpoint = Endpoint(config.proxy_url) if config.proxy_url else None
@@ -120,7 +116,9 @@ class Channel:
         """Send the request, and again in another form for as long as the errors ask for a new one."""
         workarounds = self._workarounds.get(request.model, frozenset())
         while True:
-            attempt = partial(self._stream, request, self._api.render(request, workarounds), listener)
+            attempt = partial(
+                self._stream, request, self._api.render(request, workarounds, self._quirks), listener
+            )
             try:
                 reply = await self._send(_Purpose.COMPLETION, attempt, model=request.model, retry=True)
             except ProxyError as error:
@@ -209,12 +207,11 @@ class Channel:
             self.monitor.require_login()  # a logout may have come while this waited at the gate
         url, body, parser = route.url + self._api.PATH, rendered.body, self._api.parser(request, rendered)
         stall_seconds, began = self._config.llm_stall_timeout_ms / 1000, time.monotonic()
-        on_text = listener.on_text if listener else lambda _: None
         if listener:
             listener.on_attempt()
         was_turned_away = False
         try:
-            return await exchange.complete(self._client, url, route, body, parser, stall_seconds, on_text)
+            return await exchange.complete(self._client, url, route, body, parser, stall_seconds, listener)
         except BaseException as error:
             was_turned_away = isinstance(error, ProxyError) and not _may_have_worked(error, parser)
             if listener:

@@ -1,8 +1,7 @@
 """One attempt at one request to the proxy. Only the channel calls this."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import anyio
 
@@ -18,7 +17,17 @@ CATALOG_SECONDS = 15
 MAX_CATALOG_BYTES = 16 * 2**20
 _ERROR_SECONDS = 5
 _USAGE_SECONDS = 5  # how long a finished answer waits for the chunk that counts its tokens
+_UNSEEN_SECONDS = 3600  # how long keep-alives alone can vouch for a model that works unseen
 _END_SECONDS = 0.1  # how long it then waits for the end of the body, so that the connection can be reused
+
+
+class TextListener(Protocol):
+    """Is given an answer's text while the model writes it."""
+
+    def on_text(self, text: str) -> None: ...
+
+    def on_reset(self) -> None:
+        """The text so far is void: the attempt has failed, or the provider's final response differs."""
 
 
 class Route(NamedTuple):
@@ -53,7 +62,7 @@ async def complete(
     body: bytes,
     parser: AnswerParser,
     stall_seconds: float,
-    on_text: Callable[[str], None],
+    listener: TextListener | None,
 ) -> Reply:
     """Post `body`, and stream the answer through `parser`. Raises ProxyError."""
     headers = {"content-type": "application/json", **route.headers}
@@ -63,13 +72,16 @@ async def complete(
                 if response.status != 200:
                     timeout.deadline = math.inf  # an error whose body is slow is no stall
                     raise await _read_error(response, body)
+                progress_at = anyio.current_time()
                 while not parser.done:
                     before = parser.progress
-                    if text := parser.feed(await response.receive()):
-                        on_text(text)
+                    _feed(parser, await response.receive(), listener)
+                    now = anyio.current_time()
                     if not response.complete and before != parser.progress:
-                        seconds = _USAGE_SECONDS if parser.finish_reason else stall_seconds
-                        timeout.deadline = anyio.current_time() + seconds
+                        progress_at = now
+                        timeout.deadline = now + (_USAGE_SECONDS if parser.finish_reason else stall_seconds)
+                    elif parser.works_unseen and now - progress_at < _UNSEEN_SECONDS:
+                        timeout.deadline = now + stall_seconds
                 while not response.complete:
                     timeout.deadline = min(timeout.deadline, anyio.current_time() + _END_SECONDS)
                     await response.receive()
@@ -78,9 +90,17 @@ async def complete(
             raise ProxyError(Reason.NETWORK, str(error)) from None
     if timeout.cancelled_caught and not (parser.finish_reason or parser.done):
         raise ProxyError(Reason.STREAM_STALLED, "")
-    if not parser.done and (text := parser.feed(b"")):
-        on_text(text)
+    if not parser.done:
+        _feed(parser, b"", listener)
     return parser.reply()
+
+
+def _feed(parser: AnswerParser, data: bytes, listener: TextListener | None) -> None:
+    text = parser.feed(data)
+    if listener and parser.text_replaced:
+        listener.on_reset()
+    if listener and text:
+        listener.on_text(text)
 
 
 def _catalog_error(error: ProxyError) -> ProxyError:

@@ -14,7 +14,7 @@ from wisp.concurrency.tasks import backoff, contain
 from wisp.config import Config
 from wisp.failures import Reason, RunFailure
 from wisp.proxy.login import Login
-from wisp.proxy.providers import listed_as
+from wisp.proxy.providers import listed_as, quirks_at
 from wisp.proxy.wire.api import Api
 from wisp.records.model import Limits, Model
 from wisp.records.states import State
@@ -49,7 +49,10 @@ class Catalog(NamedTuple):
         stated = self.limits.get(name) or self.limits.get(listed_as(name, self.limits) or "", Limits())
         known = self.config.context_window_tokens or stated.window
         window = known or GUESSED_WINDOW
-        output_limit = self.api.output_limit(params or self.config.model_params, window, stated.output)
+        quirks = quirks_at(self.config.proxy_url)
+        output_limit = self.api.output_limit(
+            params or self.config.model_params, window, stated.output, quirks
+        )
         return Model(name, window, not known, self.supports_tools, output_limit)
 
 

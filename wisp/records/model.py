@@ -58,6 +58,7 @@ class ModelRequest(NamedTuple):
     params: Json  # the owner's modelParams, passed on unread
     max_calls: int = 1000  # any more tool calls in the reply are dropped
     output_limit: int | None = None  # the Model's
+    window: int | None = None  # the Model's, unless that is a guess
 
 
 class Usage(NamedTuple):

@@ -174,6 +174,8 @@ class Turn:
         await agent.store.db.flush()  # any taint is on disk before the model sees its cause
         max_calls = agent.config.tool_call_limit + _SPARE_CALLS
         template = ModelRequest(model.id, system, (), tools, self._params, max_calls, model.output_limit)
+        if not model.window_guessed:
+            template = template._replace(window=model.context_window)
         price = agent.channel.price_of(model.id)
         self._budget.check_price(price)
         meter = Meter(agent.channel, self._journal, self._budget, price)

@@ -124,7 +124,10 @@ def test_cache_reads_and_writes_count_as_input():
 
 @pytest.mark.parametrize(
     ("api", "body"),
-    [("responses", responses(REASONING, *[CALLED] * 3)), ("messages", messages(THINKING, *[USE] * 3))],
+    [
+        ("responses", responses(REASONING, *(CALLED | {"call_id": name} for name in "abc"))),
+        ("messages", messages(THINKING, *(USE | {"id": name} for name in "abc"))),
+    ],
 )
 def test_calls_past_the_limit_are_dropped_with_their_places(api, body):
     reply = read(api, body)

@@ -12,14 +12,13 @@ from wsgiref.simple_server import WSGIRequestHandler, make_server
 import pytest
 
 from tests.support.counterparts import need
-from tests.support.runtime import CHECKOUT
+from tests.support.recordings import FOLDER, recordings
 from wisp.failures import Blame, ProxyError
 from wisp.proxy.wire import api as wire
 from wisp.proxy.wire import errors
 from wisp.records.model import Finish, ModelRequest
 
-RECORDINGS = CHECKOUT.parent / "shared" / "recordings"
-if not RECORDINGS.is_dir():
+if not FOLDER.is_dir():
     pytest.skip("the recordings are not beside the checkout", allow_module_level=True)
 need(find_spec("openai") and find_spec("anthropic"), "the packages openai and anthropic are not installed")
 
@@ -42,13 +41,6 @@ FAILURES = {
 }
 
 
-def recordings():
-    for api in ("chat", "responses", "messages"):
-        for number, line in enumerate((RECORDINGS / f"{api}.jsonl").read_text().split("\n")):
-            if line:
-                yield pytest.param(api, json.loads(line), id=f"{api}-{number}")
-
-
 def read(api, status, body):
     if status != 200:
         raise errors.from_response(status, {}, body, b"{}")
@@ -56,7 +48,8 @@ def read(api, status, body):
     rng, start, streamed = random.Random(len(body)), 0, ""
     while not parser.done:
         end = start + rng.choice([1, 40, 5000])
-        streamed, start = streamed + parser.feed(body[start:end]), end
+        text, start = parser.feed(body[start:end]), end
+        streamed = text if parser.text_replaced else streamed + text
     assert parser.reply().text == streamed
     return parser.reply()
 
@@ -107,7 +100,9 @@ def responses_oracle(url):
             break
     usage, items = event.response.usage, event.response.output or items
     text = "\n\n".join(
-        "".join(part.text for part in item.content) for item in items if item.type == "message"
+        "".join(part.text for part in item.content)
+        for item in items
+        if item.type == "message" and item.phase != "commentary"
     )
     calls = [(i.call_id, i.name, json.loads(i.arguments)) for i in items if i.type == "function_call"]
     cached, reasoning = usage.input_tokens_details.cached_tokens, usage.output_tokens_details.reasoning_tokens

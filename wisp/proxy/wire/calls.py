@@ -22,6 +22,7 @@ class Draft:
     id: str = ""
     name: str = ""
     extra: object = None
+    index: object = None  # of its first fragment
     pieces: list[str] = field(default_factory=list)
     earlier: set[str] = field(default_factory=set)  # whole objects that came before `pieces`
     _counted: int = 0
@@ -31,6 +32,12 @@ class Draft:
     def of(cls, call_id: object, name: object, arguments: object) -> "Draft":
         """One that came whole."""
         return cls(str(call_id or ""), str(name or ""), pieces=[_as_text(arguments)])
+
+    def repeats(self, others: Sequence["Draft"]) -> bool:
+        """Whether this is one of `others` again: neither its id nor its index tells them apart."""
+        marks = self.id, self.index, self.name
+        alike = [other for other in others if (other.id, other.index, other.name) == marks]
+        return any(other.pieces == self.pieces for other in alike)
 
     def ends_before(self, piece: str) -> bool:
         """Whether `piece` starts another object: only inside a string does JSON have `{` after `}`."""
@@ -94,7 +101,11 @@ class ChatCalls:
 
     @property
     def drafts(self) -> list[Draft]:
-        return [draft for draft in self._drafts if draft.name or draft.pieces]
+        drafts: list[Draft] = []
+        for draft in self._drafts:
+            if (draft.name or draft.pieces) and not draft.repeats(drafts):
+                drafts.append(draft)
+        return drafts
 
     def feed(self, fragment: Json) -> None:
         if self._overflowed:
@@ -107,7 +118,7 @@ class ChatCalls:
             if len(self._drafts) == self._max_calls:
                 self._overflowed = True
                 return
-            self._drafts.append(draft := Draft())
+            self._drafts.append(draft := Draft(index=index))
         for key in (call_id, index), (call_id, None), ("", index), ("", None):
             self._latest[key] = draft
         draft.id, draft.name = draft.id or call_id, draft.name or name

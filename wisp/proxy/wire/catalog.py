@@ -18,6 +18,7 @@ _WINDOW_FIELDS = (
     "max_context_length",
     "context_window",
 )
+_OUTPUT_FIELDS = ("max_tokens", "max_completion_tokens")
 
 
 class Page(NamedTuple):
@@ -41,4 +42,5 @@ def parse(body: bytes) -> Page:
 def _limits(entry: Any) -> Limits:
     meta = entry.get("meta")
     windows = [*map(entry.get, _WINDOW_FIELDS), isinstance(meta, dict) and meta.get("n_ctx")]
-    return Limits(next(filter(positive, windows), None), positive(entry.get("max_tokens")))
+    outputs = map(entry.get, _OUTPUT_FIELDS)
+    return Limits(next(filter(positive, windows), None), next(filter(positive, outputs), None))

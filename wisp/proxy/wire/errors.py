@@ -76,6 +76,7 @@ _WORKAROUNDS = {  # the first that matches
     r"anthropic-version": Workaround.ANTHROPIC_HEADERS,
     r"stream_options": Workaround.NO_STREAM_OPTIONS,
     r"cache_control": Workaround.NO_CACHE_MARKS,
+    r"eager_input_streaming": Workaround.NO_EAGER_INPUT,
 }
 _CODE_WORDS = (
     r"argument|authentication|available|billing|code|content|context|denied|error|exceed|exceeded|failed"

@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Set
 from typing import Any
 
-from wisp.failures import ProxyError, Reason
+from wisp.proxy.providers import NO_QUIRKS, Quirks
 from wisp.proxy.wire import claude
 from wisp.proxy.wire.calls import Draft
-from wisp.proxy.wire.parser import AnswerParser, count, make_usage
-from wisp.proxy.wire.request import Rendered, encode, portable, positive
+from wisp.proxy.wire.parser import AnswerParser, began_again, count, make_usage
+from wisp.proxy.wire.request import Rendered, Workaround, encode, portable, positive, room_to_answer
 from wisp.records.messages import Image, Message, Part, Role, ToolCall
 from wisp.records.model import ModelRequest, ToolSpec, Usage
 from wisp.text import jsontext
@@ -23,7 +23,6 @@ NAME = "messages"
 PATH = "/messages"
 VERSION = "2023-06-01"
 
-MAX_DEFAULT_OUTPUT = 32_000  # tokens; more would take room from the conversation that few answers need
 SAFE_OUTPUT = 8192  # for a model whose own limit the catalog does not state
 
 _STREAMED_FIELDS = ("text", "thinking", "signature", "partial_json")
@@ -34,9 +33,9 @@ def headers(token: str | None) -> dict[str, str]:
     return {"anthropic-version": VERSION} | ({"x-api-key": token} if token else {})
 
 
-def output_limit(params: Json, window: int, most: int | None) -> int:
+def output_limit(params: Json, window: int, most: int | None, quirks: Quirks = NO_QUIRKS) -> int:
     """This API has no default. A budget for thinking counts toward the limit, so it is added."""
-    usual = min(MAX_DEFAULT_OUTPUT if most else SAFE_OUTPUT, window // 4)
+    usual = room_to_answer(window, most or SAFE_OUTPUT)
     usual += count(params, "thinking", "budget_tokens")
     return positive(params.get("max_tokens")) or min(usual, most or usual)
 
@@ -44,9 +43,10 @@ def output_limit(params: Json, window: int, most: int | None) -> int:
 # Rendering a request.
 
 
-def render(request: ModelRequest, workarounds: Set[str]) -> Rendered:
+def render(request: ModelRequest, workarounds: Set[str], quirks: Quirks = NO_QUIRKS) -> Rendered:
     messages = portable(request, NAME, workarounds)
-    tools = [_tool(tool) for tool in request.tools]
+    render_tool = _tool if Workaround.NO_EAGER_INPUT in workarounds else _eager_tool
+    tools = [render_tool(tool) for tool in request.tools]
     system = [_part(request.system)] if request.system else []
     bound = claude.bind([*tools, *system], messages, _blocks)
     if mark := claude.cache_mark(request.params, workarounds):
@@ -63,7 +63,7 @@ def render(request: ModelRequest, workarounds: Set[str]) -> Rendered:
         turns[-1]["content"] += blocks
     fields = {"model": request.model, "stream": True} | request.params
     fields |= {"max_tokens": request.output_limit or SAFE_OUTPUT, "cache_control": None}
-    return Rendered(encode(fields, request.tools, _tool, system=system, messages=turns), bound.prefix)
+    return Rendered(encode(fields, request.tools, render_tool, system=system, messages=turns), bound.prefix)
 
 
 def _marked(blocks: list[Json], mark: Json) -> list[Json]:
@@ -103,6 +103,11 @@ def _tool(tool: ToolSpec) -> Json:
     return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
 
 
+def _eager_tool(tool: ToolSpec) -> Json:
+    """Otherwise each argument is held back until it is whole, and a long file looks like a stall."""
+    return _tool(tool) | {"eager_input_streaming": True}
+
+
 # Parsing the answer.
 
 
@@ -117,13 +122,15 @@ class MessagesParser(AnswerParser):
     def _take_event(self, event: Json) -> None:
         match event.get("type"):
             case "message_start":
-                if self._blocks:  # a gateway has tried again, and joined the two streams
-                    raise ProxyError(Reason.NETWORK, "the answer broke off and began again")
+                if self._blocks:
+                    raise began_again()
                 self._take_message(event["message"])
             case "content_block_start":
                 self._start_block(event["index"], event["content_block"])
             case "content_block_delta":
                 self._extend_block(event["index"], event["delta"])
+            case "content_block_stop":
+                self._unseen = False
             case "message_delta":
                 self._take_message(event["delta"] | {"usage": event.get("usage")})
             case "message_stop":
@@ -140,10 +147,17 @@ class MessagesParser(AnswerParser):
         self._counts |= jsontext.without_nulls(message.get("usage") or {})  # each count is the total so far
 
     def _start_block(self, index: int, block: Json) -> None:
-        self._blocks[index], self._pieces[index] = block, defaultdict(list)
         self._produced += len(str(block))
+        if earlier := self._blocks.get(index):
+            if earlier == block:  # the event was repeated
+                return
+            if earlier["type"] == "tool_use":
+                raise began_again()
+        self._blocks[index], self._pieces[index] = block, defaultdict(list)
+        self._unseen = block["type"] != "text"
+        self._received += len(str(block.get("input") or block.get("thinking") or ""))
         if block["type"] == "text":
-            self._text.pieces.append(block.get("text") or "")
+            self._add_text(block.get("text") or "")
         elif block["type"] == "fallback":  # another model has taken over
             self._model = block["to"]["model"]
 
@@ -152,8 +166,10 @@ class MessagesParser(AnswerParser):
             self._pieces[index][field].append(delta[field])
             if field == "text":
                 self._add_text(delta[field])
-            else:
+            elif field == "signature":
                 self._produced += len(delta[field])
+            else:
+                self._count(delta[field])
 
     def _drafts_and_items(self) -> tuple[list[Draft], list[Any]]:
         drafts: list[Draft] = []
@@ -163,9 +179,10 @@ class MessagesParser(AnswerParser):
             streamed = self._pieces[index].items()
             block = start | {field: (start.get(field) or "") + "".join(pieces) for field, pieces in streamed}
             if block["type"] == "tool_use":
-                if len(drafts) < self._request.max_calls:
-                    arguments = block.get("partial_json") or block.get("input") or None
-                    drafts.append(Draft.of(block.get("id"), block.get("name"), arguments))
+                arguments = block.get("partial_json") or block.get("input") or None
+                draft = Draft.of(block.get("id"), block.get("name"), arguments)
+                if len(drafts) < self._request.max_calls and not draft.repeats(drafts):
+                    drafts.append(draft)
                     items.append({"type": "tool_use"})
             elif block["type"] != "text":
                 items.append(block)

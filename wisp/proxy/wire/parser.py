@@ -12,6 +12,7 @@ from wisp.http import sse
 from wisp.proxy.wire import errors
 from wisp.proxy.wire.calls import Draft, finish_calls
 from wisp.proxy.wire.request import Rendered
+from wisp.proxy.wire.text import TextBuffer
 from wisp.records.messages import Native, ToolCall
 from wisp.records.model import Finish, ModelRequest, Reply, Usage
 from wisp.text import jsontext
@@ -20,6 +21,7 @@ from wisp.text.jsontext import Json
 MAX_ANSWER_CHARS = 32 * 2**20
 MALFORMED = "malformed_function_call"  # in Gemini's finish reason
 
+_CHARS_PER_TOKEN = 6  # more than prose or code has, so that no reply which fits the window is ended
 _WINDOW_FULL = "model_context_window_exceeded"
 _CALLED = ("tool_calls", "tool_call", "tool_use", "function_call")
 _NORMAL = (*_CALLED, "stop", "end_turn", "stop_sequence", "completed", "eos", "eos_token", "end")
@@ -36,7 +38,6 @@ _FILTERS = (
 )
 _BLANKS = b" \t\r\n\xef\xbb\xbf"  # and a byte-order mark
 _STREAM_STARTS = b":deir"  # a comment, data, event, id or retry
-_THINKING_TAGS = {"<think>": "</think>", "<thought>": "</thought>"}
 _CALL_OPENERS = (
     *("<tool_call>", "<function=", "<function_calls>", "<invoke ", "<minimax:tool_call>", "[TOOL_CALLS]"),
     *("<|tool_call", "<|python_tag|>", "<\uff5ctool\u2581call", "<\uff5cDSML\uff5c"),
@@ -55,9 +56,13 @@ class AnswerParser(ABC):
     def __init__(self, request: ModelRequest, rendered: Rendered) -> None:
         self.finish_reason: str | None = None  # set once the model has stopped; its usage may follow
         self.done = False  # nothing more is to come
+        self._received = 0  # characters of the model's text, reasoning and arguments
+        self.text_replaced = False  # what the last `feed` gave stands in place of all the text before it
         self._request = request
         self._rendered = rendered
-        self._produced = 0  # characters of text, reasoning and calls
+        self._produced = 0  # those characters, and all else that is kept of the answer
+        self._unseen = False  # thinking or a call is under way, of which the provider may send nothing yet
+        self._whole_text: str | None = None  # by the provider's final response
         self._text = TextBuffer()
         self._refused = False  # the text is a refusal
         self._model: object = None
@@ -93,7 +98,13 @@ class AnswerParser(ABC):
             stated = self._usage()
         except (ValueError, TypeError, AttributeError, LookupError):
             stated = Usage()
-        return stated, 0 if self.finish_reason and stated.output_tokens else self._produced
+        chars = self._received or min(self._produced, 1)  # even a bare start shows that the model worked
+        return stated, 0 if self.finish_reason and stated.output_tokens else chars
+
+    @property
+    def works_unseen(self) -> bool:
+        """Whether keep-alives are all that can be expected of a model that is hard at work."""
+        return self._unseen and not self.finish_reason
 
     def feed(self, data: bytes) -> str:
         """Take the next bytes, or b"" for the end. Returns what they add to the answer's text."""
@@ -101,7 +112,25 @@ class AnswerParser(ABC):
             self._parse(data)
             if self._produced + len(self._whole) > MAX_ANSWER_CHARS:
                 raise sse.EventTooLarge
+            window = self._request.window or math.inf
+            if not self.finish_reason and self._received > window * _CHARS_PER_TOKEN:
+                self._end_at_window()
+            return self._take_text()
+
+    def _end_at_window(self) -> None:
+        """Some servers slide the window along, and let a model that loops write for ever."""
+        self.finish_reason, self.done = "length", True
+        self._counts = {}  # they are from before the answer
+
+    def _take_text(self) -> str:
+        self.text_replaced = False
+        if self._whole_text is None:
             return self._text.take(self.done)
+        published, self._text = self._text.whole(), TextBuffer()
+        self._text.pieces.append(self._whole_text)
+        text = self._text.take(last=True)
+        self.text_replaced = not text.startswith(published)
+        return text.removeprefix(published)
 
     def _parse(self, data: bytes) -> None:
         ended = not data
@@ -134,6 +163,10 @@ class AnswerParser(ABC):
 
     def _add_text(self, piece: str) -> None:
         self._text.pieces.append(piece)
+        self._count(piece)
+
+    def _count(self, piece: str) -> None:
+        self._received += len(piece)
         self._produced += len(piece)
 
     # The result.
@@ -176,6 +209,11 @@ class AnswerParser(ABC):
         return text.startswith(_CALL_OPENERS)
 
 
+def began_again() -> ProxyError:
+    """A gateway has tried again, and joined the two streams."""
+    return ProxyError(Reason.NETWORK, "the answer broke off and began again")
+
+
 @contextmanager
 def _reading() -> Iterator[None]:
     """The parsers trust an answer's shape, and this turns what a wrong shape raises into a failure."""
@@ -185,50 +223,6 @@ def _reading() -> Iterator[None]:
         raise ProxyError(Reason.SERVER_ERROR, "its answer is too large", retry_after=math.inf) from None
     except (ValueError, TypeError, AttributeError, LookupError):
         raise ProxyError(Reason.SERVER_ERROR, "its answer cannot be read") from None
-
-
-class TextBuffer:
-    """An answer's text, without the leading blanks and block of reasoning that some models open with.
-
-    `take` gives what is safe to publish so far. It holds back what the next piece could change.
-    """
-
-    def __init__(self) -> None:
-        self.pieces: list[str] = []  # those that have not been taken
-        self._taken: list[str] = []
-        self._closing_tag = ""  # while inside the block
-        self._has_thought = False
-
-    def take(self, last: bool) -> str:
-        text, self.pieces = "".join(self.pieces), []
-        if not self._taken:
-            text = self._skip_preamble(text, last)
-        if not last and "\ud800" <= text[-1:] <= "\udbff":  # its other half is in the next delta
-            text, self.pieces = text[:-1], [text[-1]]
-        if text := jsontext.fix_surrogates(text):
-            self._taken.append(text)
-        return text
-
-    @property
-    def is_thinking(self) -> bool:
-        return bool(self._closing_tag)
-
-    def whole(self) -> str:
-        return "".join(self._taken)
-
-    def _skip_preamble(self, text: str, last: bool) -> str:
-        text = text if self._closing_tag else text.lstrip()
-        for opening, closing in _THINKING_TAGS.items():
-            if not self._has_thought and text.startswith(opening):
-                self._closing_tag, self._has_thought = closing, True
-        if self._closing_tag:
-            _, found, rest = text.partition(self._closing_tag)
-            self.pieces = [] if found else [text[-len(self._closing_tag) :]]
-            self._closing_tag = "" if found else self._closing_tag
-            return rest.lstrip()
-        if not last and any(tag.startswith(text) for tag in _THINKING_TAGS):  # too early to tell
-            text, self.pieces = "", [text]
-        return text
 
 
 def count(usage: Any, *path: str) -> int:

@@ -13,6 +13,8 @@ from wisp.text.jsontext import Json, dumps
 
 RenderTool = Callable[[ToolSpec], Json]
 
+MAX_DEFAULT_OUTPUT = 32_000  # tokens; more would take room from the conversation that few answers need
+
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
@@ -29,6 +31,7 @@ class Workaround(StrEnum):
     ANTHROPIC_HEADERS = auto()  # Anthropic serves `chat`, but its catalog only with its own headers
     NO_STREAM_OPTIONS = auto()
     NO_CACHE_MARKS = auto()
+    NO_EAGER_INPUT = auto()  # gateways to older versions of the Messages API do not know the field
 
 
 class Rendered(NamedTuple):
@@ -38,6 +41,11 @@ class Rendered(NamedTuple):
 
 def positive(value: object) -> int | None:
     return value if type(value) is int and value > 0 else None
+
+
+def room_to_answer(window: int, most: int) -> int:
+    """The limit to ask for when the owner has set none. `most` is the model's own."""
+    return min(MAX_DEFAULT_OUTPUT, window // 4, most)
 
 
 def encode(

@@ -4,9 +4,12 @@ A reply's native items are its output items, in order. A function call among the
 item id, and the rest is filled in from the message's calls.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Set
 from typing import Any
 
+from wisp.failures import ProxyError, Reason
+from wisp.proxy.providers import NO_QUIRKS, Quirks
 from wisp.proxy.wire.calls import Draft
 from wisp.proxy.wire.chat import headers as headers
 from wisp.proxy.wire.parser import AnswerParser, count, make_usage
@@ -18,17 +21,18 @@ from wisp.text.jsontext import Json
 NAME = "responses"
 PATH = "/responses"
 
+_BETWEEN_MESSAGES = "\n\n"
 _ENCRYPTED_REASONING = "reasoning.encrypted_content"
 
 
-def output_limit(params: Json, window: int, most: int | None) -> int | None:
+def output_limit(params: Json, window: int, most: int | None, quirks: Quirks = NO_QUIRKS) -> int | None:
     return positive(params.get("max_output_tokens"))
 
 
 # Rendering a request.
 
 
-def render(request: ModelRequest, workarounds: Set[str]) -> Rendered:
+def render(request: ModelRequest, workarounds: Set[str], quirks: Quirks = NO_QUIRKS) -> Rendered:
     include = request.params.get("include", [])
     if isinstance(include, list) and Workaround.NO_REASONING not in workarounds:
         include = include if _ENCRYPTED_REASONING in include else [*include, _ENCRYPTED_REASONING]
@@ -81,70 +85,101 @@ def _tool(tool: ToolSpec) -> Json:
 
 
 class ResponsesParser(AnswerParser):
-    """Text is taken from the deltas, to be streamed. All else is taken from the finished items."""
+    """The final response decides what the reply is. Deltas only let its text be published early.
+
+    Some servers end with an empty one, and then the items that were streamed stand in for it.
+    """
 
     api = NAME
 
     def __init__(self, request: ModelRequest, rendered: Rendered) -> None:
         super().__init__(request, rendered)
-        self._items: list[tuple[int, Json]] = []  # each with its place, since they may finish out of order
-        self._streamed_chars = 0  # of the message under way
-        self._has_text = False
+        self._streamed = _StreamedItems(None)
+        self._output: list[Json] = []
+        self._last_place: int | None = None  # of the message that text was last published from
 
     def _take_event(self, event: Json) -> None:
+        place = int(event.get("output_index") or 0)
         match kind := event.get("type", "").removeprefix("response."):
-            case "output_text.delta" | "refusal.delta":
-                self._refused = self._refused or kind == "refusal.delta"
-                self._add_to_message(event["delta"])
+            case "created":
+                response_id = (event.get("response") or {}).get("id")
+                if response_id != self._streamed.response_id:  # the first try, or a gateway's next
+                    self._streamed = _StreamedItems(response_id)
             case "output_item.added":
-                self._produced += 1
+                item = self._streamed.begun[place] = event.get("item") or {}
+                self._produced += len(str(item))
+                self._unseen = item.get("type") != "message"
+            case "output_text.delta" | "refusal.delta":
+                self._streamed.deltas[place].append(event["delta"])
+                if kind == "refusal.delta":
+                    self._streamed.refusals.add(place)
+                self._publish(place, self._streamed.begun.get(place, {}), event["delta"])
             case "output_item.done":
-                self._take_item(event.get("output_index", len(self._items)), event["item"])
+                self._finish_item(place, event["item"])
             case "completed" | "incomplete" | "failed":
                 self._take_document({"status": kind} | event["response"])
                 self.done = True
             case _ if kind.endswith(".delta"):  # reasoning or arguments
-                self._produced += len(event["delta"])
+                self._count(event["delta"])
+
+    def _finish_item(self, place: int, item: Json) -> None:
+        self._streamed.finished[place, item["type"], item.get("call_id") or item.get("id")] = item
+        self._produced += len(str(item))
+        self._unseen = False
+        if item["type"] == "message" and place not in self._streamed.deltas:  # some servers send none
+            self._publish(place, item, _text_of(item))
+
+    def _publish(self, place: int, message: Json, piece: str) -> None:
+        if _is_commentary(message):
+            self._count(piece)
+        elif piece:
+            if self._last_place not in (None, place):
+                self._add_text(_BETWEEN_MESSAGES)
+            self._add_text(piece)
+            self._last_place = place
 
     def _take_document(self, document: Json) -> None:
         status = document["status"]
         if document.get("error") or status not in ("completed", "incomplete"):
             raise self._error(document.get("error"))
-        if not self._items:
-            for place, item in enumerate(document.get("output") or ()):
-                self._take_item(place, item)
+        if output := document.get("output"):
+            self._settle([self._streamed.with_reasoning(item) for item in output])
+        elif status == "completed" and self._streamed.lacks_a_call():
+            raise ProxyError(Reason.NETWORK, "a part of the answer was lost")
+        else:
+            self._settle(self._streamed.output())
         self._model, self._counts = document.get("model"), document.get("usage") or {}
         self.finish_reason = (document.get("incomplete_details") or {}).get("reason") or status
 
-    def _take_item(self, place: int, item: Json) -> None:
-        self._items.append((int(place), item))
-        self._produced += len(str(item))
-        if item["type"] != "message":
-            return
-        parts = item.get("content") or ()
-        self._refused = self._refused or any(part.get("type") == "refusal" for part in parts)
-        text = "".join(part.get("text") or part.get("refusal") or "" for part in parts)
-        self._add_to_message(text[self._streamed_chars :])  # for a server that sends no deltas
-        self._streamed_chars = 0
+    def _end_at_window(self) -> None:
+        super()._end_at_window()
+        self._settle(self._streamed.output())
 
-    def _add_to_message(self, piece: str) -> None:
-        if piece:
-            if self._has_text and not self._streamed_chars:  # such as a remark, and then the answer
-                self._add_text("\n\n")
-            self._add_text(piece)
-            self._streamed_chars, self._has_text = self._streamed_chars + len(piece), True
+    def _settle(self, output: list[Json]) -> None:
+        self._output = output
+        messages = [item for item in output if item["type"] == "message"]
+        parts = [part for message in messages for part in message.get("content") or ()]
+        self._refused = any(part.get("type") == "refusal" for part in parts)
+        texts = [_text_of(message) for message in messages if not _is_commentary(message)]
+        self._whole_text = _BETWEEN_MESSAGES.join(filter(None, texts))
+        arguments = sum(len(str(item.get("arguments", ""))) for item in output)
+        self._received = max(
+            self._received, len(self._whole_text) + arguments
+        )  # there may have been no deltas
 
     def _drafts_and_items(self) -> tuple[list[Draft], list[Any]]:
         drafts: list[Draft] = []
         items: list[Json] = []
-        for _, item in sorted(self._items, key=lambda placed: placed[0]):
-            if item["type"] == "function_call" and len(drafts) < self._request.max_calls:
-                drafts.append(Draft.of(item.get("call_id"), item.get("name"), item.get("arguments")))
-                items.append({key: item[key] for key in ("type", "id") if item.get(key)})
+        for item in self._output:
+            if item["type"] == "function_call":
+                draft = Draft.of(item.get("call_id"), item.get("name"), item.get("arguments"))
+                if len(drafts) < self._request.max_calls and not draft.repeats(drafts):
+                    drafts.append(draft)
+                    items.append({key: item[key] for key in ("type", "id") if item.get(key)})
             elif item["type"] == "message" and item.get("content"):
                 items.append(_without_logprobs(item))
             # Nothing is stored at the provider, so reasoning that comes as an id alone cannot go back.
-            elif item["type"] == "reasoning" and (item.get("encrypted_content") or item.get("content")):
+            elif item["type"] == "reasoning" and _has_reasoning(item):
                 items.append({key: value for key, value in item.items() if value is not None})
         while items and items[-1]["type"] == "reasoning":  # refused without the item that it led to
             items.pop()
@@ -163,6 +198,56 @@ class ResponsesParser(AnswerParser):
 
 
 parser = ResponsesParser
+
+
+class _StreamedItems:
+    """What the events of one response have said of its items. Hearing of an item again changes nothing."""
+
+    def __init__(self, response_id: object) -> None:
+        self.response_id = response_id
+        self.begun: dict[int, Json] = {}  # by place
+        self.deltas = defaultdict[int, list[str]](list)  # of each message, by place
+        self.refusals: set[int] = set()  # the places of messages whose deltas are a refusal
+        self.finished: dict[tuple[int, str, object], Json] = {}  # by place, type and id
+
+    def output(self) -> list[Json]:
+        """The finished items in order, and what there is of any message that was not finished."""
+        placed = [(place, item) for (place, _, _), item in self.finished.items()]
+        whole = {place for place, item in placed if item["type"] == "message"}
+        placed += [(place, self._unfinished(place)) for place in self.deltas.keys() - whole]
+        return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
+
+    def _unfinished(self, place: int) -> Json:
+        text = "".join(self.deltas[place])
+        part: Json = {"type": "output_text", "text": text, "annotations": []}
+        if place in self.refusals:
+            part = {"type": "refusal", "refusal": text}
+        message = {"type": "message", "role": "assistant", "status": "incomplete", "content": [part]}
+        return self.begun.get(place, {}) | message
+
+    def lacks_a_call(self) -> bool:
+        begun = {place for place, item in self.begun.items() if item.get("type") == "function_call"}
+        return bool(begun - {place for place, _, _ in self.finished})
+
+    def with_reasoning(self, item: Json) -> Json:
+        """An item of the final response, which may leave out reasoning that has been streamed."""
+        if item["type"] != "reasoning" or _has_reasoning(item):
+            return item
+        same = (each for key, each in self.finished.items() if key[1:] == ("reasoning", item.get("id")))
+        return next(same, item)
+
+
+def _has_reasoning(item: Json) -> bool:
+    return bool(item.get("encrypted_content") or item.get("content"))
+
+
+def _is_commentary(message: Json) -> bool:
+    """A remark on the work under way. It goes back to the model, and is no part of the answer."""
+    return message.get("phase") == "commentary"
+
+
+def _text_of(message: Json) -> str:
+    return "".join(part.get("text") or part.get("refusal") or "" for part in message.get("content") or ())
 
 
 def _without_logprobs(message: Json) -> Json:
