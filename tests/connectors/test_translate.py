@@ -270,3 +270,29 @@ def test_a_choice_inside_a_branch_is_kept_and_no_pointer_is_left_dangling():
     }
     (tool,) = describe("demo", [listed(inputSchema=schema)])
     assert tool.parameters["properties"] == {"id": {}, "url": {}, "n": {}}
+
+
+@pytest.mark.parametrize(
+    ("given", "offered"),
+    [
+        (
+            {"type": "array", "items": [{"type": "string", "x-a": 1}, True], "additionalItems": False},
+            {"type": "array", "prefixItems": [{"type": "string"}, {}], "items": {}},
+        ),
+        ({"$ref": "#/$defs/gone", "description": "d"}, {"description": "d"}),
+        ({"$ref": "#/components/schemas/Pet"}, {}),
+        ({"$ref": "#nowhere"}, {}),
+        ({"$ref": "#/type"}, {}),
+        ({"$ref": "#/properties/nullable"}, {"$ref": "#/properties/nullable"}),
+        ({"type": "string", "nullable": True, "x-order": 1}, {"type": ["string", "null"]}),
+        ({"type": "string", "nullable": False}, {"type": "string"}),
+        ({"oneOf": [{}], "discriminator": {"propertyName": "kind"}}, {"oneOf": [{}]}),
+        ({"minimum": 0, "exclusiveMinimum": True, "exclusiveMaximum": False}, {"exclusiveMinimum": 0}),
+        ({"type": "int"}, {}),
+    ],
+)
+def test_a_schema_from_openapi_or_an_older_draft_is_mended(given, offered):
+    named_like_keywords = {"nullable": {}, "x-id": {}, "discriminator": {}}
+    schema = {"nullable": True, "properties": {"a": given, **named_like_keywords}}
+    expected = {"type": "object", "properties": {"a": offered, **named_like_keywords}}
+    assert offer(inputSchema=schema).parameters == expected

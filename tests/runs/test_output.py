@@ -149,7 +149,7 @@ def test_a_bad_schema_starts_nothing_and_no_ref_is_fetched(shared):
         ({"$ref": "#/$defs/a", "$defs": {"a": {"type": "string"}}}, "must describe an object"),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "must describe an object"),
         ({"properties": {"a": {"$ref": "#/$defs/gone"}}}, "#/$defs/gone"),
-        ({"properties": {"a": {"pattern": "^\\p{L}+$"}}}, "\\p{L}"),
+        ({"properties": {"a": {"pattern": "^\\p{Emoji}+$"}}}, "\\p{Emoji}"),
         ({"patternProperties": {"(": {}}}, "pattern ("),
         ({"$schema": 7}, "$schema"),
         ({"enum": [1, 2]}, "must describe an object"),
@@ -168,6 +168,11 @@ def test_a_schemas_fault_is_named(schema, cause):
         ({"pattern": "^a$|^b$"}, "a", "a\n"),
         ({"pattern": r"^\d+[$]\$"}, "1$$", "٣$$"),
         ({"pattern": "^(?<year>1)(?<!0)$"}, "1", "2"),
+        ({"pattern": r"^\p{L}+$"}, "Zoë山", "Zoë1"),
+        ({"pattern": r"^[\p{Lu}\p{Number}\]$-]+\P{L}$"}, "É٣]$-!", "É٣é"),
+        ({"pattern": r"^[^\p{L}]\u{1F600}[^]$"}, "1😀\n", "é😀\n"),
+        ({"pattern": r"^(?<quote>['*])a\k<quote>$"}, "*a*", "*a'"),
+        ({"uniqueItems": True}, [1, True, [1], [True], "1", {}, []], [{"a": 1, "b": 2}, {"b": 2, "a": 1.0}]),
         ({"multipleOf": 0.01}, 19.99, 19.999),
         ({"format": "date-time"}, "2026-01-31T09:00:00.123Z", "2026-01-31"),
         ({"format": "date-time"}, "2026-01-31T09:00:00+01:00", "2026-01-31T09:00:00"),
@@ -188,3 +193,11 @@ def test_values_are_judged_as_the_program_that_reads_them_would(rule, good, bad)
         and not value_faults(schema, {"a": good})
         and value_faults(schema, {"a": bad})
     )
+
+
+def test_thousands_of_unique_objects_are_checked_in_time(shared):
+    wisp, proxy = shared
+    value = {"rows": [{"id": number, "name": "same"} for number in range(3000)]}
+    proxy.script(call("submit_output", **value))
+    outcome = wisp.run(outputSchema={"properties": {"rows": {"uniqueItems": True}}})
+    assert outcome["output"]["structured"] == value

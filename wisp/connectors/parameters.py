@@ -1,6 +1,5 @@
 """Rewrites a JSON Schema from outside into one that every provider takes for a tool's parameters. No I/O."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -13,6 +12,7 @@ GRAMMAR_LIMIT = 2000  # llama.cpp builds no grammar for a repetition this long
 
 _MAX_BRANCHES = 32
 _SIZE_KEYWORDS = ("minLength", "maxLength", "minItems", "maxItems")
+_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"})
 _SCHEMAS = frozenset(
     {"items", "prefixItems", "contains", "additionalProperties", "propertyNames"}
@@ -24,9 +24,11 @@ def portable_parameters(schema: Json) -> Json:
     """A copy of a tool's schema that every provider takes."""
     parameters: Json = sanitize_json(jsontext.loads(jsontext.dumps(schema)))
     _flatten(parameters, parameters)
+    parameters.pop("nullable", None)
     parameters["type"] = "object"
     parameters.setdefault("properties", {})
     _normalize(parameters)
+    _drop_dead_refs(parameters)
     return without_unused(parameters)  # such as those that `_flatten` has copied in
 
 
@@ -38,7 +40,7 @@ def without_unused(schema: Json) -> Json:
     rest = {key: value for key, value in schema.items() if key not in tables}
     used, refs = set(), [*_refs(rest)]
     while refs:
-        match [part.replace("~1", "/").replace("~0", "~") for part in unquote(refs.pop()).split("/")]:
+        match _steps(refs.pop()):
             case ["#", key, name, *_] if name in tables.get(key, ()) and (key, name) not in used:
                 used.add((key, name))
                 refs += _refs(tables[key][name])
@@ -48,6 +50,10 @@ def without_unused(schema: Json) -> Json:
         key: {name: table[name] for name in table if (key, name) in used} for key, table in tables.items()
     }
     return rest | {key: table for key, table in kept.items() if table}
+
+
+def _steps(ref: str) -> list[str]:
+    return [part.replace("~1", "/").replace("~0", "~") for part in unquote(ref).split("/")]
 
 
 def _refs(value: object) -> Iterator[str]:
@@ -103,6 +109,7 @@ def _normalize(schema: Json) -> None:
         too_long = keyword in _SIZE_KEYWORDS and isinstance(value, int | float) and value >= GRAMMAR_LIMIT
         if too_long or (value is None and keyword not in ("const", "default")):
             del schema[keyword]
+    _modernize(schema)
     _spell_out_booleans(schema)
     types = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
     if "object" in types and "properties" not in schema:
@@ -113,11 +120,47 @@ def _normalize(schema: Json) -> None:
         schema["items"] = {}
     if not isinstance(schema.get("required", []), list):
         del schema["required"]
-    # A provider might fetch a URL, and would refuse a pointer into what `_flatten` has taken apart.
-    if not re.match(r"#(?!/(all|any|one)Of/)", str(schema.get("$ref", "#"))):
-        del schema["$ref"]
     for _, _, child in subschemas(schema):
         _normalize(child)
+
+
+def _modernize(schema: Json) -> None:
+    """Say in draft 2020-12, which Anthropic insists on, what OpenAPI and older drafts say in other ways."""
+    for keyword in [*schema]:
+        if keyword.startswith("x-") or keyword in ("discriminator", "additionalItems"):
+            del schema[keyword]
+    if isinstance(schema.get("items"), list) and (listed := schema.pop("items")):  # a tuple
+        schema["prefixItems"] = listed
+    for exclusive, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):
+        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
+            schema[exclusive] = schema.pop(bound)
+    types = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
+    if not (types and all(each in _TYPES for each in types)):  # such as "any" or "int"
+        schema.pop("type", None)
+    if schema.pop("nullable", None) is True and "type" in schema and "null" not in types:
+        schema["type"] = [*types, "null"]
+
+
+def _drop_dead_refs(top: Json) -> None:
+    """A provider might fetch a URL, and refuses a pointer to nothing. Without either, any value will do."""
+    schemas = [top]
+    for schema in schemas:
+        schemas += (child for _, _, child in subschemas(schema))
+    anchors = {f"#{schema['$anchor']}" for schema in schemas if "$anchor" in schema}
+    for schema in schemas:
+        ref = str(schema.get("$ref", "#"))
+        if ref not in anchors and not isinstance(_follow(ref, top), dict):
+            del schema["$ref"]
+
+
+def _follow(ref: str, top: Json) -> object:
+    start, *steps = _steps(ref)
+    found: object = top if start == "#" else None
+    for step in steps:
+        if isinstance(found, list):
+            found = {str(index): item for index, item in enumerate(found)}
+        found = found.get(step) if isinstance(found, dict) else None
+    return found
 
 
 def _spell_out_booleans(schema: Json) -> None:

@@ -18,6 +18,7 @@ THIRD_PARTY = Taint(TaintKind.THIRD_PARTY, "input")
 
 _CHUNK = 2**16
 _HEAD_BYTES = 2**13  # as for fs_read, a NUL in these makes a file binary
+_URL_HEAD_CHARS = 1024
 _LARGE_INPUTS = anyio.CapacityLimiter(1)  # more threads would only take the GIL from the event loop
 
 
@@ -57,12 +58,27 @@ def _read(block: Json, field: str) -> tuple[str, Image | File | None]:
     """A block's text or, for one that goes to the model as it is, a placeholder and the part itself."""
     match block["type"]:
         case "image_url":
-            return "[image]", Image(block["image_url"]["url"], block["image_url"].get("detail"))
+            return "[image]", Image(
+                _labelled_by_bytes(block["image_url"]["url"]), block["image_url"].get("detail")
+            )
         case "file":
             return _read_file(block["file"]["filename"], block["file"]["file_data"], block, field)
         case "pdf_text" if block["text"].strip():
             return _document(block.get("filename", "document.pdf"), block["text"], block), None
     return block["text"], None
+
+
+def _labelled_by_bytes(url: str) -> str:
+    """Providers refuse a data: URL whose media type is not that of its image."""
+    head, comma, _ = url[:_URL_HEAD_CHARS].partition(",")
+    if not (comma and head.startswith("data:") and head.endswith(";base64")):
+        return url
+    start = len(head) + 1
+    try:
+        media_type = media.type_of(base64.b64decode(url[start : start + 16]))
+    except ValueError:
+        return url
+    return f"data:{media_type};base64,{url[start:]}" if media_type else url
 
 
 def _read_file(name: str, encoded: str, block: Json, field: str) -> tuple[str, Image | File | None]:

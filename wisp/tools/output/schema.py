@@ -29,8 +29,6 @@ def as_parameters(schema: Json, follow: Callable[[str], object]) -> Json:
         # llama.cpp builds a grammar from only some patterns. Zod adds a long one to each format.
         if (pattern := node.pop("pattern", None)) and "format" not in node:
             node["description"] = f"{node.get('description', '')} Must match {pattern}".lstrip()
-        if isinstance(node.get("items"), list):  # a tuple, as older drafts wrote it
-            node["prefixItems"] = node.pop("items")
         for _, _, child in subschemas(node):
             simplify(child)
         return node

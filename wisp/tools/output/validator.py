@@ -23,6 +23,7 @@ from referencing.jsonschema import DRAFT202012
 
 from wisp.system import limits
 from wisp.text.jsontext import Json
+from wisp.tools.output.patterns import compile_pattern
 from wisp.tools.output.schema import as_parameters
 
 CPU_SECONDS = 3
@@ -33,8 +34,6 @@ MAX_FAULTS = 10
 MAX_FAULT_CHARS = 400
 
 _NOTHING_TO_FETCH: Registry[Any] = Registry()
-_ESCAPE_CLASS_OR_END = re.compile(r"\\.|\[(?:\\.|[^\]])*\]|\$")
-_IN_PYTHON = {"$": r"\Z", r"\s": r"(?u:\s)", r"\S": r"(?u:\S)"}
 
 # The formats that a program will go on to parse. Any other is only a hint to the model.
 _FORMATS = FormatChecker(["date", "ipv4", "ipv6", "uuid"])
@@ -51,14 +50,8 @@ def _is_email(value: object) -> bool:
     return not isinstance(value, str) or bool(re.fullmatch(r"[^@\s]+@[^@\s.]+(\.[^@\s.]+)+", value))
 
 
-def _compile(pattern: str) -> re.Pattern[str]:
-    """As ECMAScript reads it: `$` is the very end, `\\d` and `\\w` are ASCII, and a group's name has no P."""
-    pattern = _ESCAPE_CLASS_OR_END.sub(lambda found: _IN_PYTHON.get(found[0], found[0]), pattern)
-    return re.compile(re.sub(r"\(\?<(?=\w)", "(?P<", pattern), re.ASCII)
-
-
 def _pattern(_: Validator, pattern: str, value: object, __: Json) -> Iterator[ValidationError]:
-    if isinstance(value, str) and not _compile(pattern).search(value):
+    if isinstance(value, str) and not compile_pattern(pattern).search(value):
         yield ValidationError(f"{value!r} does not match {pattern}")
 
 
@@ -68,9 +61,28 @@ def _multiple_of(_: Validator, step: float, value: object, __: Json) -> Iterator
         yield ValidationError(f"{value} is not a multiple of {step}")
 
 
+def _unique_items(_: Validator, wanted: bool, value: object, __: Json) -> Iterator[ValidationError]:
+    """By hashing. The library compares each object with every other, which thousands have no time for."""
+    first_at: dict[object, int] = {}
+    for index, item in enumerate(value) if wanted and isinstance(value, list) else ():
+        if (first := first_at.setdefault(_hashable(item), index)) != index:
+            yield ValidationError(f"items {first} and {index} are the same, but each must be unique")
+            return
+
+
+def _hashable(value: object) -> object:
+    """Equal for values that JSON Schema calls equal: 1 and 1.0 are, and 1 and true are not."""
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(_hashable, value))
+    return (bool, value) if isinstance(value, bool) else value
+
+
 def _validator(schema: Json) -> Validator:
     draft = validators.validator_for(schema, Draft202012Validator)
-    extended = validators.extend(draft, {"pattern": _pattern, "multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
+    keywords = {"pattern": _pattern, "multipleOf": _multiple_of, "uniqueItems": _unique_items}
+    extended = validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
     # A `$ref` to a schema that names its draft would go back to the plain validator.
     unnamed = {keyword: value for keyword, value in schema.items() if keyword != "$schema"}
     built: Validator = extended(unnamed, registry=_NOTHING_TO_FETCH, format_checker=_FORMATS)
@@ -115,7 +127,7 @@ def _unusable_parts(resource: Resource[Any], resolver: Any) -> Iterator[str]:
         if not _leads_to_a_schema(ref, resolver):
             yield f"The $ref {_clip(ref)} leads to no schema inside this one, and no other is fetched."
     try:
-        _compile(schema.get("pattern", ""))
+        compile_pattern(schema.get("pattern", ""))
         for pattern in schema.get("patternProperties", ()):
             re.compile(pattern)
     except re.error as error:
