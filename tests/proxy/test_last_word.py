@@ -1,12 +1,13 @@
 """What counts as the answer, and how much room and time a model has to write it."""
 
+import threading
 import time
 
 import pytest
 
 from tests.support.dialect import THINK
-from tests.support.proxy import chunk, error, frames, on_every_api, say, stream
-from tests.support.wire import all_events, rebuild
+from tests.support.proxy import PATIENCE, chunk, error, frames, on_every_api, say, stream
+from tests.support.wire import watch
 
 on_responses = pytest.mark.parametrize("api", ["responses"])
 on_messages = pytest.mark.parametrize("api", ["messages"])
@@ -17,13 +18,19 @@ def test_watchers_are_reset_when_the_final_response_differs_from_the_deltas(wisp
     def step(exchange):
         exchange.begin()
         exchange.write(exchange.writer.write(["Pay 100"]).replace(b"Pay 100", b"Pay 1900"))
+        assert was_seen.wait(PATIENCE)
         exchange.stream(exchange.writer.end("stop"))
 
+    was_seen, seen = threading.Event(), []
     proxy.script(step)
-    outcome = wisp.run()
-    events = [(event.name, event.data) for event in all_events(wisp, outcome["runId"])]
-    assert outcome["output"] == {"text": "Pay 100", "truncated": False}
-    assert rebuild(events) == "Pay 100"
+    run_id = wisp.run(wait=False)["runId"]
+    with watch(wisp, run_id) as events:
+        for event in events:
+            if event.name.startswith("text."):
+                seen.append(event.data.get("text", event.name))
+                was_seen.set()
+    assert seen == ["Pay 1900", "text.reset", "Pay 100"]
+    assert wisp.outcome(run_id)["output"]["text"] == "Pay 100"
 
 
 @on_responses

@@ -165,3 +165,8 @@ def test_a_calls_extra_content_is_kept_whichever_fragment_brings_it():
     extra = {"google": {"thought_signature": "abc"}}
     (call,), extras = finish(*tidy(0, "t", ["{"]), {"index": 0, "extra_content": extra}, part("}", index=0))
     assert (call.arguments, extras) == ("{}", [extra])
+
+
+def test_a_call_without_an_id_that_comes_again_after_another_is_still_one():
+    first, second = part('{"n":1}', "t"), part('{"n":2}', "t")
+    assert made(first, second, first) == [("t", {"n": 1}), ("t", {"n": 2})]
