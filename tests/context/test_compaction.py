@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.proxy import call, calls, error, on_every_api
+from wisp.context.summary import MAX_REQUESTS
 
 
 def is_summary(request):
@@ -139,8 +140,10 @@ def test_a_history_made_in_a_large_window_moves_to_a_small_one(start, proxy):
         wisp.run("語 " * 2000, session)
     wisp.restart(contextWindowTokens=3000)
     proxy.window, proxy.default, before = 3000, model(lambda _: "ok"), len(proxy.requests)
-    assert wisp.run("still there?", session)["status"] == "completed"
-    assert len(proxy.requests) - before <= 7 and proxy.overflows == 0
+    outcome = wisp.run("still there?", session)
+    assert outcome["status"] == "completed"
+    assert outcome["warnings"] == [{"code": "context_cut", "name": "history"}]
+    assert len(proxy.requests) - before <= MAX_REQUESTS + 1 and proxy.overflows == 0
 
 
 def test_a_message_that_can_never_fit_is_not_sent_and_harms_no_later_run(start, proxy):

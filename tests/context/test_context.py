@@ -43,6 +43,9 @@ class StrictRequester:
         self.body = DIALECTS[self.api].as_chat(body)
         return Reply("a summary", [], None, Finish.COMPLETE, "model", Usage())
 
+    def warn(self, code, *names):
+        assert code == "context_cut"
+
 
 async def send(api, store, run, window):
     """What a Run that starts now sends the model."""

@@ -135,7 +135,7 @@ def test_a_summary_of_the_part_that_was_accepted_does_not_replace_the_sessions(s
         wisp.run("word " * 300, session)
     proxy.default = filtering("zanzibar")
     for _ in range(8):
-        assert wisp.run("word " * 300, session)["warnings"] == WITHHELD
+        assert wisp.run("word " * 300, session)["warnings"][-1:] == WITHHELD
     assert "wisp:summary" in proxy.messages[1]["content"]
 
 

@@ -47,6 +47,7 @@ async def list_models(wisp: Parts, call: Call) -> Response:
             "id": model.id,
             "contextWindowTokens": model.context_window,
             "contextWindowGuessed": model.window_guessed,
+            "contextWindowAsked": model.cuts_input,
             "supportsTools": model.supports_tools,
         }
         for model in (catalog.models if catalog else ())

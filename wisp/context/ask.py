@@ -14,6 +14,7 @@ from typing import Protocol
 
 import anyio
 
+from wisp.context import silent_cuts
 from wisp.context.compaction import Compactor
 from wisp.context.history import OLD_RESULT_CHARS, Context
 from wisp.context.summary import Summariser
@@ -58,9 +59,10 @@ class Asker:
         self._store = store
         self._session_id = run.session_id
         self._requester = requester
+        self._model = model
         self._template = template
         self._context = Context(store.history, run.session_id, template.system, model.id, zone)
-        self._summariser = Summariser(template, partial(requester.request, is_step=False))
+        self._summariser = Summariser(template, partial(self._request, is_step=False))
         self._compactor = Compactor(self._context, model, template.tools, self._summariser)
         self._withheld = WithheldTurns(store, run, self._context)
         self._overflows = 0  # in this step
@@ -82,7 +84,7 @@ class Asker:
         request = await self._build(asides)
         while True:
             try:
-                reply = await self._requester.request(request, is_step=True)
+                reply = await self._request(request, is_step=True)
             except ProxyError as error:
                 if not any(remedy(error) for remedy in after_an_error):
                     raise
@@ -96,6 +98,17 @@ class Asker:
                 self._requester.discard_reply()
                 request = await self._build(asides)
 
+    async def _request(self, request: ModelRequest, *, is_step: bool) -> Reply:
+        silent_cuts.check_request(request, self._model)
+        reply = await self._requester.request(request, is_step=is_step)
+        try:
+            silent_cuts.check_reply(request, reply, self._model)
+        except ProxyError:
+            if is_step:
+                self._requester.discard_reply()
+            raise
+        return reply
+
     async def _build(self, asides: Sequence[Message]) -> ModelRequest:
         is_large = await self._compactor.fit() > _THREAD_TOKENS
         messages = (
@@ -105,7 +118,10 @@ class Asker:
 
     async def _remember_what_was_taken(self, reply: Reply) -> None:
         context = self._context
+        if self._summariser.left_out or context.summary_is_cut:
+            self._requester.warn("context_cut", "history")
         if cut := context.cut_unseen:
+            self._requester.warn("context_cut", *context.tools_cut_unseen)
             await self._store.db.write(*(seen.forget(self._session_id, position) for position in cut))
         context.compaction = context.compaction._replace(max_result_chars=None)
         if self._withheld.before:

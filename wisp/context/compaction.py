@@ -2,16 +2,20 @@
 
 There are three stages: old tool results are clipped, older messages are replaced by a summary that the model
 writes, and the newest results are clipped too. `verbatim.py` says what is spared.
+
+No result of the live turn goes before the model has had a chance to note what it needs from it. The first
+stage takes one only if the model has read it along with a reminder to take notes. Otherwise it is left to the
+second, where the model reads it again. The third tells the model what it has missed.
 """
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from wisp import log
-from wisp.context import verbatim
+from wisp.context import reminders, verbatim
 from wisp.context.history import OLD_RESULT_CHARS, Context
 from wisp.context.sizes import BYTES_PER_TOKEN, size
-from wisp.context.summary import Summariser
+from wisp.context.summary import MAX_REQUESTS, Summariser
 from wisp.context.turns import opens_turn
 from wisp.failures import Reason, RunFailure
 from wisp.records.messages import Kept, Role
@@ -37,21 +41,28 @@ class Compactor:
         usual = most - min(for_answer, self._window // 2)
         # A long message takes from the answer's room, or its turn would have none to work in.
         self._max_tokens = min(max(usual, self._fixed_tokens + usual // 4), most)
+        self._reminder_room = self._max_tokens * BYTES_PER_TOKEN - size(context.system)
 
     def aim_lower(self) -> None:
         """Sizes are only estimates, and the provider has found this one too low."""
-        self._max_tokens = min(self._max_tokens, self._context.tokens) // 2
+        self._max_tokens = min(self._max_tokens, self._measure()) // 2
 
     async def fit(self) -> int:
         """Gives the context's tokens. Raises RunFailure if it cannot be made to fit."""
-        if (before := self._context.tokens) <= self._max_tokens:
+        if (before := self._measure()) <= self._max_tokens:
             return before
         self._refuse_if_hopeless(self._fixed_tokens)
         await self._compact()
-        after = self._context.tokens
+        after = self._measure()
         log.info("run.compacted", tokensBefore=before, tokensAfter=after)
         self._refuse_if_hopeless(after)
         return after
+
+    def _measure(self) -> int:
+        """Place the reminders, and give the context's tokens."""
+        context, sizes = self._context, self._context.sizes()
+        context.reminders = reminders.places(context.messages, sizes, self._reminder_room)
+        return context.tokens(sizes)
 
     def _refuse_if_hopeless(self, tokens: int) -> None:
         # The estimate is high, so a near miss is left to the provider. A clear miss is not, because some
@@ -69,6 +80,8 @@ class Compactor:
         # 1. The newest results stay whole, up to a quarter of the window.
         for_results = min(self._window * BYTES_PER_TOKEN // 4, room * 2 // 5)
         whole_from = verbatim.newest_results_from(messages, context.sizes(), step, for_results)
+        was_reminded = any(index < step for index in context.reminders)
+        whole_from = min(whole_from, _unnoted_from(context, was_reminded))
         whole_from = max(whole_from, context.compaction.whole_results_from)
         context.compaction = context.compaction._replace(whole_results_from=whole_from)
         self._keep(verbatim.loaded_skills(messages, whole_from), room)
@@ -76,7 +89,14 @@ class Compactor:
         # 2. A summary.
         sizes = context.sizes()
         sizes[opening] -= own_size  # it stays, wherever the cut falls
-        if sum(sizes) > room * 3 // 4:
+        # Clipped results take little room here, but the summariser must be able to read them all.
+        unclipped = [max(each, len(message.text)) for each, message in zip(sizes, messages, strict=True)]
+        unclipped[opening] = sizes[opening]
+        if sum(unclipped) > self._summary_room * MAX_REQUESTS // 3:
+            sizes = unclipped
+        # Where the latest step alone is what fills the room, a summary would only blur the model's notes.
+        would_help = sum(sizes[:step]) > room // 8 or not was_reminded
+        if sum(sizes) > room * 3 // 4 and would_help:
             for_newest = min(max(sum(sizes[opening:]), room // 3), room * 2 // 5)  # more for a long turn
             cut = _choose_cut(context, sizes, for_newest)
             old = [message for index, message in enumerate(messages[:cut]) if index != opening]
@@ -88,9 +108,14 @@ class Compactor:
         # 3. The latest step's results.
         newest = [message.text for message in messages[step:] if message.role == Role.TOOL]
         longest = max(map(len, [context.compaction.summary, *newest]))
-        while longest > OLD_RESULT_CHARS and context.tokens > self._max_tokens:
+        while longest > OLD_RESULT_CHARS and self._measure() > self._max_tokens:
             longest = max(longest * 2 // 3, OLD_RESULT_CHARS)
             context.compaction = context.compaction._replace(max_result_chars=longest)
+
+    @property
+    def _summary_room(self) -> int:
+        """In bytes. A request for a summary offers no tools."""
+        return (self._max_tokens + self._tool_tokens) * BYTES_PER_TOKEN
 
     def _keep(self, more: Iterable[Kept], room: int) -> None:
         compaction = self._context.compaction
@@ -101,13 +126,20 @@ class Compactor:
         messages, opening = context.messages, context.opening
         pinned = [messages[opening]] if cut > opening else []
         if cut > len(pinned):
-            room = self._max_tokens * BYTES_PER_TOKEN
+            room = self._summary_room
             context.compaction = context.compaction._replace(
                 summary=await self._summariser.summarise(context.compaction.summary, messages[:cut], room),
                 messages_from=messages[cut].position,
                 pinned=pinned[0].position if pinned else -1,
             )
             context.messages = pinned + messages[cut:]
+
+
+def _unnoted_from(context: Context, was_reminded: bool) -> int:
+    """The position from which the model has had no chance to take notes on results."""
+    turn = [each for each in context.messages if each.turn_id == context.messages[-1].turn_id]
+    replies = [each for each in turn if each.calls]
+    return (replies[-1] if was_reminded and replies else turn[0]).position
 
 
 def _choose_cut(context: Context, sizes: list[int], room: int) -> int:

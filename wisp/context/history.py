@@ -4,6 +4,7 @@ from datetime import datetime, tzinfo
 from functools import lru_cache
 from operator import attrgetter
 
+from wisp.context.reminders import REMINDER
 from wisp.context.sizes import BYTES_PER_TOKEN, MESSAGE_BYTES, message_size, size
 from wisp.context.turns import opens_turn, well_formed, with_every_result
 from wisp.records.messages import FROM_USER, NO_REPLY, Compaction, Message, Role
@@ -15,6 +16,11 @@ MAX_EARLIER_ATTACHMENT_BYTES = 16 * 2**20
 
 _WITHHELD = "[This result is withheld, because the provider refused it. The call may have acted.]"
 _NOT_SHOWN = "[Its image or file cannot be shown to you here. Do not read it again; say so if it matters.]"
+_CUT_UNSEEN = frame(
+    "note",
+    "Results were cut to fit your context. To read the rest, make fewer calls at once, or ask for a part, as"
+    " with fs_read's offset and limit. Do not repeat a call that changes something.",
+)
 _KEPT = "Word for word from before. The owner's earlier requests are dealt with; standing orders still hold."
 
 
@@ -26,6 +32,7 @@ class Context:
         self.system = system
         self.compaction = self.stored_compaction = history.compaction(session_id)
         self.messages: list[Message] = []  # the first one opens a turn, and the last turn is the live one
+        self.reminders: list[int] = []  # the indexes of the results that one follows
         self._history = history
         self._session_id = session_id
         self._model = model
@@ -102,6 +109,11 @@ class Context:
             else:
                 result = self._shortened(message)
                 rendered.append(result._replace(text=frame("result", result.text)))
+        notes = [(index, REMINDER) for index in self.reminders]
+        if cut := self._cut_unseen():
+            notes.append((cut[-1], _CUT_UNSEEN))
+        for index, note in notes:
+            rendered[index] = rendered[index]._replace(text=f"{rendered[index].text}\n{note}")
         for position, notice in self._notices:
             self._add_notice(rendered, position, frame("note", notice))
         return rendered
@@ -118,9 +130,9 @@ class Context:
 
     def _preface(self) -> str:
         """What stands for the part of the conversation that compaction has taken out."""
-        summary, limit, sections = self.compaction.summary, self.compaction.max_result_chars, []
+        summary, sections = self.compaction.summary, []
         if summary:
-            summary = clip(summary, limit) if limit else summary
+            summary = clip(summary, OLD_RESULT_CHARS) if self.summary_is_cut else summary
             sections.append(frame("summary", summary, of="the conversation before this message"))
         if self.compaction.kept:
             sections.append(_KEPT)
@@ -143,16 +155,31 @@ class Context:
         return result._replace(text=clip(result.text, limit)) if limit else result
 
     @property
+    def summary_is_cut(self) -> bool:
+        """It gives way last, once the results can be cut no further."""
+        return self.compaction.max_result_chars == OLD_RESULT_CHARS < len(self.compaction.summary)
+
+    @property
     def cut_unseen(self) -> list[int]:
         """The positions of the latest step's results that are shortened before the model has seen them."""
-        results = self.messages[self.latest_step + 1 :]
-        return [result.position for result in results if self._shortened(result).text != result.text]
+        return [self.messages[index].position for index in self._cut_unseen()]
+
+    @property
+    def tools_cut_unseen(self) -> list[str]:
+        cut = {self.messages[index].call_id for index in self._cut_unseen()}
+        return [call.name for call in self.messages[self.latest_step].calls if call.id in cut]
+
+    def _cut_unseen(self) -> list[int]:
+        results = enumerate(self.messages[self.latest_step + 1 :], self.latest_step + 1)
+        return [index for index, result in results if self._shortened(result).text != result.text]
 
     # Sizes. They are worked out without rendering, which is slow for large results.
 
-    @property
-    def tokens(self) -> int:
-        return (MESSAGE_BYTES + size(self.system) + sum(self.sizes())) // BYTES_PER_TOKEN
+    def tokens(self, sizes: list[int]) -> int:
+        notes = len(self.reminders) * len(REMINDER)
+        if self.compaction.max_result_chars:
+            notes += len(_CUT_UNSEEN)
+        return (MESSAGE_BYTES + size(self.system) + sum(sizes) + notes) // BYTES_PER_TOKEN
 
     def sizes(self) -> list[int]:
         """Each message's size. The first includes the preface, which is sent as a part of it."""

@@ -23,9 +23,9 @@ from wisp.proxy.attestation import mode
 from wisp.proxy.exchange import Route, TextListener
 from wisp.proxy.login import Login
 from wisp.proxy.monitor import Catalog, Monitor
-from wisp.proxy.providers import listed_as, quirks_at
+from wisp.proxy.providers import PROVIDERS, listed_as, quirks_at
 from wisp.proxy.wire import api as wire
-from wisp.proxy.wire import catalog, errors
+from wisp.proxy.wire import catalog, errors, ollama
 from wisp.proxy.wire.parser import AnswerParser
 from wisp.proxy.wire.request import Rendered, Workaround
 from wisp.records.model import Finish, Limits, Model, ModelRequest, Price, Reply, Usage
@@ -37,6 +37,7 @@ T = TypeVar("T")
 MAX_BACKOFF_SECONDS = 30
 MAX_CATALOG_PAGES = 10
 KEY_TRIAL_SECONDS = 10
+MODEL_LOAD_SECONDS = 300  # as long as Ollama itself waits
 
 
 class Listener(TextListener, Protocol):
@@ -70,6 +71,7 @@ class Channel:
         self._api = wire.load(config.proxy_api)
         self._quirks = quirks_at(config.proxy_url)
         self._workarounds: dict[str, frozenset[str]] = {}  # by model, those that it has turned out to need
+        self._learnt_windows: dict[str, int | None] = {}
         self._extra_headers = {name.lower(): value for name, value in config.proxy_headers.items()}
         self._endpoint = Endpoint(config.proxy_url) if config.proxy_url else None
         self._last_unauthorized: _Purpose | None = None
@@ -83,7 +85,13 @@ class Channel:
             self.monitor.require_login()
         if not (self.monitor.catalog or preference or self._config.model):
             self.monitor.report_up(await self._send(_Purpose.CATALOG, self._fetch_catalog, retry=True))
-        return (self.monitor.catalog or self._catalog({})).choose(preference, params)
+        known = self.monitor.catalog or self._catalog({})
+        if known.is_ollama:  # asked for each Run, since it may have been started again with another window
+            name = known.choose(preference, params).id
+            ask = partial(self._ask_ollama, name)
+            window = await self._send(_Purpose.CATALOG, ask, model=name, retry=True)
+            self._learnt_windows[known.listed(name)] = window
+        return known.choose(preference, params)
 
     def price_of(self, model: str) -> Price | None:
         prices = self._config.model_prices
@@ -238,11 +246,23 @@ class Channel:
             if page.next_path:
                 page = catalog.parse(await exchange.fetch(self._client, page.next_path, route))
                 models |= page.models
-        return self._catalog(models)
+        return self._catalog(models, page.is_ollama)
 
-    def _catalog(self, models: dict[str, Limits]) -> Catalog:
+    async def _ask_ollama(self, model: str, route: Route) -> int | None:
+        """The model's window. It is loaded even if it is listed, as another client may have set that one."""
+        root, body = route._replace(url=route.url.removesuffix("/v1")), ollama.load_request(model)
+        try:
+            await exchange.fetch(self._client, ollama.LOAD_PATH, root, body, MODEL_LOAD_SECONDS)
+            return ollama.window(await exchange.fetch(self._client, ollama.LOADED_PATH, root), model)
+        except ProxyError as error:
+            if not error.status:
+                raise
+            return None  # a gateway may pass only /v1, and the completion will report any other trouble
+
+    def _catalog(self, models: dict[str, Limits], is_ollama: bool = False) -> Catalog:
+        is_ollama |= self._config.proxy_url == PROVIDERS["ollama"].url
         supports_tools = self._endpoint is None or self._endpoint.supports_tools
-        return Catalog(self._config, models, supports_tools, self._api)
+        return Catalog(self._config, models, supports_tools, self._api, is_ollama, self._learnt_windows)
 
     # Keeping the state true.
 

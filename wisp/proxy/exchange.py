@@ -38,17 +38,21 @@ class Route(NamedTuple):
     check_peer: PeerCheck | None = None
 
 
-async def fetch(client: Client, path: str, route: Route) -> bytes:
-    """Get a catalog."""
-    url = route.url + path
+async def fetch(
+    client: Client, path: str, route: Route, body: bytes = b"", seconds: float = CATALOG_SECONDS
+) -> bytes:
+    """Get a catalog, or post `body` to learn more of a model."""
+    method, url = "POST" if body else "GET", route.url + path
     try:
-        with anyio.fail_after(CATALOG_SECONDS):
-            async with client.request("GET", url, route.headers, check_peer=route.check_peer) as response:
+        with anyio.fail_after(seconds):
+            async with client.request(
+                method, url, route.headers, body, check_peer=route.check_peer
+            ) as response:
                 if response.status != 200:
                     raise _catalog_error(await _read_error(response, b""))
                 return await response.read(MAX_CATALOG_BYTES)
     except TimeoutError:
-        raise ProxyError(Reason.NETWORK, f"no catalog came within {CATALOG_SECONDS} s") from None
+        raise ProxyError(Reason.NETWORK, f"no catalog came within {seconds:g} s") from None
     except TooLarge:
         raise ProxyError(Reason.SERVER_ERROR, "its catalog is too large") from None
     except TransportError as error:

@@ -31,6 +31,8 @@ class Catalog(NamedTuple):
     limits: dict[str, Limits]  # by model
     supports_tools: bool
     api: Api
+    is_ollama: bool
+    learnt_windows: dict[str, int | None]  # by model, what Ollama last said
 
     @property
     def default(self) -> str | None:
@@ -46,14 +48,19 @@ class Catalog(NamedTuple):
         if not name:
             advice = "set `model` to one of `wisp models` with `wisp use --model`, or send modelPreference"
             raise RunFailure(Reason.NOT_ENTITLED, f"the proxy offers {len(self.limits)} models: {advice}")
-        stated = self.limits.get(name) or self.limits.get(listed_as(name, self.limits) or "", Limits())
+        stated = self.limits.get(self.listed(name), Limits())
         known = self.config.context_window_tokens or stated.window
+        if learnt := self.learnt_windows.get(self.listed(name)):
+            known = min(known or learnt, learnt)  # no setting of Wisp's makes Ollama read more
         window = known or GUESSED_WINDOW
         quirks = quirks_at(self.config.proxy_url)
         output_limit = self.api.output_limit(
             params or self.config.model_params, window, stated.output, quirks
         )
-        return Model(name, window, not known, self.supports_tools, output_limit)
+        return Model(name, window, not known, self.supports_tools, output_limit, self.is_ollama)
+
+    def listed(self, name: str) -> str:
+        return listed_as(name, self.limits) or name
 
 
 class Monitor:

@@ -46,6 +46,7 @@ class Model(NamedTuple):
     window_guessed: bool
     supports_tools: bool
     output_limit: int | None  # in tokens, if requests set one
+    cuts_input: bool = False  # its server is known to cut a request that is too long, and give no error
 
 
 class ModelRequest(NamedTuple):

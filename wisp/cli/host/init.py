@@ -72,9 +72,8 @@ def _init(args: Namespace) -> None:
             note("No model is chosen. `wisp up` lists them, and `wisp use --model MODEL` chooses one.")
     elif args.proxy:
         note(
-            "If the proxy's catalog states no context window, Wisp will guess one: `wisp models` shows which."
-            " Then run `wisp config set contextWindowTokens N`, since some servers, such as Ollama,"
-            " cut long input silently."
+            "If the proxy states no context window, Wisp will guess one: `wisp models` shows which."
+            " `wisp config set contextWindowTokens N` replaces the guess."
         )
     elif not args.local:
         note("There is no model yet: choose one with `wisp use --provider NAME`, `--proxy URL` or `--local`.")

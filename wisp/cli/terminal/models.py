@@ -14,11 +14,11 @@ def model_warnings(catalog: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "No model is chosen.", "Choose one of `wisp models` with `wisp use --model MODEL`."
     elif not default:
         yield f"The catalog does not list {catalog['defaultModel']}.", "Check the name with `wisp models`."
-    elif default["contextWindowGuessed"]:
+    elif default["contextWindowGuessed"] and not default.get("contextWindowAsked"):
         yield (
             f"The context window of {default['contextWindowTokens']} tokens is a guess.",
-            "Run `wisp config set contextWindowTokens N` and `wisp restart`: some servers, such as Ollama,"
-            " cut longer input silently.",
+            "If you know the real one, run `wisp config set contextWindowTokens N` and `wisp restart`."
+            " Until then, Wisp notices a smaller one only when a request overflows it.",
         )
 
 
@@ -27,12 +27,20 @@ def _default_model(catalog: dict[str, Any]) -> Any:
     return by_id.get(listed_as(catalog["defaultModel"] or "", by_id))
 
 
+def _window(model: dict[str, Any]) -> str:
+    if not model["contextWindowGuessed"]:
+        return f"{model['contextWindowTokens']} tokens"
+    if model.get("contextWindowAsked"):
+        return "asked at each Run"
+    return f"{model['contextWindowTokens']} tokens (a guess)"
+
+
 def format_models(catalog: dict[str, Any]) -> str:
     default = _default_model(catalog)
     return table(
         (
             model["id"],
-            f"{model['contextWindowTokens']} tokens" + " (a guess)" * model["contextWindowGuessed"],
+            _window(model),
             "tools" if model["supportsTools"] else "no tools",
             "default" * (model is default),
         )

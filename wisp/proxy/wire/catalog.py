@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from wisp.failures import ProxyError, Reason
+from wisp.proxy.wire import ollama
 from wisp.proxy.wire.request import positive
 from wisp.records.model import Limits
 from wisp.text import jsontext
@@ -24,6 +25,7 @@ _OUTPUT_FIELDS = ("max_tokens", "max_completion_tokens")
 class Page(NamedTuple):
     models: dict[str, Limits]
     next_path: str | None
+    is_ollama: bool = False
 
 
 def parse(body: bytes) -> Page:
@@ -36,7 +38,7 @@ def parse(body: bytes) -> Page:
         raise ProxyError(Reason.SERVER_ERROR, f"its catalog cannot be read: {ADVICE}") from None
     if document.get("has_more") is True and document.get("last_id"):  # Anthropic's comes 20 at a time
         return Page(models, f"{PATH}?{urlencode({'limit': 1000, 'after_id': document['last_id']})}")
-    return Page(models, None)
+    return Page(models, None, ollama.wrote(document["data"]))
 
 
 def _limits(entry: Any) -> Limits:
