@@ -44,7 +44,7 @@ def test_a_history_that_was_cut_is_compacted_and_sent_again(wisp, proxy):
     [
         (PROSE * 900, counting(14_500)),
         (PROSE * 900, counting(500, prompt_tokens_details={"cached_tokens": 14_000})),
-        (PROSE * 900, counting(1)),
+        (PROSE * 900, counting(100)),
         (("-" * 80 + " " * 80) * 400, counting(1000)),
     ],
     ids=["a frugal tokeniser", "the cache is left out", "a placeholder", "long tokens"],

@@ -13,7 +13,7 @@ from wisp.context.sizes import BYTES_PER_TOKEN, size
 from wisp.failures import ProxyError, Reason
 from wisp.records.model import Finish, Model, ModelRequest, Reply
 
-_MIN_COUNT = 64  # Wisp's system prompt alone is longer, so a smaller count is only a placeholder
+_MIN_WINDOW = 512
 _MAX_USUAL_BYTES_PER_TOKEN = 6
 _TOKENS_AROUND_MESSAGE = 8
 
@@ -52,9 +52,12 @@ def check_reply(request: ModelRequest, reply: Reply, model: Model) -> None:
 def _is_far_too_few(counted: int, request: ModelRequest) -> bool:
     """Tools, calls and reasoning are not counted, since some chat templates leave them out."""
     texts = _texts(request)
-    if counted < _MIN_COUNT or sum(map(size, texts)) <= counted * _MAX_USUAL_BYTES_PER_TOKEN:
+    if sum(map(size, texts)) <= counted * _MAX_USUAL_BYTES_PER_TOKEN:
         return False
-    return _has_more_than(counted * 5 // 4, _LONGEST_TOKEN, texts)
+    # A server that cuts either keeps the system prompt or fills its window. A lower count is a placeholder.
+    if counted < _MIN_WINDOW and _has_more_than(counted, _LONGEST_TOKEN, [request.system]):
+        return False
+    return _has_more_than(max(counted * 5 // 4, _MIN_WINDOW), _LONGEST_TOKEN, texts)
 
 
 def _texts(request: ModelRequest) -> list[str]:
