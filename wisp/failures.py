@@ -70,10 +70,13 @@ class RunFailure(WispError):
         self.reason = reason
         self.detail = detail
         self.diagnostics = diagnostics
+        self.final = False  # its turn must not be continued, although its reason would allow that
 
     def copy(self) -> "RunFailure":
         """One that is safe to keep. A traceback holds the request, with its conversation and its login."""
-        return RunFailure(self.reason, self.detail, self.diagnostics)
+        kept = RunFailure(self.reason, self.detail, self.diagnostics)
+        kept.final = self.final
+        return kept
 
 
 class Blame(Enum):
@@ -82,6 +85,9 @@ class Blame(Enum):
     SETTINGS = auto()  # the model, the API or modelParams
     TOOLS = auto()  # a tool's schema
     CALL = auto()  # a tool call that the model has just written
+    OUTPUT = auto()  # how many tokens the answer may have
+    ATTACHMENTS = auto()  # images or files
+    CONTENT = auto()  # what the conversation says
 
 
 class ProxyError(RunFailure):
@@ -104,18 +110,30 @@ class ProxyError(RunFailure):
         self.blame: Blame | None = None
         self.tool: str | None = None  # the one that is blamed, if the error tells which
         self.workaround: str | None = None  # how the channel could render the request so that it is taken
+        self.limit: int | None = None  # the most that the provider takes of what it blames, if it says
+        self.repeated = False  # the same request has had such an error before
 
     @property
     def retryable(self) -> bool:
         """Whether the same request is worth sending again."""
-        return self.reason in _RETRYABLE_REASONS and self.retry_after <= self.MAX_RETRY_AFTER
+        passing = self.reason in _RETRYABLE_REASONS and self.blame not in (Blame.OUTPUT, Blame.ATTACHMENTS)
+        return passing and self.retry_after <= self.MAX_RETRY_AFTER
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the provider is throttling or overloaded, which lasts longer than a broken connection."""
+        return self.status in (429, 503, 529)
+
+    @property
+    def is_unexplained(self) -> bool:
+        """Whether the request is refused for no clear cause. Errors about messages speak of schemas too."""
+        refused = self.reason is Reason.INTERNAL and self.status in (400, 422)
+        return refused and self.blame in (None, Blame.TOOLS)
 
     @property
     def may_be_content(self) -> bool:
-        """Whether something in the messages may be the cause. A filter gives 400 or 403, llama.cpp 500."""
-        if self.reason in (Reason.NOT_ENTITLED, Reason.SERVER_ERROR):
-            return self.status in (403, 404, 500)
-        return self.reason is Reason.INTERNAL and self.blame is not Blame.SETTINGS
+        """Whether there is cause to think that the conversation is refused. Nothing less costs history."""
+        return self.blame is Blame.CONTENT or (self.is_unexplained and self.repeated)
 
 
 class Refusal(WispError):

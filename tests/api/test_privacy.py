@@ -33,7 +33,7 @@ def test_no_metric_log_line_audit_row_tool_event_or_failure_holds_the_marker(sta
     outcomes = []
     for steps in [
         [calls(*tools, text=MARKER), answered],
-        [call("skill_load", name=MARKER), *[error(400, MARKER, MARKER)] * 2],
+        [call("skill_load", name=MARKER), *[error(400, MARKER, MARKER)] * 3],
         [error(500, MARKER), lambda exchange: exchange.answer(502, MARKER.encode())],
         [stream({"error": {"message": MARKER, "type": MARKER}}), stream(f"{{{MARKER}")],
     ]:

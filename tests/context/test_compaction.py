@@ -98,7 +98,15 @@ def test_one_long_turn_is_summarised_around_its_own_message(start, proxy, projec
 
 @on_every_api
 @pytest.mark.parametrize(
-    "summary", [error(400, "prompt is too long"), error(400), error(403), "", "long " * 50_000], ids=range(5)
+    "summary",
+    [
+        error(400, "prompt is too long"),
+        error(400),
+        error(403, "Your input was flagged."),
+        "",
+        "long " * 50_000,
+    ],
+    ids=range(5),
 )
 def test_compaction_ends_whatever_the_summariser_does(start, proxy, summary):
     wisp = start(contextWindowTokens=4000)
@@ -111,20 +119,10 @@ def test_compaction_ends_whatever_the_summariser_does(start, proxy, summary):
     assert any(map(is_summary, proxy.requests))
 
 
-def test_a_summariser_that_breaks_down_stops_no_run_and_its_stand_in_is_not_kept(start, proxy):
+@pytest.mark.parametrize("status", [402, 403, 500])
+def test_a_summary_that_fails_for_now_loses_nothing(start, proxy, status):
     wisp = start(contextWindowTokens=4000)
-    proxy.window, proxy.default = 4000, model(lambda _: "ok", error(500))
-    session = wisp.session()
-    for number in range(12):
-        assert wisp.run(f"turn {number}: " + "word " * 200, session)["status"] == "completed"
-    proxy.default, before = model(lambda _: "ok"), len(proxy.requests)
-    wisp.run("and now", session)
-    assert all(f"turn {number}:" in json.dumps(proxy.requests[before:]) for number in range(12))
-
-
-def test_a_summary_that_fails_for_now_loses_nothing(start, proxy):
-    wisp = start(contextWindowTokens=4000)
-    proxy.default = model(lambda _: "ok", error(402))
+    proxy.default = model(lambda _: "ok", error(status))
     session = wisp.session()
     outcomes = (wisp.run(f"turn {number}: " + "word " * 200, session) for number in range(20))
     failed = next(outcome for outcome in outcomes if outcome["status"] == "failed")

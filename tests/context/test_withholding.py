@@ -1,17 +1,19 @@
 """No Session stays refused."""
 
 import json
+import re
 
 import pytest
 
 from tests.support.mcp import scripted
-from tests.support.proxy import call, calls, error, on_every_api, say
+from tests.support.proxy import call, calls, error, on_every_api, say, stream
 
 WITHHELD = [{"code": "history_withheld", "name": "turns"}]
 
 
-def filtering(word, status=400):
-    return lambda exchange: exchange.play(error(status) if word in json.dumps(exchange.body) else "fine")
+def filtering(word, status=400, then="fine"):
+    refusal = error(status, "Your input was flagged.")
+    return lambda exchange: exchange.play(refusal if word in json.dumps(exchange.body) else then)
 
 
 def asked(request):
@@ -70,12 +72,174 @@ def test_a_continued_turn_keeps_the_calls_that_it_has_made(wisp, proxy):
     assert len(proxy.results) == 1 and asked(proxy.requests[-1])[0] == "b"
 
 
-@pytest.mark.parametrize("step", [error(500), error(404, "The model `x` does not exist")])
-def test_an_outage_or_a_wrong_model_costs_no_history(start, proxy, step):
-    wisp = start(llmMaxRetries=0)
+def page(status):
+    return lambda exchange: exchange.answer(status, b"<html>Blocked by our content filter.</html>")
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        *map(error, (403, 404, 409, 429, 500, 529)),
+        page(403),
+        error(404, "The model `x` does not exist"),
+        error(400, "This organization has been disabled."),
+        error(400, "Parsing failed.", "output_parse_failed"),
+        error(422, "Over the budget.", "budget_exceeded"),
+        stream({"error": {"type": "overloaded_error"}}),
+    ],
+    ids=range(12),
+)
+def test_an_error_that_is_not_about_the_conversation_costs_none_of_it(shared, step):
+    wisp, proxy = shared
+    wisp.run(images(1), session := wisp.session())
+    proxy.default = step
+    outcome = wisp.run("b", session)
+    assert (outcome["status"], outcome["warnings"]) == ("failed", [])
+    assert all(shown(request) == [0] for request in proxy.requests)
+
+
+@pytest.mark.parametrize("status", [400, 422])
+def test_an_unexplained_refusal_costs_history_only_when_it_comes_twice(shared, status):
+    wisp, proxy = shared
     wisp.run("a", session := wisp.session())
-    proxy.script(step)
-    assert wisp.run("b", session)["status"] == "failed"
+    proxy.script(error(status), "fine", error(status), error(status))
+    assert wisp.run("b", session)["warnings"] == []
+    assert wisp.run("c", session)["warnings"] == WITHHELD
+    assert ["".join(asked(request)) for request in proxy.requests] == ["a", "ab", "ab", "abc", "abc", "c"]
+
+
+WRITE = ("fs_write", {"path": "prod.cfg", "content": "new"})
+
+
+@pytest.fixture
+def refused(start, proxy):
+    """A Runtime, and a Session whose first turn the provider now refuses."""
+    wisp = start(confirmationModes=["policy", "interactive"])
+    wisp.rule("fs_write")
+    wisp.run("Never touch prod.cfg in zanzibar.", session := wisp.session())
+    proxy.default = filtering("zanzibar")
+    return wisp, session
+
+
+def test_without_its_history_the_model_is_told_so_and_may_read_but_not_write(refused, proxy, project):
+    wisp, session = refused
+    proxy.script(proxy.default, calls(WRITE, ("fs_list", {})))
+    outcome = wisp.run("Tidy up.", session)
+    assert [each["ok"] for each in outcome["toolCalls"]] == [False, True]
+    assert not (project / "prod.cfg").exists()
+    assert "is withheld" in proxy.messages[0]["content"]
+    assert "withheld from you" in proxy.results[0]
+
+
+def test_a_write_that_was_made_without_history_stays_refused_over_a_park_and_a_restart(
+    refused, proxy, project
+):
+    wisp, session = refused
+    wisp.rule("fs_list", "ask")
+    proxy.script(proxy.default, calls(("fs_list", {}), WRITE))
+    parked = wisp.run("Tidy up.", session, confirmationMode="interactive")
+    [asked_for] = parked["confirmations"]
+    proxy.default = "ok"
+    path = f"/v1/runs/{parked['runId']}/confirmations/{asked_for['id']}"
+    assert wisp.restart().post(path, {"decision": "approve"})["status"] == "completed"
+    assert not (project / "prod.cfg").exists()
+
+
+def test_a_retry_by_key_acts_once_the_whole_history_is_taken(refused, proxy, project):
+    wisp, session = refused
+    proxy.script(proxy.default, calls(WRITE), error(402), calls(WRITE), "done")
+    wisp.run("Tidy up.", session, idempotencyKey="k")
+    outcome = wisp.run("Tidy up.", session, idempotencyKey="k")
+    assert [each["ok"] for each in outcome["toolCalls"]] == [False, True]
+    assert "zanzibar" in json.dumps(proxy.messages)
+
+
+def test_without_an_abandoned_turns_results_nothing_is_written(wisp, proxy, project):
+    wisp.rule("fs_write")
+    (project / "mail").write_text("zanzibar")
+    proxy.script(call("fs_read", path="mail"))
+    proxy.default = filtering("zanzibar")
+    wisp.run("Read it.", session := wisp.session())
+    proxy.script(proxy.default, calls(WRITE))
+    assert wisp.run("Go on.", session)["warnings"] == [{"code": "history_withheld", "name": "results"}]
+    assert not (project / "prod.cfg").exists()
+
+
+@pytest.mark.parametrize("refusal", [error(400), say(finish="content_filter")], ids=["400", "filtered"])
+def test_an_excerpt_in_place_of_a_refused_summary_is_not_enough_to_act_on(start, proxy, project, refusal):
+    wisp = start(contextWindowTokens=4000)
+    wisp.rule("fs_write")
+    session = wisp.session()
+    proxy.default = lambda exchange: exchange.play("ok" if proxy.offered else refusal)
+    while all("tools" in request for request in proxy.requests):
+        wisp.run("word " * 300, session)
+    steps = iter([calls(WRITE), "ok"])
+    proxy.default = lambda exchange: exchange.play(next(steps) if proxy.offered else refusal)
+    assert WITHHELD[0] in wisp.run("Tidy up.", session)["warnings"]
+    assert not (project / "prod.cfg").exists()
+
+
+SAFETY_STOP = {
+    "type": "invalid_request_error",
+    "code": "misalignment_policy_violation",
+    "message": "Blocked.",
+}
+
+
+@pytest.mark.parametrize("api", ["responses"])
+@pytest.mark.parametrize(
+    "stop",
+    [
+        lambda exchange: exchange.answer(403, {"error": SAFETY_STOP}),
+        stream({"type": "response.failed", "response": {"status": "failed", "error": SAFETY_STOP}}),
+    ],
+    ids=["403", "stream"],
+)
+def test_a_safety_stop_fails_the_run_at_once_and_its_key_does_not_continue_it(wisp, proxy, stop):
+    wisp.run("a", session := wisp.session())
+    proxy.script(call("fs_list"), stop)
+    outcome = wisp.run("b", session, idempotencyKey="k")
+    assert outcome["failure"]["reason"] == "not_entitled"
+    assert wisp.restart().run("b", session, idempotencyKey="k") == outcome
+    assert wisp.post(f"/v1/runs/{outcome['runId']}/retry", {}) == outcome
+    assert len(proxy.requests) == 3
+
+
+def images(count, first=0):
+    urls = (f"https://example.invalid/{number}.png" for number in range(first, first + count))
+    return [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+
+
+def shown(request):
+    return [*map(int, re.findall(r"invalid/(\d+)\.png", json.dumps(request)))]
+
+
+@pytest.mark.parametrize(
+    ("most", "refusal", "kept"),
+    [
+        (3, error(400, "Too many images provided. This model supports up to 3 images"), range(18, 21)),
+        (20, error(400, "image dimensions exceed max allowed size for many-image requests"), range(10, 21)),
+        (8, error(413), range(15, 21)),
+    ],
+    ids=["Groq", "Anthropic", "too large"],
+)
+def test_the_oldest_images_go_first(shared, most, refusal, kept):
+    wisp, proxy = shared
+    session = wisp.session()
+    for first in range(0, 20, 4):
+        wisp.run(images(4, first), session)
+    proxy.default = lambda exchange: exchange.play(refusal if len(shown(exchange.body)) > most else "fine")
+    outcome = wisp.run(images(1, 20), session)
+    assert outcome["warnings"] == [{"code": "history_withheld", "name": "attachments"}]
+    assert shown(proxy.requests[-1]) == [*kept]
+
+
+def test_one_steps_images_are_bounded_and_the_model_is_told_which_it_lacks(wisp, proxy, project):
+    (project / "a.png").write_bytes(PNG + bytes(3_500_000))
+    proxy.script(calls(*[("fs_read", {"path": "a.png"})] * 6))
+    wisp.run()
+    assert json.dumps(proxy.bodies[-1]).count("iVBORw0KGgo") == 3
+    assert ["made way" in result for result in proxy.results] == [True] * 3 + [False] * 3
 
 
 @pytest.mark.parametrize(

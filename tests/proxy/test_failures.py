@@ -111,6 +111,33 @@ def test_pauses_double_until_the_retries_are_used_up(start, proxy):
     assert second - first >= 0.075 and third - second >= 0.15
 
 
+@pytest.mark.parametrize("status", [429, 503, 529])
+def test_a_busy_provider_that_names_no_time_is_given_longer(start, proxy, status):
+    wisp, times = start(llmRetryBaseMs=5), []
+    proxy.default = noting(times, error(status))
+    wisp.run()
+    assert times[-1] - times[0] >= 110 * 0.005  # with the default of 500 ms, about a minute
+
+
+OVER_THE_OUTPUT_RATE = error(
+    429, "Request too large for model `m` on output tokens per minute (OTPM): Limit 1000, Requested 1263."
+)
+
+
+@pytest.mark.parametrize("api", ["chat", "messages"])
+def test_an_answers_limit_is_lowered_to_the_accounts_output_rate(wisp, proxy):
+    proxy.script(OVER_THE_OUTPUT_RATE)
+    assert wisp.run()["status"] == "completed"
+    assert proxy.bodies[-1].get("max_tokens", proxy.bodies[-1].get("max_completion_tokens")) == 1000
+
+
+def test_an_output_rate_that_no_limit_meets_ends_the_run(shared):
+    wisp, proxy = shared
+    proxy.default = OVER_THE_OUTPUT_RATE
+    assert wisp.run()["failure"]["reason"] == "rate_limit"
+    assert len(proxy.requests) == 2
+
+
 def dripping(data, drops, then=None):
     def step(exchange):
         exchange.begin()

@@ -17,13 +17,15 @@ Job = Callable[[], Awaitable[object]]
 STEADY_SECONDS = 60  # a job that has run this long has recovered, and its earlier failures no longer count
 
 
-def backoff(failures: int, first: float = 0.25, longest: float = 15.0, jitter: float = 0.0) -> float:
-    """Seconds to wait after this many failures in a row: `first`, then twice as long each time.
+def backoff(
+    failures: int, first: float = 0.25, longest: float = 15.0, jitter: float = 0.0, factor: float = 2.0
+) -> float:
+    """Seconds to wait after this many failures in a row: `first`, then `factor` times as long each time.
 
     `jitter` is the fraction by which the wait may vary, so that callers who failed together spread out.
     """
-    doubled = first * 2.0 ** min(failures - 1, 64)
-    return min(doubled, longest) * random.uniform(1 - jitter, 1 + jitter)
+    grown = first * factor ** min(failures - 1, 64)
+    return min(grown, longest) * random.uniform(1 - jitter, 1 + jitter)
 
 
 async def contain(name: str, job: Job) -> bool:

@@ -1,8 +1,9 @@
 """Asks the model for a Run's next step. Every reason to ask again is in this file, in two lists.
 
 A provider may refuse a whole request over one word, one image or one tool's schema, and every later request
-would carry that again. Errors rarely say where it is. So each refusal costs the Run the next thing on the
-list that could be the cause. Nothing stored changes.
+would carry that again. Errors rarely say where it is. So an error that names the content, or an unexplained
+one that comes twice, costs the Run the next thing on the list that could be the cause. No other error costs
+any history, and nothing stored changes.
 
 The channel, below this, only ever sends the same conversation again: after an outage, or in another spelling.
 """
@@ -14,11 +15,11 @@ from typing import Protocol
 
 import anyio
 
-from wisp.context import silent_cuts
+from wisp.context import prompt, silent_cuts
 from wisp.context.compaction import Compactor
 from wisp.context.history import OLD_RESULT_CHARS, Context
 from wisp.context.summary import Summariser
-from wisp.context.withholding import WithheldTurns
+from wisp.context.withholding import Withheld
 from wisp.failures import Blame, ProxyError, Reason
 from wisp.records.messages import NO_REPLY, Message, Role
 from wisp.records.model import Finish, Model, ModelRequest, Reply
@@ -64,9 +65,14 @@ class Asker:
         self._context = Context(store.history, run.session_id, template.system, model.id, zone)
         self._summariser = Summariser(template, partial(self._request, is_step=False))
         self._compactor = Compactor(self._context, model, template.tools, self._summariser)
-        self._withheld = WithheldTurns(store, run, self._context)
+        self._withheld = Withheld(store, run, self._context, self._summariser)
         self._overflows = 0  # in this step
         self._correction: list[Message] = []  # of a call in this step that could not be parsed
+
+    @property
+    def lacks_history(self) -> bool:
+        """Whether the model wrote its last reply without some of the history, or a summary of that."""
+        return bool(self._withheld.parts)
 
     async def ask(self, asides: Sequence[Message] = ()) -> Reply:
         """`asides` are sent after the conversation, and are no part of history. Raises RunFailure."""
@@ -99,6 +105,19 @@ class Asker:
                 request = await self._build(asides)
 
     async def _request(self, request: ModelRequest, *, is_step: bool) -> Reply:
+        """An unexplained refusal may be a passing one, so before it costs anything it must come again."""
+        try:
+            return await self._request_uncut(request, is_step=is_step)
+        except ProxyError as error:
+            if not (error.is_unexplained and (self._context.can_leave_out or not is_step)):
+                raise
+        try:
+            return await self._request_uncut(request, is_step=is_step)
+        except ProxyError as error:
+            error.repeated = True
+            raise
+
+    async def _request_uncut(self, request: ModelRequest, *, is_step: bool) -> Reply:
         silent_cuts.check_request(request, self._model)
         reply = await self._requester.request(request, is_step=is_step)
         try:
@@ -114,7 +133,8 @@ class Asker:
         messages = (
             await anyio.to_thread.run_sync(self._context.render) if is_large else self._context.render()
         )
-        return self._template._replace(messages=[*messages, *asides, *self._correction])
+        system = self._template.system + (prompt.WITHHELD_SECTION if self.lacks_history else "")
+        return self._template._replace(system=system, messages=[*messages, *asides, *self._correction])
 
     async def _remember_what_was_taken(self, reply: Reply) -> None:
         context = self._context
@@ -124,9 +144,9 @@ class Asker:
             self._requester.warn("context_cut", *context.tools_cut_unseen)
             await self._store.db.write(*(seen.forget(self._session_id, position) for position in cut))
         context.compaction = context.compaction._replace(max_result_chars=None)
-        if self._withheld.before:
+        if self.lacks_history:
             if not reply.is_refusal:
-                self._requester.warn("history_withheld", "turns")
+                self._requester.warn("history_withheld", *self._withheld.parts)
                 await self._withheld.accepted()
         elif self._summariser.worth_storing and context.compaction != context.stored_compaction:
             # Stored only now, so that a message which could never fit has not cost the Session its detail,
@@ -147,22 +167,15 @@ class Asker:
         return True
 
     def _drop_attachments(self, error: ProxyError) -> bool:
-        may_help = error.may_be_content or error.reason is Reason.CONTEXT_OVERFLOW
-        if not (may_help and self._context.drop_attachments()):
+        blamed = error.blame is Blame.ATTACHMENTS
+        may_help = blamed or error.may_be_content or error.reason is Reason.CONTEXT_OVERFLOW
+        if not (may_help and self._context.drop_old_attachments(error.limit)):
             return False
         self._requester.warn("history_withheld", "attachments")
         return True
 
     def _drop_refused_text(self, error: ProxyError) -> bool:
-        if not error.may_be_content or error.status >= 500:  # an outage must not cost a Run its memory
-            return False
-        return self._drop_abandoned_results() or (error.status != 404 and self._withheld.withhold_more())
-
-    def _drop_abandoned_results(self) -> bool:
-        if not self._context.drop_abandoned_results():
-            return False
-        self._requester.warn("history_withheld", "results")
-        return True
+        return error.may_be_content and self._withheld.withhold_more()
 
     def _compact_further(self, error: ProxyError) -> bool:
         if error.reason is not Reason.CONTEXT_OVERFLOW or self._overflows == MAX_OVERFLOWS:
@@ -174,7 +187,7 @@ class Asker:
     # After a reply that cannot be used.
 
     def _drop_filtered_text(self, reply: Reply) -> bool:
-        return reply.is_refusal and (self._drop_abandoned_results() or self._withheld.withhold_more())
+        return reply.is_refusal and self._withheld.withhold_more()
 
     def _correct_bad_call(self, reply: Reply) -> bool:
         if reply.finish is not Finish.BAD_CALL or self._correction:

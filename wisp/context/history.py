@@ -12,7 +12,7 @@ from wisp.store.history import History
 from wisp.text.sanitize import clip, frame
 
 OLD_RESULT_CHARS = 400
-MAX_EARLIER_ATTACHMENT_BYTES = 16 * 2**20
+MAX_ATTACHMENT_BYTES = 16 * 2**20  # in a request, besides those of the live turn's own message
 
 _WITHHELD = "[This result is withheld, because the provider refused it. The call may have acted.]"
 _NOT_SHOWN = "[Its image or file cannot be shown to you here. Do not read it again; say so if it matters.]"
@@ -21,6 +21,8 @@ _CUT_UNSEEN = frame(
     "Results were cut to fit your context. To read the rest, make fewer calls at once, or ask for a part, as"
     " with fs_read's offset and limit. Do not repeat a call that changes something.",
 )
+_SOME_NOT_SHOWN = "[Only the last of its images or files can be shown to you here.]"
+_NO_ROOM = "[Its image or file has made way for newer ones. To see it, read it again, with fewer others.]"
 _KEPT = "Word for word from before. The owner's earlier requests are dealt with; standing orders still hold."
 
 
@@ -66,20 +68,33 @@ class Context:
 
     def _load_attachments(self) -> None:
         """A large image counts few tokens, so the window alone would let them pile up without bound."""
-        messages, latest_step = self.messages, self.latest_step
+        messages = self.messages
         if not any(map(attrgetter("parts_bytes"), messages)):
             return
-        attached = self._with_attachments()
-        stale = [i for i in attached if messages[i].position < self.compaction.attachments_from]
-        earlier = [i for i in attached[len(stale) :] if i < latest_step]
-        if sum(messages[i].parts_bytes for i in earlier) > MAX_EARLIER_ATTACHMENT_BYTES:
-            stale += earlier
-            self.compaction = self.compaction._replace(attachments_from=messages[self.opening].position)
-        for index in stale:
-            messages[index] = messages[index]._replace(parts=(), parts_bytes=0)
+        self.compaction = self.compaction._replace(attachments_from=self._attachments_from())
+        for index in self._with_attachments():
+            if messages[index].position < self.compaction.attachments_from:
+                messages[index] = _without_attachments(messages[index], _NO_ROOM)
         for index, message in enumerate(messages):
             if message.parts_bytes and not message.parts:
                 messages[index] = message._replace(parts=self._history.parts_of(self._session_id, message))
+
+    def _attachments_from(self) -> int:
+        """Once they pass their bound, the oldest go.
+
+        The latest step's may fill all the room. Earlier ones give way down to half of it, so that the next
+        cut, which spoils the provider's cache, is a long way off.
+        """
+        start, latest_step = self.compaction.attachments_from, self.latest_step
+        sent = [i for i in self._with_attachments() if self.messages[i].position >= start]
+        total = sum(self.messages[i].parts_bytes for i in sent)
+        if total > MAX_ATTACHMENT_BYTES:
+            for index in sent:
+                if total <= (MAX_ATTACHMENT_BYTES if index > latest_step else MAX_ATTACHMENT_BYTES // 2):
+                    break
+                total -= self.messages[index].parts_bytes
+                start = self.messages[index].position + 1
+        return start
 
     def _with_attachments(self) -> list[int]:
         """The live turn's own message is not among them, since it always keeps its own."""
@@ -192,13 +207,26 @@ class Context:
 
     # Leaving things out. Each says whether it found any.
 
-    def drop_attachments(self) -> bool:
-        found = self._with_attachments()
-        for index in found:
-            message = self.messages[index]
-            text = f"{message.text}\n{_NOT_SHOWN}" if message.call_id else message.text
-            self.messages[index] = message._replace(text=text, parts=(), parts_bytes=0)
-        return bool(found)
+    @property
+    def can_leave_out(self) -> bool:
+        return bool(
+            self.opening or self.compaction.summary or self.compaction.kept or self._with_attachments()
+        )
+
+    def drop_old_attachments(self, limit: int | None) -> bool:
+        """Keep the newest `limit` of the request's images and files, or else half of those that can go."""
+        sent = {i: self.messages[i] for i in self._with_attachments()}
+        sent = {i: each for i, each in sent.items() if not each.call_id or self._shortened(each).parts}
+        count = sum(map(_count_attachments, sent.values()))
+        over = count + _count_attachments(self.messages[self.opening]) - limit if limit else 0
+        to_drop = over if over > 0 else (count + 1) // 2
+        for index, message in sent.items():
+            if to_drop >= _count_attachments(message):
+                self.messages[index] = _without_attachments(message, _NOT_SHOWN)
+            elif to_drop > 0:
+                self.messages[index] = _without_first_attachments(message, to_drop)
+            to_drop -= _count_attachments(message)
+        return bool(sent)
 
     def drop_abandoned_results(self) -> bool:
         """The results of an abandoned turn may be why it failed."""
@@ -214,6 +242,24 @@ class Context:
             if opens_turn(self.messages, index):
                 abandoned = False
         return found
+
+
+def _count_attachments(message: Message) -> int:
+    return sum(not isinstance(part, str) for part in message.parts)
+
+
+def _without_attachments(message: Message, note: str) -> Message:
+    """A user's text has placeholders for them already."""
+    text = f"{message.text}\n{note}" if message.call_id else message.text
+    return message._replace(text=text, parts=(), parts_bytes=0)
+
+
+def _without_first_attachments(message: Message, count: int) -> Message:
+    if message.call_id:
+        return message._replace(text=f"{message.text}\n{_SOME_NOT_SHOWN}", parts=message.parts[count:])
+    places = [i for i, part in enumerate(message.parts) if not isinstance(part, str)][:count]
+    parts = ["[not shown]" if i in places else part for i, part in enumerate(message.parts)]
+    return message._replace(parts=parts)
 
 
 @lru_cache(maxsize=4096)  # without it, a long Session spends a third of its time here

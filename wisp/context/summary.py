@@ -35,6 +35,7 @@ class Summariser:
     def __init__(self, template: ModelRequest, send: Callable[[ModelRequest], Awaitable[Reply]]) -> None:
         self.worth_storing = True  # False once a summary has failed only for now, so that a later Run retries
         self.left_out = False  # whether some text has gone without the model having summarised it
+        self.refused = False  # the provider would not have some text summarised
         self._template = template
         self._send = send
 
@@ -83,10 +84,10 @@ class Summariser:
             except ProxyError as error:
                 if not error.may_be_content:
                     raise
-                if error.retryable:
-                    self.worth_storing = False
+                self.refused = True
                 return ""
             if reply.finish is Finish.FILTERED:
+                self.refused = True
                 return ""
             if reply.finish is not Finish.LENGTH and len(reply.text) <= 2 * length:
                 return reply.text

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from math import inf
 from typing import Protocol, TypeVar
 
 import anyio
@@ -132,10 +133,17 @@ class Channel:
             except ProxyError as error:
                 if error.blame is Blame.CALL:
                     return Reply("", (), None, Finish.BAD_CALL, request.model, Usage())
-                if not error.workaround or error.workaround in workarounds:
+                if (
+                    error.blame is Blame.OUTPUT
+                    and error.limit
+                    and error.limit < (request.output_limit or inf)
+                ):
+                    request = request._replace(output_limit=error.limit)
+                elif error.workaround and error.workaround not in workarounds:
+                    workarounds |= {error.workaround}
+                else:
                     error.tool = errors.blamed_tool(error, request.tools)
                     raise
-                workarounds |= {error.workaround}
             else:
                 if workarounds:  # stale reasoning is one Session's trouble, and says nothing of the model
                     self._workarounds[request.model] = workarounds - {Workaround.NO_OLD_REASONING}
@@ -181,13 +189,18 @@ class Channel:
                 if not error.retryable or retries >= self._config.llm_max_retries:
                     raise
                 retries, refreshed = retries + 1, False
-                delay = backoff(retries, self._config.llm_retry_base_ms / 1000, MAX_BACKOFF_SECONDS, 0.25)
-                await anyio.sleep(max(error.retry_after, delay))
+                await anyio.sleep(self._pause(error, retries))
             else:
                 # Some catalogs need no login, so their success does not clear another request's 401.
                 if purpose in (self._last_unauthorized, _Purpose.COMPLETION) and not candidate:
                     self._login.accepted()
                 return result
+
+    def _pause(self, error: ProxyError, failures: int) -> float:
+        first = self._config.llm_retry_base_ms / 1000
+        if error.is_busy and not error.retry_after:  # by default 2, 10 and 50 s, as rates are by the minute
+            return backoff(failures, 4 * first, ProxyError.MAX_RETRY_AFTER, 0.1, factor=5)
+        return max(error.retry_after, backoff(failures, first, MAX_BACKOFF_SECONDS, 0.25))
 
     def _require_endpoint(self) -> Endpoint:
         if self._endpoint is None:

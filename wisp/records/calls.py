@@ -72,7 +72,7 @@ class Call(NamedTuple):
     # What the model wrote, which is kept only while the call may yet run.
     name: str = ""
     arguments: str | None = None  # as in ToolCall; of a call that has waited, exactly those that were shown
-    refusal: str | None = None  # why nobody was asked: its check found that it could not run
+    refusal: str | None = None  # why it will not run, if that was known before anyone was asked
 
 
 class Result(NamedTuple):

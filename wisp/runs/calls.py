@@ -40,12 +40,12 @@ class Calls:
         self.by_number = {call.number: call for call in stored}
         self.unsaved: dict[int, Call] = {}  # by number; the journal's next commit takes them along
 
-    def plan(self, run: Run, made: Iterable[ToolCall]) -> None:
+    def plan(self, run: Run, made: Iterable[ToolCall], refusals: Iterable[str | None]) -> None:
         """Begin a step."""
         step = max(self.by_number, default=-1) + 1
-        for number, each in enumerate(made, step):
+        for number, (each, refusal) in enumerate(zip(made, refusals, strict=True), step):
             call = Call(run.turn_id, number, step, run.id, each.id, name=each.name, arguments=each.arguments)
-            self.by_number[number] = self.unsaved[number] = call
+            self.by_number[number] = self.unsaved[number] = call._replace(refusal=refusal)
 
     def move(self, call: Call, state: CallState) -> None:
         self.by_number[call.number] = self.unsaved[call.number] = move(call, state)

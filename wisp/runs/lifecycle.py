@@ -5,7 +5,7 @@ can start at once saves a commit. It can fail or be cancelled at any point, but 
 A running one parks when a call waits and none can run, and runs again when the last wait has ended.
 
 An ended Run never moves again. A turn that failed is continued by a new Run, unless `is_final` says that
-another attempt would end the same way.
+another attempt would end the same way, or that the provider has forbidden one.
 """
 
 import json
@@ -59,4 +59,7 @@ def status_of(ending: Ending) -> Status:
 
 def is_final(run: Run) -> bool:
     """Whether an ended Run is its turn's last."""
-    return run.status != Status.FAILED or json.loads(run.outcome or "")["failure"]["reason"] in FINAL_REASONS
+    if run.status != Status.FAILED:
+        return True
+    failure = json.loads(run.outcome or "")["failure"]
+    return failure["reason"] in FINAL_REASONS or "final" in failure

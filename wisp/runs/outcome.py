@@ -72,6 +72,8 @@ class Outcome:
             if ending.diagnostics:
                 message += f" For the proxy's own words: wisp runs show {run.id} --diagnostics"
             outcome["failure"] = {"reason": ending.reason, "message": message}
+            if ending.final:
+                outcome["failure"]["final"] = True
         if run.retry_of:
             outcome["retryOf"] = run.retry_of
         return jsontext.dumps(outcome)

@@ -125,7 +125,9 @@ class Turn:
             self._draft, self._misses = None, []
             self._budget.count_reply()
             journal.replied(kept)
-        journal.calls.plan(journal.run, [*kept.calls, submission] if submission else kept.calls)
+        made, toolbox = [*kept.calls, submission] if submission else kept.calls, await self._open_toolbox()
+        refusals = toolbox.screen(made, journal.calls.by_number.values(), self._asker.lacks_history)
+        journal.calls.plan(journal.run, made, refusals)
 
     # Opening.
 
@@ -164,6 +166,8 @@ class Turn:
         system = prompt.system_prompt(project, run.mode, {tool.name for tool in tools}, window // 5)
         if instructions := toolbox.instructions(tools):
             system += prompt.connectors_section(instructions, window // 10)
+        if toolbox.unavailable:
+            system += prompt.unavailable_section(toolbox.unavailable)
         if toolbox.workspace.settings.memory:
             notes = await self._read_memory(project)
             system += prompt.memory_section(notes, toolbox.allows("fs_write") or toolbox.allows("fs_edit"))

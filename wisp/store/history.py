@@ -77,6 +77,14 @@ class History:
         sql = f"{_SELECT} AND turn_id = ? AND role = 'user' {_NEWEST}"
         return _message(row) if (row := self._db.row(sql, run.session_id, run.turn_id)) else None
 
+    def latest_calls(self, run: Run) -> list[ToolCall]:
+        """The calls in the last few replies of a Run's turn, oldest first."""
+        opening = self.opening_message(run)
+        replies = f"{_SELECT} AND position > ? AND turn_id = ? AND role = 'assistant'"
+        sql = f"{replies} ORDER BY position DESC LIMIT 8"
+        rows = self._db.rows(sql, run.session_id, opening.position if opening else 0, run.turn_id)
+        return [call for row in reversed(rows) for call in _message(row).calls]
+
     def page(self, page: Page, session_id: str) -> tuple[list[HistoryItem], int | None]:
         where = {"session_id = ?": session_id, "role != ?": Role.NOTE}
         select = f"SELECT position, id, run_id, {_COLUMNS} FROM messages"

@@ -3,7 +3,10 @@
 _WARNINGS = {
     "connector_unavailable": "The Connector {0} was down: see `wisp connectors show {0}`.",
     "tools_omitted": "The Connector {0} has tools that do not fit, or that the proxy refuses: deny those.",
-    "history_withheld": "The proxy refused earlier {0}, so the Run went without them.",
+    "history_withheld": (
+        "The proxy refused earlier {0}, so the Run went without them."
+        " If it could not write or send for that, start a new Session."
+    ),
     "context_cut": "The context window was too small, so the model saw only a part of: {}.",
     "answer_cut": "{} reached its length limit, so the answer is not whole. Ask it to go on.",
     "answer_filtered": "A filter or a refusal stopped {}, so the answer is not whole.",

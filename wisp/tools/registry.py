@@ -48,7 +48,7 @@ class ToolRegistry:
         if earlier := self._workspaces.get(run.id):  # the Run was parked, and its /tmp has waited for it
             workspace.scratch, workspace.cleanup = earlier.scratch, earlier.cleanup
         self._workspaces[run.id] = workspace
-        return Toolbox(tools, workspace, run, self._store, self._connectors)
+        return Toolbox(tools, workspace, run, self._store, self._connectors, unavailable)
 
     def park(self, run: Run) -> None:
         """A parked Run takes no memory, unless it has a /tmp to come back to."""

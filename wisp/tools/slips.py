@@ -1,13 +1,17 @@
 """Mends models' slips in a call's arguments, and notices when they go round in circles. No I/O."""
 
+import json
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from wisp.records.calls import Result
+from wisp.records.messages import ToolCall
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
 from wisp.tools.tool import Tool
 
 REPEATS_BEFORE_NOTICE = 3
+MAX_SAME_SENDS = 3  # in a row
 
 # Other agents' tools ask the model to say why it calls them. Any other unknown argument is refused, since
 # leaving out one such as `dryRun` would do what the model did not mean.
@@ -42,6 +46,18 @@ def _declared_types(schema: object) -> list[object]:
         case {"anyOf": list(branches)} | {"oneOf": list(branches)}:
             return [each for branch in branches for each in _declared_types(branch)]
     return ["string"]  # it may be anything
+
+
+def looping(before: Sequence[ToolCall], made: Sequence[ToolCall], tools: Mapping[str, Tool]) -> list[bool]:
+    """For each call in `made`, whether it would send what too many calls just before it have sent."""
+    verdicts, last, times = [], None, 0
+    for call in [*before[-MAX_SAME_SENDS:], *made]:
+        tool, send = tools.get(call.name), None
+        if tool and tool.sends and call.arguments is not None:
+            send = call.name, json.dumps(mend(tool, json.loads(call.arguments or "{}")), sort_keys=True)
+        last, times = send, times + 1 if send and send == last else 1
+        verdicts.append(times > MAX_SAME_SENDS)
+    return verdicts[len(verdicts) - len(made) :]
 
 
 class Repeats:

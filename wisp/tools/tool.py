@@ -68,6 +68,11 @@ class Tool(ToolSpec):
     # gives a Preview, `run` must fail unless the Preview's basis still holds.
     check: Callable[[Workspace, Json, Rehearsal], Awaitable[Preview | None]] | None = None
 
+    @property
+    def acts(self) -> bool:
+        """Whether it may write or send."""
+        return self.sends or not (self.read_only or self.ends_turn)
+
     @cached_property
     def checker(self) -> Checker:
         return Checker(self.parameters, "the arguments")

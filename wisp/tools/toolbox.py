@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
@@ -12,8 +12,9 @@ import anyio
 from wisp import log
 from wisp.connectors.registry import Connectors
 from wisp.failures import ToolError
-from wisp.records.calls import Call, Preview, Result, Wait, WaitReason
+from wisp.records.calls import Call, CallState, Preview, Result, Wait, WaitReason
 from wisp.records.clock import new_id, now
+from wisp.records.messages import ToolCall
 from wisp.records.model import ToolSpec
 from wisp.records.rules import Decision
 from wisp.records.runs import Mode, Run
@@ -46,6 +47,14 @@ _DENIED = "Error: denied. A person was asked and did not approve this call, so i
 _UNKNOWN = "Error: there is no such tool. Use only those that you were offered."
 _DISABLED = "Error: not run. The owner has taken this tool's Connector out of the Project."
 _UNREADABLE = "Error: not run. The arguments were cut off, or are not a JSON object."
+_WITHOUT_HISTORY = (
+    "Error: refused, and it did not run. Part of this conversation is withheld from you, so no tool that"
+    " writes or sends can run. Do not work around it: put a draft of what you would have done in your answer."
+)
+_LOOPING = (
+    f"Error: refused, and it did not run. You have made this same call {slips.MAX_SAME_SENDS} times in a row"
+    " already. Do not make it again: go on with the task, or give your answer."
+)
 _CHECKED_EARLY = "It was checked before any call of its step ran. If it needed one of them, make it again."
 _JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
 
@@ -76,9 +85,16 @@ class Toolbox:
     """One Run's tools. They are fixed for the Run, and the Rules are read afresh at each call."""
 
     def __init__(
-        self, tools: Sequence[Tool], workspace: Workspace, run: Run, store: Store, connectors: Connectors
+        self,
+        tools: Sequence[Tool],
+        workspace: Workspace,
+        run: Run,
+        store: Store,
+        connectors: Connectors,
+        unavailable: Sequence[str],
     ) -> None:
         self.workspace = workspace
+        self.unavailable = unavailable  # the Project's Connectors that are down
         self._tools = {tool.name: tool for tool in tools}
         self._root = workspace.project.folder.root
         self._run = run
@@ -107,6 +123,22 @@ class Toolbox:
 
     def ends_turn(self, call: Call) -> bool:
         return call.name in self._tools and self._tools[call.name].ends_turn
+
+    def screen(
+        self, made: Sequence[ToolCall], earlier: Iterable[Call], lacks_history: bool
+    ) -> list[str | None]:
+        """For each call of a new reply, why it must never run, whatever the Rules or a person may say.
+
+        `earlier` are the turn's calls so far. The refusal goes on the call's row, so it outlasts a park.
+        """
+        tools = [self._tools.get(call.name) for call in made]
+        if lacks_history:
+            return [None if tool and not tool.acts else _WITHOUT_HISTORY for tool in tools]
+        if not any(tool and tool.sends for tool in tools):
+            return [None] * len(made)
+        done = {call.id for call in earlier if call.state == CallState.DONE}
+        before = [call for call in self._store.history.latest_calls(self._run) if call.id in done]
+        return [_LOOPING if looping else None for looping in slips.looping(before, made, self._tools)]
 
     async def plan(self, calls: Sequence[Call]) -> list[Call]:
         """The calls of a step, each with a Wait if something must happen before it can run."""

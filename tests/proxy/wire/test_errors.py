@@ -4,6 +4,7 @@ from email.utils import formatdate
 
 import pytest
 
+from wisp.failures import Blame
 from wisp.proxy.wire.errors import from_response, from_stream
 
 # The wordings are those of the providers named, cut down to what matters.
@@ -246,9 +247,75 @@ def test_geminis_errors_are_read_from_their_details():
         ({"type": "invalid_request_error", "code": "rate_limit_exceeded"}, 429),
         ({"code": "invalid_prompt"}, 400),
         ({"code": "data_inspection_failed"}, 400),
-        ({"type": "overloaded_error"}, 500),
+        ({"type": "overloaded_error"}, 529),
         ({"code": 200}, 500),
     ],
 )
 def test_an_error_inside_a_stream_stands_for_a_status(error, status):
     assert from_stream(json.dumps({"error": error}), b"{}").status == status
+
+
+@pytest.mark.parametrize(
+    ("status", "error"),
+    [
+        (429, {"message": "Quota exceeded for metric: free_tier_requests, limit: 0, model: gemini"}),
+        (
+            429,
+            {"message": "no", "details": [{"violations": [{"quotaId": "RequestsPerDayPerModel-FreeTier"}]}]},
+        ),
+        (429, {"message": "no", "details": {"error_code": "enforced_spend_limit_reached"}}),
+        (403, {"message": "Budget limit exceeded (weekly limit). Contact your org admin."}),
+        (422, {"message": "no", "type": "budget_exceeded"}),
+    ],
+    ids=["Gemini, none", "Gemini, today's", "Anthropic", "OpenRouter", "LiteLLM"],
+)
+def test_a_quota_that_waiting_will_not_restore_is_exhausted(status, error):
+    assert classify(status, {"error": error}).reason == "quota_exhausted"
+
+
+def test_openrouters_budget_for_requests_in_flight_is_a_rate_limit():
+    body = {"error": {"message": "no", "metadata": {"limit_source": "openrouter_in_flight_budget"}}}
+    error = classify(402, body, **{"retry-after": "2"})
+    assert (error.reason, error.retry_after, error.retryable) == ("rate_limit", 2, True)
+
+
+@pytest.mark.parametrize(
+    ("message", "advice"),
+    [
+        ("anthropic-workspace-id is required when authenticating with this key", "proxyHeaders"),
+        ("This organization has been disabled.", "suspended the account"),
+    ],
+)
+def test_a_400_about_the_account_names_its_cause(message, advice):
+    error = refusal(400, message)
+    assert error.reason == "not_entitled"
+    assert advice in error.detail
+
+
+@pytest.mark.parametrize(
+    ("words", "wait"),
+    [("Please try again in 6s.", 6), ("try again in 1m26.5s", 86.5), ("Retry in 250ms", 0.25), ("Wait.", 0)],
+)
+def test_a_wait_is_read_from_an_error_inside_a_stream(words, wait):
+    error = from_stream(json.dumps({"error": {"code": "rate_limit_exceeded", "message": words}}), b"{}")
+    assert error.retry_after == wait
+
+
+def test_retry_after_ms_outranks_retry_after():
+    assert classify(429, b"", **{"retry-after-ms": "1500", "retry-after": "2"}).retry_after == 1.5
+
+
+@pytest.mark.parametrize(
+    ("status", "fields", "blame"),
+    [
+        (400, {"code": "content_filter"}, Blame.CONTENT),
+        (400, {"message": "Content Exists Risk"}, Blame.CONTENT),
+        (403, {"message": "x requires moderation. Your input was flagged for violence"}, Blame.CONTENT),
+        (403, {"message": "Your account was flagged"}, None),
+        (503, {"message": "The content filter is down"}, None),
+        (500, {"message": "image input is not supported"}, Blame.ATTACHMENTS),
+        (404, {"message": "No endpoints found that support image input"}, Blame.ATTACHMENTS),
+    ],
+)
+def test_only_an_error_that_names_the_content_blames_it(status, fields, blame):
+    assert refusal(status, **fields).blame is blame
