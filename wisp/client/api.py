@@ -4,7 +4,7 @@ import json
 import os
 import ssl
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import cache
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
@@ -61,11 +61,15 @@ class Client:
             if not (cursor := page["nextCursor"]) or len(rows) == limit:
                 return page | {field: rows}
 
-    def events(self, run_id: str) -> Iterator[tuple[int | None, str, Any]]:
-        """The id, name and data of each of a Run's events, up to the final one."""
+    def events(self, run_id: str, include: Sequence[str] = ()) -> Iterator[tuple[int | None, str, Any]]:
+        """The id, name and data of each of a Run's events, up to the final one.
+
+        `include` may name `content` and `reasoning`.
+        """
         parser = sse.Parser(limit=sys.maxsize)
         path = f"/v1/runs/{quote_segment(run_id)}/events"
-        with self.open("GET", path, None, None, {}) as response, suppress(OSError, HTTPException):
+        query: dict[str, object] = {"include": ",".join(include) or None}
+        with self.open("GET", path, None, None, query) as response, suppress(OSError, HTTPException):
             while chunk := response.read1(2**16):
                 for event in parser.feed(chunk):
                     event_id = int(event.id) if event.id and event.name != "gap" else None
