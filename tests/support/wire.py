@@ -83,18 +83,19 @@ def events_in(lines):
 
 
 @contextmanager
-def watch(runtime, run_id, after=None):
+def watch(runtime, run_id, after=None, include=None):
     """A Run's events, as they come."""
     headers = {"Authorization": f"Bearer {TOKEN}"} | ({} if after is None else {"Last-Event-ID": str(after)})
     with closing(runtime.connect()) as connection:
-        connection.request("GET", f"/v1/runs/{run_id}/events", headers=headers)
+        query = f"?include={include}" if include else ""
+        connection.request("GET", f"/v1/runs/{run_id}/events{query}", headers=headers)
         response = connection.getresponse()
         assert response.status == 200, response.read()
         yield events_in(response)
 
 
-def all_events(runtime, run_id, after=None):
-    with watch(runtime, run_id, after) as events:
+def all_events(runtime, run_id, after=None, include=None):
+    with watch(runtime, run_id, after, include) as events:
         return list(events)
 
 
@@ -106,7 +107,7 @@ def rebuild(events):
             step += data["text"]
         elif name == "text.reset":
             step = ""
-        else:
+        elif name != "reasoning.delta":
             text, step = step or text, ""
     return text
 

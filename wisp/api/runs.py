@@ -123,7 +123,8 @@ async def stream_events(wisp: Parts, call: Call) -> Response:
     after, events = call.headers.get("last-event-id") or "0", wisp.executor.event_log(find_run(wisp, call))
     if not _NUMBER.fullmatch(after) or int(after) >= events.next_id:  # or it would miss the final event
         raise invalid("Last-Event-ID must be the id of one of this Run's events.")
-    stream = Stream(events.follow(int(after)), sse.KEEP_ALIVE)
+    include = call.query.get("include", "").split(",")
+    stream = Stream(events.follow(int(after), include), sse.KEEP_ALIVE)
     return Response(200, stream, "text/event-stream; charset=utf-8", (("Cache-Control", "no-store"),))
 
 

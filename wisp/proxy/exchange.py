@@ -22,9 +22,11 @@ _END_SECONDS = 0.1  # how long it then waits for the end of the body, so that th
 
 
 class TextListener(Protocol):
-    """Is given an answer's text while the model writes it."""
+    """Is given an answer's text and reasoning while the model writes them."""
 
     def on_text(self, text: str) -> None: ...
+
+    def on_reasoning(self, text: str) -> None: ...
 
     def on_reset(self) -> None:
         """The text so far is void: the attempt has failed, or the provider's final response differs."""
@@ -101,6 +103,8 @@ async def complete(
 
 def _feed(parser: AnswerParser, data: bytes, listener: TextListener | None) -> None:
     text = parser.feed(data)
+    if (reasoning := parser.take_reasoning()) and listener:
+        listener.on_reasoning(reasoning)
     if listener and parser.text_replaced:
         listener.on_reset()
     if listener and text:

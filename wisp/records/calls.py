@@ -75,6 +75,13 @@ class Call(NamedTuple):
     refusal: str | None = None  # why it will not run, if that was known before anyone was asked
 
 
+class Diff(NamedTuple):
+    """What a call did to a file, for whoever watches the Run."""
+
+    text: str
+    truncated: bool = False
+
+
 class Result(NamedTuple):
     """What a tool gives back."""
 
@@ -82,3 +89,4 @@ class Result(NamedTuple):
     attachments: Sequence[Image | File] = ()  # shown to the model after the text, which should name them
     answer: Json | None = None  # the value with which the turn ends
     seen: Seen | None = None  # what the model now knows of a file
+    diff: Diff | None = None

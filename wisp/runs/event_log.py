@@ -1,7 +1,15 @@
-"""A Run's events: one bounded log. Readers are cursors into it, so a slow one holds nothing back."""
+"""A Run's events, in bounded memory. Readers are cursors into the log, so a slow one holds nothing back.
 
-from collections import deque
-from collections.abc import AsyncIterator
+All events share one sequence of ids, so an id is the same place in the Run whatever a reader includes.
+What only some readers ask for is kept in lanes with bounds of their own. A command that prints without end
+can thus push out its earlier output, and nothing else.
+"""
+
+import heapq
+from bisect import bisect_right
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -10,31 +18,72 @@ import anyio
 from wisp.http import sse
 from wisp.records.runs import Run
 from wisp.runs import events
-from wisp.runs.events import Event
+from wisp.runs.events import Event, Lane
 from wisp.store.calls import CallTable
 from wisp.text import jsontext
 
 MAX_LOG_BYTES = 4 * 2**20
+MAX_DETAIL_BYTES = 2**20  # in each lane but the plain one
 KEEP_ALIVE_SECONDS = 15
 # The final event's id when a crash has lost the count: above any that was given out.
 ID_AFTER_CRASH = 2_000_000_000
 _BATCH_BYTES = 2**16
+_LANES_OF = {"content": (Lane.CALLS, Lane.OUTPUT), "reasoning": (Lane.REASONING,)}
+
+
+class _Ring:
+    """The latest events of one lane, encoded."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.last_dropped = 0  # an id
+        self._ids: deque[int] = deque()
+        self._events: deque[bytes] = deque()
+
+    def append(self, event_id: int, encoded: bytes) -> None:
+        self._ids.append(event_id)
+        self._events.append(encoded)
+        self.size += len(encoded)
+
+    def shrink_to(self, size: int) -> None:
+        while self.size > size:
+            self.last_dropped = self._ids.popleft()
+            self.size -= len(self._events.popleft())
+
+    def after(self, event_id: int) -> Iterator[tuple[int, bytes]]:
+        ids = self._ids
+        # Most readers are near the end, and no more events can follow theirs than there are ids left.
+        earliest = max(0, len(ids) - (ids[-1] - event_id)) if ids else 0
+        for index in range(bisect_right(ids, event_id, earliest), len(ids)):
+            yield ids[index], self._events[index]
 
 
 class EventLog:
     def __init__(self, first_id: int = 1) -> None:
-        self.size = 0
         self.next_id = first_id
-        self._events: deque[bytes] = deque()
+        self._plain = _Ring()
+        self._plain.last_dropped = first_id - 1
+        self._details = defaultdict[Lane, _Ring](_Ring)
         self._closed = False
         self._changed: anyio.Event | None = None
+
+    @property
+    def size(self) -> int:
+        return self._plain.size
+
+    @property
+    def detail_size(self) -> int:
+        return sum(ring.size for ring in self._details.values())
+
+    def drop_details(self) -> None:
+        for ring in self._details.values():
+            ring.shrink_to(0)
 
     def publish(self, *published: Event) -> None:
         if self._closed:  # a commit that the disk refused may succeed after the Run has ended
             return
         for event in published:
-            while self.size > MAX_LOG_BYTES:
-                self.size -= len(self._events.popleft())
+            self._plain.shrink_to(MAX_LOG_BYTES)
             self._append(event)
 
     def close(self, run: Run) -> None:
@@ -42,39 +91,60 @@ class EventLog:
         self._append(events.ended(run))
 
     def _append(self, event: Event) -> None:
-        self._events.append(encoded := sse.encode(event.name, event.data, self.next_id))
-        self.size += len(encoded)
+        if event.data is not None:
+            self._plain.append(self.next_id, sse.encode(event.name, event.data, self.next_id))
+        if event.detail:
+            ring = self._details[event.detail.lane]
+            ring.shrink_to(MAX_DETAIL_BYTES)
+            ring.append(self.next_id, sse.encode(event.name, event.detail.data, self.next_id))
         self.next_id += 1
         if self._changed:
             self._changed.set()
             self._changed = None
 
-    async def follow(self, after: int) -> AsyncIterator[bytes]:
+    async def follow(self, after: int, include: Collection[str] = ()) -> AsyncIterator[bytes]:
         """The stream from the event after id `after` to the final one."""
+        lanes = [lane for word in _LANES_OF if word in include for lane in _LANES_OF[word]]
+        told = dict.fromkeys(lanes, 0)  # the last id in each lane that a `gap` has covered
         while after + 1 < self.next_id or not self._closed:
-            if after + 1 < self.next_id:
-                batch, after = self._read(after)
-                yield batch
-                continue
-            self._changed = self._changed or anyio.Event()
-            with anyio.move_on_after(KEEP_ALIVE_SECONDS) as timeout:
-                await self._changed.wait()
-            if timeout.cancelled_caught:
-                yield sse.KEEP_ALIVE
+            piece = b""
+            with anyio.move_on_after(KEEP_ALIVE_SECONDS):  # events that are not for this reader are silence
+                while not piece and (after + 1 < self.next_id or not self._closed):
+                    if after + 1 < self.next_id:
+                        piece, after = self._gap(after, told) or self._read(after, lanes)
+                    else:
+                        self._changed = self._changed or anyio.Event()
+                        await self._changed.wait()
+            yield piece or sse.KEEP_ALIVE
 
-    def _read(self, after: int) -> tuple[bytes, int]:
-        """Some events and the id of the last. A large one comes alone, so that its readers share one copy."""
-        first = self.next_id - len(self._events)
-        if after + 1 < first:
+    def _gap(self, after: int, told: dict[Lane, int]) -> tuple[bytes, int] | None:
+        """A `gap` event and the id to go on after, if the reader has missed something that it asked for."""
+        if after < self._plain.last_dropped:
+            first, _ = next(self._plain.after(after), (self.next_id, b""))
             return sse.encode("gap", jsontext.dumps({"nextId": first})), first - 1
+        for lane, covered in told.items():
+            if max(after, covered) < (last := self._details[lane].last_dropped):
+                told[lane] = last
+                return sse.encode("gap", jsontext.dumps({"nextId": last + 1, "only": lane})), after
+        return None
+
+    def _read(self, after: int, lanes: Sequence[Lane]) -> tuple[bytes, int]:
+        """Some events, and the id to go on after. A large one comes alone, so that readers share one copy."""
+        found = self._plain.after(after)
+        if lanes:  # of two forms of an event, the one with detail comes first
+            detailed = [self._details[lane].after(after) for lane in lanes]
+            found = iter(heapq.merge(*detailed, found, key=itemgetter(0)))
         batch: list[bytes] = []
         size = 0
-        for index in range(after + 1 - first, len(self._events)):
-            size += len(event := self._events[index])
+        for event_id, event in found:
+            if event_id == after:
+                continue
+            size += len(event)
             if batch and size > _BATCH_BYTES:
-                break
+                return b"".join(batch), after
             batch.append(event)
-        return b"".join(batch), after + len(batch)
+            after = event_id
+        return b"".join(batch), self.next_id - 1
 
 
 class _Recent(NamedTuple):
@@ -88,11 +158,13 @@ class RecentLogs:
 
     MAX_RUNS = 256
     MAX_BYTES = 2 * MAX_LOG_BYTES
+    MAX_DETAIL_BYTES = 4 * MAX_DETAIL_BYTES
 
     def __init__(self, calls: CallTable) -> None:
         self._calls = calls
         self._logs: dict[str, _Recent] = {}
         self._size = 0
+        self._detail_sizes: dict[str, int] = {}  # counted apart, so that details push out no log
         self._being_read: WeakValueDictionary[str, EventLog] = WeakValueDictionary()
 
     def get(self, run: Run) -> EventLog:
@@ -130,6 +202,12 @@ class RecentLogs:
         self._size += log.size
         while len(self._logs) > self.MAX_RUNS or self._size > self.MAX_BYTES:
             self._drop(next(iter(self._logs)))
+        if log.detail_size:
+            self._detail_sizes[run.id] = log.detail_size
+            while sum(self._detail_sizes.values()) > self.MAX_DETAIL_BYTES:
+                oldest = next(iter(self._detail_sizes))
+                self._logs[oldest].log.drop_details()
+                del self._detail_sizes[oldest]
 
     def evict(self, session_id: str) -> None:
         for run_id in [run_id for run_id, each in self._logs.items() if each.session_id == session_id]:
@@ -137,3 +215,4 @@ class RecentLogs:
 
     def _drop(self, run_id: str) -> None:
         self._size -= self._logs.pop(run_id).size
+        self._detail_sizes.pop(run_id, None)

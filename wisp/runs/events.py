@@ -1,21 +1,40 @@
-"""Every event of a Run. Each but the text's is published only after the commit that it tells of."""
+"""Every event of a Run. Each but the deltas is published only after the commit that it tells of."""
 
 from collections.abc import Sequence
+from enum import StrEnum
 from typing import NamedTuple
 
-from wisp.records.calls import Call, Wait
+from wisp.records.calls import Call, Result, Wait
 from wisp.records.runs import Run
 from wisp.runs.outcome import describe_call, describe_confirmation, describe_run
-from wisp.text.jsontext import Json, dumps
+from wisp.text.jsontext import Json, dumps, fix_surrogates
+
+
+class Lane(StrEnum):
+    """A kind of detail, which a reader gets only by asking for it."""
+
+    CALLS = "calls"
+    OUTPUT = "output"
+    REASONING = "reasoning"
+
+
+class Detail(NamedTuple):
+    lane: Lane
+    data: str
 
 
 class Event(NamedTuple):
     name: str
-    data: str  # one line of JSON
+    data: str | None  # one line of JSON, or None if the event is nothing but detail
+    detail: Detail | None = None  # in place of `data`, for those who have asked
 
 
 def _event(name: str, data: Json) -> Event:
     return Event(name, dumps(data))
+
+
+def _with_content(name: str, data: Json, content: Json) -> Event:
+    return Event(name, dumps(data), Detail(Lane.CALLS, fix_surrogates(dumps(data | content))))
 
 
 def _about(run: Run) -> Json:
@@ -38,13 +57,28 @@ def text_reset() -> Event:
     return _event("text.reset", {})
 
 
-def call_started(call: Call) -> Event:
+def reasoning_delta(text: str) -> Event:
+    return Event("reasoning.delta", None, Detail(Lane.REASONING, dumps({"text": text})))
+
+
+def call_started(call: Call, arguments: Json) -> Event:
     data = {"name": call.tool, "args": call.argument_types, "decision": call.decision, "toolCallId": call.id}
-    return _event("tool_call.started", data)
+    return _with_content("tool_call.started", data, {"arguments": arguments})
 
 
-def call_ended(call: Call) -> Event:
-    return _event("tool_call", describe_call(call) | {"toolCallId": call.id})
+def call_output(call: Call, text: str, skipped: int) -> Event:
+    data: Json = {"toolCallId": call.id, "text": text}
+    if skipped:
+        data["skipped"] = skipped
+    return Event("tool_call.output", None, Detail(Lane.OUTPUT, dumps(data)))
+
+
+def call_ended(call: Call, result: Result) -> Event:
+    data = describe_call(call) | {"toolCallId": call.id}
+    content: Json = {"result": result.text}
+    if result.diff:
+        content |= {"diff": result.diff.text, "diffTruncated": result.diff.truncated}
+    return _with_content("tool_call", data, content)
 
 
 def parked(run: Run, waiting: Sequence[Call]) -> list[Event]:

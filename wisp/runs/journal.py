@@ -156,6 +156,9 @@ class Journal:
         self._streaming = True
         self.event_log.publish(events.text_delta(text))
 
+    def stream_reasoning(self, text: str) -> None:
+        self.event_log.publish(events.reasoning_delta(text))
+
     def void_text(self) -> None:
         if self._streaming:
             self.event_log.publish(events.text_reset())
@@ -187,15 +190,18 @@ class Journal:
     def has_answer(self) -> bool:
         return self._answer is not None
 
-    # Tool calls. The toolbox calls the first two.
+    # Tool calls. The toolbox calls the first three.
 
     async def calls_starting(self, attempts: Sequence[Attempt]) -> None:
         started = [calls.move(attempt.call, CallState.STARTED) for attempt in attempts]
-        announced = [events.call_started(call) for call in started]
+        announced = [events.call_started(attempt.call, attempt.arguments) for attempt in attempts]
         await self._commit(self._checkpoint(), *map(call_rows.save, started), then=announced)
         for attempt, call in zip(attempts, started, strict=True):
             # Only now, since a call whose start was not committed is void.
             attempt.call = self.calls.by_number[call.number] = call
+
+    def call_printed(self, call: Call, text: str, skipped: int) -> None:
+        self.event_log.publish(events.call_output(call, text, skipped))
 
     async def calls_ended(self, attempts: Sequence[Attempt], *, publish: bool = True) -> None:
         """These have happened, so if the disk refuses their commit, it is retried until the disk takes it."""
@@ -217,7 +223,8 @@ class Journal:
         if (run := self._checkpoint()) != self.run:
             changes.append(runs.save(run))
             self.run = run
-        announce = partial(self.event_log.publish, *map(events.call_ended, done if publish else ()))
+        ended = [events.call_ended(attempt.call, attempt.result) for attempt in attempts if publish]
+        announce = partial(self.event_log.publish, *ended)
         await self._store.audit.append(self.run.session_id, done, changes, on_commit=announce)
 
     async def park(self, spent: Spent, timeout_ms: int) -> None:

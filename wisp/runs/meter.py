@@ -42,6 +42,10 @@ class Meter:
         if self._is_step:
             self._journal.stream_text(text)
 
+    def on_reasoning(self, text: str) -> None:
+        if self._is_step:
+            self._journal.stream_reasoning(text)
+
     def on_reset(self) -> None:
         self._journal.void_text()
 

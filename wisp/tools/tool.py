@@ -34,6 +34,8 @@ class Workspace:
     scratch: str | None = None  # the folder behind the shell's /tmp, once a command has needed it
     sighting: Sighting | None = None  # what the record saw just before the present command
     masked: Sequence[str] = ()  # the secrets that its sandbox hides
+    # Gives watchers the present command's latest output, and the number of characters skipped before it.
+    show_output: Callable[[str, int], None] = lambda text, skipped: None
     # The toolbox sets these two for each call of a tool that has a `check`.
     knows: Callable[[str], bool] = lambda _: False  # whether the model knew all of a file, by its fingerprint
     approved: Preview | None = None  # what a person was shown

@@ -74,9 +74,11 @@ class Attempt:
 
 
 class Recorder(Protocol):
-    """Each of these returns once its record is on disk."""
+    """The two that are awaited return once their record is on disk."""
 
     async def calls_starting(self, attempts: Sequence[Attempt]) -> None: ...
+
+    def call_printed(self, call: Call, text: str, skipped: int) -> None: ...
 
     async def calls_ended(self, attempts: Sequence[Attempt]) -> None: ...
 
@@ -204,6 +206,7 @@ class Toolbox:
 
             # 3. Record the calls, so that after a crash they are known and are not made again.
             await recorder.calls_starting(attempts)
+            self.workspace.show_output = partial(recorder.call_printed, batch[0])  # a command runs alone
             try:
                 # 4. Run them, and sanitise their results.
                 await self._execute_together(attempts)

@@ -199,6 +199,7 @@ class ChatParser(AnswerParser):
                     self._take_thinking(part)
             content = "".join(part["text"] for part in content if part.get("type") == "text")
         self._add_text(content)
+        self._thoughts.add(_thought_aloud(delta))
         for field in ("reasoning_content", "reasoning"):
             thought = delta.get(field)
             # DeepSeek refuses a call sent back with no `reasoning_content`, so an empty one is kept.
@@ -223,7 +224,8 @@ class ChatParser(AnswerParser):
             self._thinking.append([])
         self._thinking[-1].append(fragment)
         self._produced += len(str(fragment))
-        self._received += len(_thought_in(fragment))
+        self._received += len(thought := _thought_in(fragment))
+        self._thoughts.add(thought)
 
     def _drafts_and_items(self) -> tuple[list[Draft], list[Any]]:
         reasoning: Json = {field: thought.getvalue() for field, thought in self._reasoning.items()}
@@ -273,6 +275,15 @@ class _Tries:
 
 def _is_the_time(chunk_id: object, chunk: Json) -> bool:
     return str(chunk_id).endswith(f"-{chunk.get('created')}")
+
+
+def _thought_aloud(delta: Json) -> str:
+    """Servers that fill more than one of these fields put the same text in each."""
+    for field in ("reasoning_content", "reasoning"):
+        if isinstance(thought := delta.get(field), str) and thought:
+            return thought
+    texts = (detail.get("text") or detail.get("summary") for detail in delta.get("reasoning_details") or ())
+    return "".join(text for text in texts if isinstance(text, str))
 
 
 def _thought_in(fragment: Json) -> str:

@@ -158,6 +158,8 @@ class MessagesParser(AnswerParser):
         self._received += len(str(block.get("input") or block.get("thinking") or ""))
         if block["type"] == "text":
             self._add_text(block.get("text") or "")
+        elif block["type"] == "thinking":
+            self._thoughts.add(block.get("thinking") or "", index)
         elif block["type"] == "fallback":  # another model has taken over
             self._model = block["to"]["model"]
 
@@ -170,6 +172,8 @@ class MessagesParser(AnswerParser):
                 self._produced += len(delta[field])
             else:
                 self._count(delta[field])
+            if field == "thinking":
+                self._thoughts.add(delta[field], index)
 
     def _drafts_and_items(self) -> tuple[list[Draft], list[Any]]:
         drafts: list[Draft] = []

@@ -12,7 +12,7 @@ from wisp.http import sse
 from wisp.proxy.wire import errors
 from wisp.proxy.wire.calls import Draft, finish_calls
 from wisp.proxy.wire.request import Rendered
-from wisp.proxy.wire.text import TextBuffer
+from wisp.proxy.wire.text import ReasoningBuffer, TextBuffer
 from wisp.records.messages import Native, ToolCall
 from wisp.records.model import Finish, ModelRequest, Reply, Usage
 from wisp.text import jsontext
@@ -63,7 +63,8 @@ class AnswerParser(ABC):
         self._produced = 0  # those characters, and all else that is kept of the answer
         self._unseen = False  # thinking or a call is under way, of which the provider may send nothing yet
         self._whole_text: str | None = None  # by the provider's final response
-        self._text = TextBuffer()
+        self._thoughts = ReasoningBuffer()
+        self._text = TextBuffer(self._thoughts)
         self._refused = False  # the text is a refusal
         self._model: object = None
         self._counts: Json = {}  # of tokens, as the provider states them
@@ -117,6 +118,10 @@ class AnswerParser(ABC):
                 self._end_at_window()
             return self._take_text()
 
+    def take_reasoning(self) -> str:
+        """What the model has thought aloud since this was last called."""
+        return self._thoughts.take()
+
     def _end_at_window(self) -> None:
         """Some servers slide the window along, and let a model that loops write for ever."""
         self.finish_reason, self.done = "length", True
@@ -126,7 +131,8 @@ class AnswerParser(ABC):
         self.text_replaced = False
         if self._whole_text is None:
             return self._text.take(self.done)
-        published, self._text = self._text.whole(), TextBuffer()
+        thoughts = ReasoningBuffer() if self._thoughts.has_begun else self._thoughts  # not a second time
+        published, self._text = self._text.whole(), TextBuffer(thoughts)
         self._text.pieces.append(self._whole_text)
         text = self._text.take(last=True)
         self.text_replaced = not text.startswith(published)

@@ -21,6 +21,7 @@ from wisp.text.jsontext import Json
 NAME = "responses"
 PATH = "/responses"
 
+_THOUGHT_DELTAS = ("reasoning_text.delta", "reasoning_summary_text.delta", "reasoning.delta")
 _BETWEEN_MESSAGES = "\n\n"
 _ENCRYPTED_REASONING = "reasoning.encrypted_content"
 
@@ -119,7 +120,11 @@ class ResponsesParser(AnswerParser):
             case "completed" | "incomplete" | "failed":
                 self._take_document({"status": kind} | event["response"])
                 self.done = True
-            case _ if kind.endswith(".delta"):  # reasoning or arguments
+            case _ if kind in _THOUGHT_DELTAS and isinstance(event["delta"], str):
+                self._count(event["delta"])
+                self._thoughts.add(event["delta"], (place, event.get("summary_index")))
+                self._streamed.thought_aloud.add(place)
+            case _ if kind.endswith(".delta"):  # such as arguments
                 self._count(event["delta"])
 
     def _finish_item(self, place: int, item: Json) -> None:
@@ -128,6 +133,9 @@ class ResponsesParser(AnswerParser):
         self._unseen = False
         if item["type"] == "message" and place not in self._streamed.deltas:  # some servers send none
             self._publish(place, item, _text_of(item))
+        elif item["type"] == "reasoning" and place not in self._streamed.thought_aloud:
+            self._thoughts.add(_thought_in(item), place)
+            self._streamed.thought_aloud.add(place)
 
     def _publish(self, place: int, message: Json, piece: str) -> None:
         if _is_commentary(message):
@@ -157,6 +165,9 @@ class ResponsesParser(AnswerParser):
 
     def _settle(self, output: list[Json]) -> None:
         self._output = output
+        if not self._thoughts.has_begun:
+            for place, item in enumerate(output):
+                self._thoughts.add(_thought_in(item) if item["type"] == "reasoning" else "", place)
         messages = [item for item in output if item["type"] == "message"]
         parts = [part for message in messages for part in message.get("content") or ()]
         self._refused = any(part.get("type") == "refusal" for part in parts)
@@ -208,6 +219,7 @@ class _StreamedItems:
         self.begun: dict[int, Json] = {}  # by place
         self.deltas = defaultdict[int, list[str]](list)  # of each message, by place
         self.refusals: set[int] = set()  # the places of messages whose deltas are a refusal
+        self.thought_aloud: set[int] = set()  # the places of reasoning that has been published
         self.finished: dict[tuple[int, str, object], Json] = {}  # by place, type and id
 
     def output(self) -> list[Json]:
@@ -239,6 +251,13 @@ class _StreamedItems:
 
 def _has_reasoning(item: Json) -> bool:
     return bool(item.get("encrypted_content") or item.get("content"))
+
+
+def _thought_in(item: Json) -> str:
+    """It is only shown, so a shape that is not known must not fail the answer."""
+    parts = item.get("content") or item.get("summary")
+    texts = [part.get("text") for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
+    return "\n\n".join(text for text in texts if isinstance(text, str))
 
 
 def _is_commentary(message: Json) -> bool:

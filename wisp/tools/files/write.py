@@ -14,7 +14,7 @@ from wisp.concurrency.threads import CLEANUP_SECONDS, UNLIMITED, in_thread, run_
 from wisp.failures import ToolError
 from wisp.project.folder import MAX_FILE_BYTES, FileContent
 from wisp.records import media
-from wisp.records.calls import Preview, Result
+from wisp.records.calls import Diff, Preview, Result
 from wisp.records.seen import Edited, Written, fingerprint
 from wisp.system.nofollow import AtomicWrite, check_size
 from wisp.text.decoding import Encoding
@@ -26,6 +26,8 @@ from wisp.tools.files.text import is_binary
 from wisp.tools.tool import Draft, Rehearsal, Workspace
 
 MAX_DRAFT_BYTES = 4 * MAX_FILE_BYTES  # of a step; past it, a second change of a file fails and is made again
+MAX_DIFF_CHARS = 2**16  # for watchers
+MAX_DIFFED_BYTES = 2**19  # a larger file is not compared for them, as every write would pay for that
 
 _NOT_AS_APPROVED = (
     "is not as it was in the change that the person approved: it has been changed since, or an earlier call"
@@ -41,18 +43,20 @@ class _Applied(NamedTuple):
     size: int
     before: str  # fingerprints
     after: str
+    diff: Diff
     warning: str = ""
 
 
 async def write_file(workspace: Workspace, arguments: Json) -> Result:
     done = await _apply(workspace, arguments, _replaced)
     text = f"Wrote {done.size} bytes to {done.path}.{done.warning}"
-    return Result(text, seen=Written(done.after))
+    return Result(text, seen=Written(done.after), diff=done.diff)
 
 
 async def edit_file(workspace: Workspace, arguments: Json) -> Result:
     done = await _apply(workspace, arguments, _edited)
-    return Result(f"Edited {done.path}.{done.warning}", seen=Edited(done.before, done.after))
+    text = f"Edited {done.path}.{done.warning}"
+    return Result(text, seen=Edited(done.before, done.after), diff=done.diff)
 
 
 async def check_write(workspace: Workspace, arguments: Json, rehearsal: Rehearsal) -> Preview:
@@ -116,7 +120,8 @@ async def _apply(workspace: Workspace, arguments: Json, rewrite: Rewrite) -> _Ap
         if approved and approved.basis != before:
             raise ToolError(f"{file.path} {_NOT_AS_APPROVED}")
         data = rewrite(arguments, file, lambda key: anyio.from_thread.run_sync(workspace.knows, key))
-        done = _Applied(fix_surrogates(file.path), len(data), before, fingerprint(file.path, data))
+        diff = _diff_for_watchers(file, data, arguments.get("encoding"))
+        done = _Applied(fix_surrogates(file.path), len(data), before, fingerprint(file.path, data), diff)
         return data
 
     path = arguments["path"]
@@ -170,6 +175,15 @@ async def _preview(workspace: Workspace, arguments: Json, rehearsal: Rehearsal, 
         return await in_thread(folder.root, rehearse)
     except edit.NoMatch:
         raise ToolError("old is not in the file.") from None
+
+
+def _diff_for_watchers(file: FileContent, data: bytes, encoding_name: str | None) -> Diff:
+    if max(len(file.data or b""), len(data)) > MAX_DIFFED_BYTES:
+        return Diff("", truncated=True)
+    text = _diff(file, data, encodings.encoding_for(data, encoding_name))
+    if len(text) <= MAX_DIFF_CHARS:
+        return Diff(text)
+    return Diff(text[: text.rfind("\n", 0, MAX_DIFF_CHARS) + 1], truncated=True)
 
 
 def _diff(file: FileContent, data: bytes, encoding: Encoding) -> str:

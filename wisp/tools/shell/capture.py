@@ -29,7 +29,8 @@ class Capture:
         with suppress(OSError):
             self._whole.close()
 
-    def add(self, data: bytes, final: bool = False) -> None:
+    def add(self, data: bytes, final: bool = False) -> str:
+        """Returns the text that `data` adds."""
         if self._bytes < MAX_SAVED_BYTES and not self._whole.closed:
             self._checksum = zlib.crc32(data, self._checksum)
             try:
@@ -42,6 +43,7 @@ class Capture:
         self.chars += len(text)
         if len(self.sample) > 2 * self._limit:
             self.sample = "".join(self._ends(self._limit))
+        return text
 
     def save(self, seen_as: str) -> str:
         """Blocks. Put the output in the folder, which commands know as `seen_as`, and say where it is."""

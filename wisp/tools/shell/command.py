@@ -1,7 +1,7 @@
 """Running one command of `bash_run`, and making its result."""
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from subprocess import PIPE, STDOUT
@@ -23,6 +23,7 @@ from wisp.tools.shell import network, sandbox, scratch, wording
 from wisp.tools.shell.capture import Capture
 from wisp.tools.shell.egress import Egress
 from wisp.tools.shell.mounts import HOME
+from wisp.tools.shell.relay import Relay
 from wisp.tools.tool import Workspace
 
 MAX_COMMAND_BYTES = 2**20
@@ -91,22 +92,25 @@ class Runner:
         if workspace.settings.bash_network or not self._bwrap:  # first, so that what it fetches is marked
             workspace.taint.add(Taint(TaintKind.SHELL, "bash_run"))
         egress = Egress(workspace.settings, workspace.taint)
+        relay = Relay(workspace.show_output)
         earlier = await in_thread(root, _versions, root, await workspace.trust.settle(folder))
         recorded = workspace.record.command(read_only=workspace.settings.bash_read_only)
         async with (
             workspace.trust.shell_call(folder) as untrusted,
             recorded as workspace.sighting,
-            self._start(workspace, egress, problems) as shell,
+            self._start(workspace, egress, problems) as (shell, is_leaking),
         ):
             with anyio.move_on_after(timeout_ms / 1000) as deadline:
                 async with anyio.create_task_group() as watchers:
                     watchers.start_soon(_kill_when_full, shell, tmp)
-                    if status := await _communicate(shell, command, output):
+                    watchers.start_soon(relay.run, partial(run_abandonable, is_leaking))
+                    if status := await _communicate(shell, command, output, relay):
                         problems.append(f"exit status {status if status > 0 else 128 - status}")
                     watchers.cancel_scope.cancel()
             if deadline.cancelled_caught:
                 problems.append(f"timed out after {timeout_ms} ms")
-        output.add(b"", final=True)
+        relay.add(output.add(b"", final=True))
+        relay.finish()
         if await run_sync(_empty_if_full, tmp):
             problems.append(f"/tmp held more than {scratch.MAX_BYTES >> 20} MiB, and has been emptied")
 
@@ -127,19 +131,22 @@ class Runner:
         return problems, hints
 
     @asynccontextmanager
-    async def _start(self, workspace: Workspace, egress: Egress, problems: list[str]) -> AsyncIterator[Child]:
+    async def _start(
+        self, workspace: Workspace, egress: Egress, problems: list[str]
+    ) -> AsyncIterator[tuple[Child, Callable[[], bool]]]:
+        """Gives the shell, and a blocking check of whether it can now read something that is hidden."""
         spawn = partial(process.spawn, stdin=PIPE, stderr=STDOUT, env=self._env(workspace.settings))
         root = workspace.project.folder.root
         if not self._bwrap:
             async with spawn(_BASH, cwd=root) as shell:
-                yield shell
+                yield shell, lambda: False
             return
         box = await in_thread(root, sandbox.Sandbox, self._bwrap, self._config)
         mounts = box.mounts
         try:
             prefix = await in_thread(root, box.prepare, workspace)
             async with network.start(spawn, [*prefix, *_BASH], mounts.descriptors, egress, problems) as shell:
-                yield shell
+                yield shell, mounts.is_leaking
         finally:
             try:
                 await clean_up(partial(run_abandonable, box.close, limiter=UNLIMITED))
@@ -171,12 +178,12 @@ class Runner:
         return env | {"PATH": os.pathsep.join(path), "HOME": HOME, "GIT_CONFIG_SYSTEM": sandbox.GIT_CONFIG}
 
 
-async def _communicate(shell: Child, command: bytes, output: Capture) -> int:
+async def _communicate(shell: Child, command: bytes, output: Capture, relay: Relay) -> int:
     assert shell.stdin and shell.stdout
     with suppress(anyio.BrokenResourceError, OSError):  # the shell has exited, and its output says why
         await shell.stdin.send(command + b"\0")
     async for chunk in shell.stdout:
-        output.add(chunk)
+        relay.add(output.add(chunk))
     return await shell.wait()
 
 

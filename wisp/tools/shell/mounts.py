@@ -54,6 +54,7 @@ class Mounts:
         self.access: dict[Path, Access] = {}
         self.own: list[Path] = []  # the Project and its repository: a command may have written them
         self._guards: set[Path] = set()
+        self._hiding: list[tuple[Path, int]] = []  # the guards that hide something, each with its descriptor
         self._pinned: set[Path] = set()
         self._aliases: dict[Path, Path] = {}
         self._files: dict[Path, str] = {}
@@ -179,14 +180,21 @@ class Mounts:
             self._stack.callback(repairs.restore_mode, descriptor, os.fstat(descriptor).st_mode)
         if path in self._guards:
             self._stack.callback(self._check_guard, path, descriptor)
+            if self._hides(path):
+                self._hiding.append((path, descriptor))
         return descriptor
 
     def _check_guard(self, path: Path, descriptor: int) -> None:
-        with suppress(OSError):
-            if os.path.samestat(path.lstat(), os.fstat(descriptor)):
-                return
-        self.lifted.append(path)
-        self.has_leaked |= self.access[path] is Access.NONE or path in self._stand_ins
+        if not _is_in_place(path, descriptor):
+            self.lifted.append(path)
+            self.has_leaked |= self._hides(path)
+
+    def _hides(self, path: Path) -> bool:
+        return self.access[path] is Access.NONE or path in self._stand_ins
+
+    def is_leaking(self) -> bool:
+        """What `has_leaked` would be if the command ended now."""
+        return not all(_is_in_place(*guard) for guard in self._hiding)
 
     def _open_data(self, data: bytes) -> int:
         assert sys.platform == "linux"
@@ -195,3 +203,10 @@ class Mounts:
         os.pwrite(descriptor, data, 0)
         self.descriptors.append(descriptor)
         return descriptor
+
+
+def _is_in_place(path: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(path.lstat(), os.fstat(descriptor))
+    except OSError:
+        return False
