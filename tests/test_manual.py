@@ -83,7 +83,7 @@ def test_the_curl_page_runs(wisp, proxy):
         "event: run.completed",
         "completed\n204\n",
         "assistant: Nothing is left.\nSlow checkout\n",
-        '{"name":"fs_write","decision":"allow"}',
+        '{"name":"fs_write","sends":false,"decision":"allow","guarded":false}',
         '"tool": "fs_list"',
         "true\nscripted\noff\noff\n",
         "wisp_state",

@@ -108,12 +108,15 @@ def test_allow_connector_leaves_denied_tools_denied_and_says_so(wisp, project, t
     def allow(*flags):
         done = wisp.cli("permissions", "allow-connector", "demo", "--all", *flags)
         assert done.returncode == 0 and "mcp__demo__ask" in done.stdout
-        return done.stderr.removeprefix("Skipped, since a Rule denies them: ").replace("mcp__demo__", "")
+        guarded, skipped = done.stderr.replace("mcp__demo__", "").splitlines()
+        assert guarded.startswith("These send")
+        assert "echo" not in guarded
+        return skipped.removeprefix("Skipped, since a Rule denies them: ")
 
     wisp.post("/v1/connectors", scripted(tmp_path))
     wisp.rule("mcp__demo__echo", "deny")
     wisp.rule("mcp__demo__f*", "deny")
     wisp.rule("mcp__demo__die", "deny", projectRoot=str(project))
-    assert allow() == "echo, flood, freeze.\n"
-    assert allow("--project", ".") == "die, echo, flood, freeze.\n"
+    assert allow() == "echo, flood, freeze."
+    assert allow("--project", ".") == "die, echo, flood, freeze."
     assert [rule["decision"] for rule in wisp.get("/v1/permissions")["rules"]].count("deny") == 3

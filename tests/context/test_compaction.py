@@ -36,7 +36,8 @@ def test_hundreds_of_turns_with_tool_calls_fit_in_8000_tokens(start, proxy, proj
         assert proxy.messages[-3]["content"].endswith(f"turn {number}")
 
     assert proxy.overflows == 0 and len(wisp.history(session)) == 4 * turns
-    assert turns / 100 < sum(map(is_summary, proxy.requests)) < turns / 5
+    # The owner's own words and the API's native items take room too, so about five turns fit in between.
+    assert turns / 100 < sum(map(is_summary, proxy.requests)) < turns / 4
     assert "Basque" in proxy.messages[0]["content"] and "THE SUMMARY" in proxy.messages[1]["content"]
 
 
