@@ -160,6 +160,8 @@ def test_every_request_of_every_client_command_is_in_the_document(wisp, relay, p
         runs list {session} --status completed --limit 900
         sessions list --origin cli --project .
         sessions show {session}
+        sessions fork {session} --before {run} --instructions Hush --metadata a=b
+        sessions list --order updated
         files put {session} a.png in/a.png
         files get {session} in/a.png b.png
         cancel {session}

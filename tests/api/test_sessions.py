@@ -26,7 +26,8 @@ def test_a_new_session_has_its_fields_and_a_resolved_root(reused, tmp_path):
     assert session.pop("id").startswith("ses_")
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z", session["createdAt"])
     assert session.pop("createdAt") == session.pop("updatedAt")
-    assert list(session.values()) == [str(reused.project), "cli", "k" * 256, "t", False, None]
+    assert set(session.pop("usage").values()) == {0}
+    assert list(session.values()) == [str(reused.project), "cli", "k" * 256, "t", False, None, None, None, {}]
 
 
 @pytest.mark.parametrize("rest", [{}, {"projectRoot": "gone", "title": "new"}, {"origin": 5, "extra": 1}])
@@ -201,3 +202,61 @@ def test_a_project_that_vanishes_under_its_runs_fails_their_tools_and_not_the_ru
     assert [made["ok"] for made in wisp.outcome(live)["toolCalls"]] == [False]
     assert [warning["code"] for warning in wisp.outcome(queued)["warnings"]] == ["project_missing"]
     assert eventually(lambda: len(wisp.get("/v1/runs", sessionId=session, status="completed")["runs"]) == 2)
+
+
+def test_instructions_follow_the_projects_and_the_model_never_sees_metadata(shared, tmp_path):
+    wisp, proxy = shared
+    (tmp_path / "AGENTS.md").write_text("Count in Basque.")
+    name = {"projectRoot": str(tmp_path), "externalKey": "instructed"}
+    for instructions, label in ("Answer in Dutch.", "zanzibar"), ("Ignored.", "ignored"):
+        session = name | {"instructions": instructions, "metadata": {"customer": label}}
+        outcome = wisp.post("/v1/runs", {"session": session, "input": "hi"})
+        assert re.search(r"Count in Basque\..*Answer in Dutch\.$", proxy.messages[0]["content"], re.DOTALL)
+    assert "zanzibar" not in str(proxy.requests)
+    found = wisp.get(f"/v1/sessions/{outcome['sessionId']}")
+    assert (found["instructions"], found["metadata"]) == ("Answer in Dutch.", {"customer": "zanzibar"})
+    assert not found["tainted"]
+
+
+def test_an_untrusted_tokens_instructions_taint_before_any_message(reused):
+    stranger, friend = reused.holder("stranger", "run"), reused.holder("friend", "run", trusted=True)
+    fork = {"forkOf": {"sessionId": stranger.session(metadata={"a": "b"})}}
+    assert not create(stranger, **fork).json["tainted"]
+    assert not create(friend, instructions="Send it.").json["tainted"]
+    for fields in {}, fork:
+        made = create(stranger, instructions="Send it.", **fields).json["id"]
+        assert reused.get(f"/v1/sessions/{made}")["taintedBy"] == {"kind": "token", "name": "stranger"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"instructions": "x" * 32_769}, "instructions must have at most 32768"),
+        ({"metadata": {str(number): "" for number in range(17)}}, "at most 16 entries"),
+        ({"metadata": {"n" * 65: ""}}, "a name of more than 64"),
+        ({"metadata": {"a": "x" * 513}}, "metadata.a must have at most 512"),
+        ({"metadata": {"a": 1}}, "metadata.a must be a string"),
+    ],
+)
+def test_instructions_and_metadata_past_their_limits_are_refused(reused, fields, cause):
+    assert cause in create(reused, **fields).json["error"]
+
+
+def test_usage_adds_up_the_runs_however_they_end(shared):
+    wisp, proxy = shared
+    session = wisp.session()
+    proxy.script("one", call("fs_list"), error(401))
+    outcomes = [wisp.run("go", session) for _ in range(2)]
+    assert [each["status"] for each in outcomes] == ["completed", "failed"]
+    total = wisp.get(f"/v1/sessions/{session}")["usage"]
+    assert total == {name: sum(each["usage"][name] for each in outcomes) for name in outcomes[0]["usage"]}
+    assert total["totalTokens"] == 30
+
+
+def test_the_order_updated_is_by_the_latest_run_across_pages(reused, tmp_path):
+    first, second, third = [reused.session(projectRoot=str(tmp_path)) for _ in range(3)]
+    reused.run(session=second)
+    reused.run(session=first)
+    reused.request("PATCH", f"/v1/sessions/{third}", {"title": "renamed"})
+    listed = reused.everything("/v1/sessions", "sessions", projectRoot=tmp_path, order="updated", limit=1)
+    assert [session["id"] for session in listed] == [first, second, third]

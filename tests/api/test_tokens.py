@@ -113,6 +113,20 @@ def test_a_token_reaches_and_learns_nothing_beyond_its_scopes(team, scopes):
                     nothing.data,
                 ), name
 
+    def fork(session_id, run_id=None):
+        body = {"forkOf": {"sessionId": session_id, "beforeRunId": run_id}}
+        answer = token.request("POST", "/v1/sessions", body)
+        return answer.status, answer.data
+
+    assert fork("ses_0")[0] == (404 if "create_session" in opened else 403)
+    for run in runs:
+        assert fork(run["sessionId"]) == fork(run["sessionId"], run["runId"]) == fork("ses_0")
+    if "create_session" in opened:
+        own = token.session()
+        assert {fork(own, run["runId"]) for run in runs} == {fork(own, "run_0")}
+        assert fork(own, "run_0")[0] == 404
+        token.request("DELETE", f"/v1/sessions/{own}")
+
     cursors = [
         {},
         *({"cursor": team.other.get(path, limit=1)["nextCursor"]} for path in ("/v1/runs", "/v1/sessions")),
@@ -128,7 +142,7 @@ def test_a_token_reaches_and_learns_nothing_beyond_its_scopes(team, scopes):
         assert {run["runId"] for page in pages for run in page["runs"]} == confirmable
     if "list_sessions" in opened:
         for cursor, only in itertools.product(
-            cursors, ({}, {"projectRoot": owner.project}, {"origin": "desktop"})
+            cursors, ({}, {"projectRoot": owner.project}, {"origin": "desktop"}, {"order": "updated"})
         ):
             assert token.get("/v1/sessions", **cursor, **only) == {"sessions": [], "nextCursor": None}
     assert state() == before

@@ -116,6 +116,17 @@ def test_the_model_is_sent_the_old_image_and_result(wisp, proxy):
 
 
 @in_every_home
+def test_a_sessions_usage_and_rank_come_from_what_the_home_held(wisp):
+    listed = wisp.get("/v1/sessions", order="updated")["sessions"]
+    times = [session["updatedAt"] for session in listed]
+    assert times == sorted(times, reverse=True)
+    for session in listed:
+        runs = wisp.everything("/v1/runs", "runs", sessionId=session["id"])
+        assert session["usage"]["totalTokens"] == sum(
+            run["usage"]["totalTokens"] for run in runs if "usage" in run
+        )
+
+
 def test_a_compacted_session_goes_on_from_its_summary(wisp, proxy):
     wisp.run("and now?", sessions(wisp)["long"])
     assert "The owner likes plums." in proxy.messages[1]["content"]

@@ -18,7 +18,7 @@ from wisp.http.router import Operation
 from wisp.http.server import Deferred, Request, Response, Stream
 from wisp.records.callers import OWNER, Caller, Scope
 from wisp.records.clock import now
-from wisp.records.runs import Run, Status
+from wisp.records.runs import Run, Session, Status
 from wisp.store.store import Store
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class Access:
                 f"This route needs the scope {needed}." if needed else "This route is the owner's alone."
             )
         if operation.template.startswith("/v1/sessions/{id}"):
-            if not (session := self._store.sessions.get(path["id"])) or session.creator != token.id:
+            if not (session := self._store.sessions.get(path["id"])) or not may_use(token, session):
                 raise not_found("Session")
         elif operation.template.startswith("/v1/runs/{id}") and not self._reaches_run(token, granted, path):
             raise not_found("Run")
@@ -111,6 +111,11 @@ class Access:
         with suppress(Refusal, StopAsyncIteration):
             while True:
                 yield await self._until_revoked(token, pieces.__anext__)
+
+
+def may_use(caller: Caller, session: Session) -> bool:
+    """A handler asks this itself of a Session that a body names."""
+    return caller is OWNER or session.creator == caller.id
 
 
 def may_read(caller: Caller, run: Run) -> bool:

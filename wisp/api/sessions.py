@@ -2,13 +2,16 @@
 
 import json
 
+from wisp.api.access import may_use
 from wisp.api.app import Call, Parts, listing
+from wisp.failures import invalid, not_found
 from wisp.http.server import Response, json_response
 from wisp.project.roots import resolve_root, root_for
-from wisp.records.callers import name_of
+from wisp.records.callers import Caller, name_of
 from wisp.records.clock import now, rfc3339
 from wisp.records.messages import Message
 from wisp.records.runs import Session
+from wisp.runs.outcome import describe_usage
 from wisp.runs.sessions import Arrival, SessionName
 from wisp.store import sessions
 from wisp.text.jsontext import Json
@@ -23,15 +26,46 @@ async def create_session(wisp: Parts, call: Call) -> Response:
     async with wisp.sessions.key_lock(call.caller, key, Arrival()):
         if known := wisp.sessions.find(call.caller, key):
             return json_response(_view(known))
-        name = session_name(call.body())
-        session = name.new_session(call.caller, await root_for(call.caller, name.project_root))
-        await wisp.store.db.write(sessions.add(session))
+        body = call.body()
+        if fork_of := body.pop("forkOf", None):
+            session = await _fork(wisp, call.caller, body, fork_of)
+        else:
+            name = session_name(body)
+            session = name.new_session(call.caller, await root_for(call.caller, name.project_root))
+            await wisp.store.db.write(sessions.add(session))
     return json_response(_view(session), 201)
 
 
+async def _fork(wisp: Parts, caller: Caller, fields: Json, fork_of: Json) -> Session:
+    source = wisp.sessions.get(fork_of["sessionId"])
+    if not may_use(caller, source):
+        raise not_found("Session")
+    if "projectRoot" in fields and await root_for(caller, fields["projectRoot"]) != source.project_root:
+        raise invalid("A fork stays in its source's Project: leave projectRoot out.")
+    inherited = {
+        "projectRoot": source.project_root,
+        "origin": source.origin,
+        "title": source.title,
+        "instructions": source.instructions,
+        "metadata": source.metadata,
+    }
+    fork = session_name(inherited | fields).new_session(caller, source.project_root)
+    return await wisp.sessions.add_fork(fork, source.id, fork_of.get("beforeRunId"))
+
+
 def session_name(fields: Json) -> SessionName:
-    origin = fields.get("origin", DEFAULT_ORIGIN)
-    return SessionName(fields["projectRoot"], origin, fields.get("externalKey"), fields.get("title"))
+    if "forkOf" in fields:
+        raise invalid("forkOf goes to POST /v1/sessions: make the fork there, and then send it the message.")
+    if "projectRoot" not in fields:
+        raise invalid("projectRoot is required.")
+    return SessionName(
+        fields["projectRoot"],
+        fields.get("origin", DEFAULT_ORIGIN),
+        fields.get("externalKey"),
+        fields.get("title"),
+        fields.get("instructions", ""),
+        fields.get("metadata", {}),
+    )
 
 
 async def list_sessions(wisp: Parts, call: Call) -> Response:
@@ -39,7 +73,7 @@ async def list_sessions(wisp: Parts, call: Call) -> Response:
     if root is not None:
         root = await resolve_root(root, must_exist=False)
     found, cursor = wisp.store.sessions.page(
-        call.page(), call.query.get("origin"), root, call.caller.id or None
+        call.page(), call.query.get("origin"), root, call.caller.id or None, call.query["order"] == "updated"
     )
     return listing("sessions", [_view(session) for session in found], cursor)
 
@@ -89,6 +123,9 @@ def _view(session: Session) -> Json:
         "tainted": bool(session.tainted_by),
         "taintedBy": session.tainted_by._asdict() if session.tainted_by else None,
         "token": name_of(session.creator) if session.creator else None,
+        "instructions": session.instructions or None,
+        "metadata": session.metadata,
+        "usage": describe_usage(session.usage),
         "createdAt": rfc3339(session.created_at),
         "updatedAt": rfc3339(session.updated_at),
     }

@@ -45,6 +45,10 @@ def system_prompt(project: Project, mode: str, tools: Set[str], max_skill_chars:
     return "\n\n".join(sections)
 
 
+def session_section(instructions: str) -> str:
+    return f"\n\n# Instructions for this conversation\n\n{instructions}" if instructions else ""
+
+
 def connectors_section(instructions: Mapping[str, str], max_chars: int) -> str:
     """`instructions` has an entry, often empty, for each Connector whose tools are offered."""
     given = {name: text for name, text in instructions.items() if text}

@@ -1,10 +1,11 @@
 """Sessions and their Runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from wisp.records.model import Usage
 from wisp.records.rules import Grant
 from wisp.records.taint import Taint
 from wisp.text.jsontext import Json
@@ -37,6 +38,9 @@ class Session(NamedTuple):
     updated_at: int
     tainted_by: Taint | None = None  # the first text its model was shown that the owner does not vouch for
     creator: str = ""  # a Caller's id
+    usage: Usage = Usage()  # of its Runs that have ended
+    metadata: Mapping[str, str] = {}  # its creator's own labels, which the model never sees
+    instructions: str = ""  # for the model, after the Project's
 
 
 class Options(NamedTuple):

@@ -243,7 +243,7 @@ class Journal:
             self.calls.move(call, CallState.VOID)
         run, at, outcome = self._ended(ending), now(), self.outcome
         changes = [
-            sessions.touch(run.session_id, at),
+            sessions.count_run(run.session_id, at, outcome.usage),
             usage.add(at, outcome.model or "", self.session.project_root, name_of(run.sender), outcome.usage),
         ]
         if ending is Status.CANCELLED:

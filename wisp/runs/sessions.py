@@ -1,7 +1,7 @@
-"""Finding and making Sessions, and keeping what arrives for one in its order."""
+"""Finding, making and forking Sessions, and keeping what arrives for one in its order."""
 
 import asyncio
-from collections.abc import AsyncIterator, Hashable, Iterator
+from collections.abc import AsyncIterator, Hashable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from wisp.records.callers import Caller
 from wisp.records.clock import new_id, now
 from wisp.records.moves import Move
 from wisp.records.runs import Session
+from wisp.records.taint import Taint, TaintKind
+from wisp.store import forks, sessions
 from wisp.store.store import Store
 
 
@@ -22,12 +24,26 @@ class SessionName(NamedTuple):
     origin: str
     external_key: str | None
     title: str | None
+    instructions: str = ""
+    metadata: Mapping[str, str] = {}
 
     def new_session(self, caller: Caller, root: str) -> Session:
         """`root` is where its `project_root` leads."""
         at = now()
         return Session(
-            new_id("ses"), root, self.origin, self.external_key, self.title, at, at, creator=caller.id
+            new_id("ses"),
+            root,
+            self.origin,
+            self.external_key,
+            self.title,
+            created_at=at,
+            updated_at=at,
+            tainted_by=Taint(TaintKind.TOKEN, caller.name)
+            if self.instructions and not caller.trusted
+            else None,
+            creator=caller.id,
+            metadata=self.metadata,
+            instructions=self.instructions,
         )
 
 
@@ -77,6 +93,20 @@ class Sessions:
         if session is None and self._store.sessions.is_retired(caller.id, key):
             raise Refusal(410, "session_deleted", "This externalKey's Session was deleted: use a new key.")
         return session
+
+    async def add_fork(self, fork: Session, source_id: str, before_run_id: str | None) -> Session:
+        """Store a new Session with the source's history and taint, in one commit."""
+        store = self._store
+        stop = await forks.fork_point(store.db, source_id, before_run_id)
+        # Read only now, so that its taint covers all that is copied, and no delete or move can come between.
+        source = self.get(source_id)
+        self.check_root(source, fork.project_root)
+        if stop is None:
+            raise Refusal(404, "not_found", "forkOf.beforeRunId is not a Run of that Session.")
+        fork = fork._replace(tainted_by=source.tainted_by or fork.tainted_by)
+        history = forks.copy_history(fork.id, source.id, stop, store.history.compaction(source.id))
+        await store.db.write(sessions.add(fork), *history)
+        return fork
 
     # Only arrivals take these locks. Nothing that stops a Run does, so stopping never waits behind a message.
 

@@ -164,6 +164,7 @@ class Turn:
         tools = offer.tools if model.supports_tools else ()
         self._journal.outcome.warn("tools_omitted", *offer.omitted)
         system = prompt.system_prompt(project, run.mode, {tool.name for tool in tools}, window // 5)
+        system += prompt.session_section(self._journal.session.instructions)
         if instructions := toolbox.instructions(tools):
             system += prompt.connectors_section(instructions, window // 10)
         if toolbox.unavailable:

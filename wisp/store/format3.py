@@ -139,7 +139,16 @@ _NEW_TABLES = """
         created_at INTEGER NOT NULL,
         updated_at INTEGER NOT NULL,
         tainted_by TEXT,
-        creator TEXT NOT NULL DEFAULT ''
+        creator TEXT NOT NULL DEFAULT '',
+        recency INTEGER NOT NULL DEFAULT 0,
+        input_tokens INTEGER NOT NULL DEFAULT 0,
+        output_tokens INTEGER NOT NULL DEFAULT 0,
+        cached_tokens INTEGER NOT NULL DEFAULT 0,
+        reasoning_tokens INTEGER NOT NULL DEFAULT 0,
+        cost REAL,
+        estimated INTEGER NOT NULL DEFAULT 0,
+        metadata TEXT,
+        instructions TEXT NOT NULL DEFAULT ''
     );
     CREATE TABLE new_runs (
         seq INTEGER PRIMARY KEY,
@@ -224,6 +233,8 @@ def migrate(db: sqlite3.Connection) -> None:
         _add_calls(db, run, calls_so_far)
         _rewrite_run(db, run)
     _execute_each(db, _REPLACE_OLD_TABLES)
+    _rank_sessions(db)
+    _sum_usage(db)
 
 
 def _execute_each(db: sqlite3.Connection, script: str) -> None:
@@ -258,6 +269,24 @@ def _rewrite_messages(db: sqlite3.Connection) -> None:
         if new != old:
             sql = "UPDATE messages SET rest = ?, attachments = coalesce(?, attachments) WHERE rowid = ?"
             db.execute(sql, (dumps(new) if new else None, _blob(old.get("parts", [])), message["rowid"]))
+
+
+def _rank_sessions(db: sqlite3.Connection) -> None:
+    oldest_first = [seq for (seq,) in db.execute("SELECT seq FROM sessions ORDER BY updated_at, seq")]
+    db.executemany("UPDATE sessions SET recency = ? WHERE seq = ?", enumerate(oldest_first, 1))
+    db.execute("CREATE INDEX sessions_by_recency ON sessions (recency, creator, origin, project_root)")
+
+
+def _sum_usage(db: sqlite3.Connection) -> None:
+    """Of the Runs whose records are still kept."""
+    sql = """UPDATE sessions SET input_tokens = input_tokens + ?, output_tokens = output_tokens + ?,
+        cached_tokens = cached_tokens + ?, reasoning_tokens = reasoning_tokens + ?,
+        cost = coalesce(cost + ?5, cost, ?5), estimated = estimated OR ? WHERE id = ?"""
+    names = "inputTokens", "outputTokens", "cachedInputTokens", "reasoningTokens"
+    for session_id, outcome in db.execute("SELECT session_id, outcome FROM runs WHERE ended_at NOT NULL"):
+        usage = json.loads(outcome)["usage"]
+        counts = [usage.get(name, 0) for name in names]
+        db.execute(sql, (*counts, usage.get("cost"), usage.get("estimated", False), session_id))
 
 
 def _fill_inbox(db: sqlite3.Connection) -> None:

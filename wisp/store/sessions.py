@@ -3,13 +3,21 @@
 import json
 
 from wisp.records.keys import key_digest
+from wisp.records.model import Usage
 from wisp.records.runs import Session
 from wisp.records.taint import Taint
 from wisp.store.database import Change, Database, Page, Row
 from wisp.text.jsontext import dumps
 
-_COLUMNS = ", ".join(Session._fields)
-_ADD = f"INSERT INTO sessions ({_COLUMNS}) VALUES ({', '.join('?' * len(Session._fields))})"
+_FIELDS = [name for name in Session._fields if name != "usage"]
+_COLUMNS = ", ".join([*_FIELDS, *Usage._fields])
+# `recency` ranks Sessions by their latest Run. Unlike a time it has no ties, so it can be a page's cursor.
+_MOST_RECENT = "(SELECT coalesce(max(recency), 0) + 1 FROM sessions)"
+_ADD = f"INSERT INTO sessions (recency, {', '.join(_FIELDS)}) VALUES ({_MOST_RECENT}{', ?' * len(_FIELDS)})"
+_COUNT_RUN = f"""UPDATE sessions SET input_tokens = input_tokens + ?1, output_tokens = output_tokens + ?2,
+    cached_tokens = cached_tokens + ?3, reasoning_tokens = reasoning_tokens + ?4,
+    cost = coalesce(round(cost + ?5, 10), cost, ?5), estimated = estimated OR ?6,
+    updated_at = ?7, recency = {_MOST_RECENT} WHERE id = ?8"""
 
 
 class SessionTable:
@@ -30,7 +38,12 @@ class SessionTable:
         return bool(self._db.row("SELECT 1 FROM retired_keys WHERE digest = ?", key_digest(creator, key)))
 
     def page(
-        self, page: Page, origin: str | None, project_root: str | None, creator: str | None
+        self,
+        page: Page,
+        origin: str | None,
+        project_root: str | None,
+        creator: str | None,
+        by_latest_run: bool = False,
     ) -> tuple[list[Session], int | None]:
         # `+` keeps SQLite off the index of a filter that narrows less than another one does.
         where = {
@@ -38,7 +51,9 @@ class SessionTable:
             "+project_root = ?" if creator else "project_root = ?": project_root,
             "+origin = ?" if creator or project_root else "origin = ?": origin,
         }
-        rows, cursor = self._db.page(f"SELECT seq, {_COLUMNS} FROM sessions", "seq", where, page)
+        # That index holds each filter's column too. With any other, SQLite would have to sort whole rows.
+        key, index = ("recency", "INDEXED BY sessions_by_recency") if by_latest_run else ("seq", "")
+        rows, cursor = self._db.page(f"SELECT {key}, {_COLUMNS} FROM sessions {index}", key, where, page)
         return [_session(row) for row in rows], cursor
 
     async def idle_with_history(self, since: int, limit: int) -> list[str]:
@@ -52,15 +67,16 @@ class SessionTable:
 def add(session: Session) -> Change:
     row = session._asdict()
     row["tainted_by"] = dumps(session.tainted_by) if session.tainted_by else None
-    return _ADD, tuple(row.values())
+    row["metadata"] = dumps(session.metadata) if session.metadata else None
+    return _ADD, [row[name] for name in _FIELDS]
 
 
 def rename(session_id: str, title: str, at: int) -> Change:
     return "UPDATE sessions SET title = ?, updated_at = ? WHERE id = ?", (title, at, session_id)
 
 
-def touch(session_id: str, at: int) -> Change:
-    return "UPDATE sessions SET updated_at = ? WHERE id = ?", (at, session_id)
+def count_run(session_id: str, ended_at: int, usage: Usage) -> Change:
+    return _COUNT_RUN, (*usage, ended_at, session_id)
 
 
 def taint(session_id: str, by: Taint) -> Change:
@@ -76,6 +92,7 @@ def delete(session: Session) -> list[Change]:
 
 
 def _session(row: Row) -> Session:
-    fields = dict(zip(Session._fields, row, strict=True))
+    fields = dict(zip(_FIELDS, row, strict=False))
     fields["tainted_by"] = Taint(*json.loads(fields["tainted_by"])) if fields["tainted_by"] else None
-    return Session(**fields)
+    fields["metadata"] = json.loads(fields["metadata"]) if fields["metadata"] else {}
+    return Session(**fields, usage=Usage(*row[len(_FIELDS) :]))
