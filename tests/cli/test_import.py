@@ -1,4 +1,4 @@
-"""`wisp connectors import`, on the files of Claude Desktop, Claude Code, Cursor and VS Code."""
+"""`wisp connectors import`, on the files of Claude Desktop, Claude Code, Codex, Cursor and VS Code."""
 
 import json
 import random
@@ -35,6 +35,33 @@ VS_CODE = """\
     },
   },
 }
+"""
+CODEX = """\
+model = "some-model"
+
+[projects."/srv/app"]
+trust_level = "trusted"
+
+[mcp_servers.local]
+command = "sh"
+args = ["${MINE}", 8080, 1.50]
+env = { A = "b" }
+env_vars = ["MINE", "NOT_SET", { name = "ORG", source = "local" }]
+disabled_tools = ["erase"]
+
+[mcp_servers.docs]
+url = "https://a.invalid/mcp"
+bearer_token_env_var = "MINE"
+http_headers = { X-Zone = "eu", authorization = "old" }
+env_http_headers = { X-Org = "ORG" }
+
+[mcp_servers.off]
+command = "sh"
+enabled = false
+
+[mcp_servers.locked]
+url = "https://a.invalid/mcp"
+bearer_token_env_var = "NOT_SET"
 """
 
 
@@ -206,10 +233,53 @@ def test_add_takes_a_cwd_too(wisp, project):
     assert wisp.get("/v1/connectors/a")["cwd"] == str(project)
 
 
-def test_a_broken_file_adds_nothing(wisp, tmp_path):
-    file = write(tmp_path / "mcp.json", {"mcpServers": {"a": {"command": "sh"}, "b": {"command": ["sh"]}}})
-    refused(wisp.cli("connectors", "import", file, "--yes"), 1, "mcpServers.b.command must be text")
-    assert not stored(wisp)
+def test_a_broken_entry_costs_only_itself(wisp, tmp_path):
+    servers = {"a": {"command": ["SECRET"]}, "b": {"command": "sh"}, "c": ["SECRET"], "d": {}}
+    skipped, said = bring(wisp, write(tmp_path / "mcp.json", {"mcpServers": servers}))
+    assert list(stored(wisp)) == ["b"]
+    assert list(skipped) == ["a", "c", "d"]
+    assert "mcpServers.a.command must be text" in skipped["a"]
+    assert "SECRET" not in said
+
+
+def test_a_plugins_file_has_its_servers_at_the_top(wisp, tmp_path, project):
+    local = {"command": "sh", "args": ["${CLAUDE_PLUGIN_ROOT}/serve", "${CLAUDE_PROJECT_DIR}"]}
+    file = write(tmp_path / "plugin/.mcp.json", {"local": local, "docs": {"url": "https://a.invalid/mcp"}})
+    bring(wisp, file, "--project", project)
+    assert list(stored(wisp)) == ["local", "docs"]
+    assert stored(wisp)["local"]["args"] == [f"{tmp_path}/plugin/serve", str(project)]
+
+
+def test_codexs_file_is_imported_with_the_variables_that_it_names(wisp, tmp_path):
+    skipped, said = bring(wisp, write(tmp_path / "config.toml", CODEX), MINE="SECRET", ORG="acme")
+    local, docs = stored(wisp).values()
+    del local["env"]["PATH"]
+    assert local["args"] == ["${MINE}", "8080", "1.50"]
+    assert local["env"] == {"MINE": "SECRET", "ORG": "acme", "A": "b"}
+    assert docs["headers"] == {"X-Zone": "eu", "X-Org": "acme", "Authorization": "Bearer SECRET"}
+    assert skipped == {
+        "off": "it is disabled",
+        "locked": "the variable NOT_SET is not set: export it, and import again",
+    }
+    assert "not set, so left out: NOT_SET" in said
+    assert "ignored: disabled_tools" in said
+    assert "SECRET" not in said
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[a.SECRET]\n[a.SECRET]\n", "line 2, column 10: this is not valid TOML"),
+        ('a = "SECRET', "its end: this is not valid TOML"),
+        ('[otel]\nurl = "SECRET"', "[mcp_servers.NAME]"),
+        ('[mcp_servers.a]\ncommand = "sh"\nargs = [2026-01-01]', "each of mcp_servers.a.args must be text"),
+        pytest.param("a = " + "[" * 10**5, "nests too deeply", id="deep"),
+    ],
+)
+def test_a_fault_in_toml_is_named_and_nothing_is_quoted(tmp_path, text, words):
+    with pytest.raises(Exit, match=re.escape(words)) as error:
+        server_list.read(str(write(tmp_path / "config.toml", text)), "/")
+    assert "SECRET" not in str(error.value)
 
 
 @pytest.mark.parametrize(

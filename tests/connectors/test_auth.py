@@ -3,7 +3,7 @@ import os
 import socket
 import ssl
 from contextlib import aclosing
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, urljoin, urlsplit
 
 import anyio
 import pytest
@@ -331,6 +331,35 @@ async def test_a_server_that_names_another_issuer_gets_no_secret_sent_there(conn
         with pytest.raises(Refusal, match="another issuer"):
             await connectors.login("web").begin({})
     assert "/token" not in other.paths
+
+
+@pytest.mark.parametrize("bearer_first", [True, False])
+async def test_the_bearer_challenge_may_be_one_of_several_lines(connectors, issuer, web, bearer_first):
+    lines = [f'Bearer resource_metadata="{urljoin(web.url, "about")}", scope="read"', 'Basic realm="a"']
+    first, second = lines if bearer_first else lines[::-1]
+    web.script["initialize"] = lambda exchange: exchange.answer(
+        401, **{"www-authenticate": first, "WWW-Authenticate": second}
+    )
+    assert (await log_in(connectors, issuer))["scope"] == "read"
+
+
+@pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
+async def test_metadata_may_be_redirected_within_its_origin(connectors, issuer, status):
+    issuer.redirects[issuer.metadata_path] = status, "/realms/main/metadata"
+    issuer.metadata_path = "/realms/main/metadata"
+    await log_in(connectors, issuer)
+    assert await (await tool(connectors))({}) == "acted"
+
+
+async def test_redirects_of_metadata_end_and_those_of_the_token_endpoint_are_not_followed(connectors, issuer):
+    issuer.redirects = {issuer.metadata_path: (302, issuer.metadata_path)}
+    with pytest.raises(Refusal, match="HTTP 302"):
+        await log_in(connectors, issuer)
+    issuer.redirects = {"/token": (307, "/moved")}
+    with pytest.raises(Refusal):
+        await log_in(connectors, issuer)
+    assert "/token" in issuer.paths
+    assert "/moved" not in issuer.paths
 
 
 async def test_a_redirect_carries_no_token_or_code_to_another_origin(connectors, act, issuer, web):

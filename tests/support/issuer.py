@@ -22,6 +22,7 @@ class Issuer:
         self.lifetime = 3600
         self.rotates = True
         self.metadata = {}  # laid over the discovery document
+        self.redirects = {}  # (status, location) by path
         self.metadata_path = "/.well-known/openid-configuration"
         self.not_found = 404, {}
         self.scripted = []  # (status, body) answers that the token endpoint gives first
@@ -123,7 +124,10 @@ class _Handler(BaseHTTPRequestHandler):
             return
         status, answer = issuer.answer(self.path, self.headers.get("authorization"), form)
         body = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
+        status, location = issuer.redirects.get(self.path, (status, None))
         self.send_response(status)
+        if location:
+            self.send_header("location", location)
         self.send_header("content-length", str(len(body)))
         with suppress(ConnectionError):
             self.end_headers()

@@ -275,7 +275,7 @@ def _challenge(response: ClientResponse) -> Challenge | None:
     """What the server asks for, if this answer is one that another token could change."""
     if response.status not in (401, 403):
         return None
-    challenge = Challenge.parse(response.headers.get("www-authenticate", ""))
+    challenge = Challenge.parse(response.header_list("www-authenticate"))
     return challenge if response.status == 401 or challenge.insufficient_scope else None
 
 

@@ -188,6 +188,12 @@ class ClientResponse:
         """Names are in lower case."""
         return {name.decode(): value.decode("latin-1") for name, value in self._head.headers}
 
+    def header_list(self, name: str) -> str:
+        """For a header that may come on several lines, of which `headers` has only the last."""
+        return b", ".join(value for key, value in self._head.headers if key == name.encode()).decode(
+            "latin-1"
+        )
+
     @property
     def complete(self) -> bool:
         return self._ended and not self._ahead

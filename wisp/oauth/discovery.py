@@ -116,7 +116,7 @@ async def _first(fetcher: Fetcher, urls: list[str], field: str) -> tuple[Json, l
     """The first document that has `field`, if any has, and the statuses of the answers before it."""
     statuses: list[int] = []
     for url in dict.fromkeys(urls):
-        status, document = await fetcher.request("GET", url)
+        status, document = await fetcher.metadata(url)
         if status == 200 and isinstance(document.get(field), str):
             return document, statuses
         statuses.append(status)

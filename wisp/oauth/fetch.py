@@ -5,13 +5,14 @@ unchecked, a remote server could thus aim Wisp, or the user's browser, at servic
 can reach. So such an address is looked up first, and must be public. If the name leads elsewhere a moment
 later, no request follows: the address must be https, and a local service has no certificate for that name.
 
-No redirect is followed, so a code, a token or a secret goes only to an address that has been checked.
+Only a request for metadata follows a redirect, and only within its origin. So a code, a token or a secret
+goes only to an address that has been checked.
 """
 
 import re
 from contextlib import suppress
 from typing import TypeGuard
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import anyio
 
@@ -26,6 +27,7 @@ from wisp.text.jsontext import Json
 
 TIMEOUT = 30
 MAX_ANSWER_BYTES = 2**20
+MAX_REDIRECTS = 5
 
 _AUTHORITY = re.compile(r"[\w.:\[\]-]+")  # browsers and Python disagree on one with `\`, `@` or `%`
 
@@ -66,11 +68,27 @@ class Fetcher:
         if not all(map(is_public, addresses)):
             raise IssuerUnavailable("the server names a private address, which needs --allow-private")
 
+    async def metadata(self, url: str) -> tuple[int, Json]:
+        """As `request`, for a public document."""
+        for _ in range(1 + MAX_REDIRECTS):
+            status, location, document = await self._exchange("GET", url, {}, b"")
+            if status not in (301, 302, 303, 307, 308) or not (target := _within_origin(url, location)):
+                break
+            url = target
+        return status, document
+
     async def request(
         self, verb: str, url: str, headers: dict[str, str] | None = None, body: bytes = b""
     ) -> tuple[int, Json]:
         """The answer's status and JSON object, which is empty if the body is anything else."""
-        headers = (headers or {}) | {"accept": "application/json"}
+        status, _, document = await self._exchange(verb, url, headers or {}, body)
+        return status, document
+
+    async def _exchange(
+        self, verb: str, url: str, headers: dict[str, str], body: bytes
+    ) -> tuple[int, str, Json]:
+        """The answer's status, Location and JSON object."""
+        headers = headers | {"accept": "application/json"}
         who = "the server" if is_secure(url) and Origin.of(url) == self._named_by else "the issuer"
         try:
             with anyio.fail_after(TIMEOUT):
@@ -78,14 +96,22 @@ class Fetcher:
                 # Never resent: an issuer that sees a code or a refresh token twice may treat it as stolen.
                 async with self._client.request(verb, url, headers, body, at_most_once=bool(body)) as reply:
                     status, data = reply.status, await reply.read(MAX_ANSWER_BYTES)
+                    location = reply.headers.get("location", "")
         except TimeoutError:
             raise IssuerUnavailable(f"{who} did not answer in time") from None
         except TransportError as error:
             raise IssuerUnavailable(f"{who} cannot be reached: {error}") from None
         with suppress(ValueError):
             if isinstance(answer := jsontext.loads(data), dict):
-                return status, answer
-        return status, {}
+                return status, location, answer
+        return status, location, {}
+
+
+def _within_origin(url: str, location: str) -> str | None:
+    with suppress(ValueError):
+        if location and Origin.of(target := urljoin(url, location)) == Origin.of(url):
+            return target
+    return None
 
 
 def is_secure(url: object) -> TypeGuard[str]:

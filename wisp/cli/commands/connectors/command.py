@@ -27,7 +27,9 @@ def define_connectors(parser: ArgumentParser) -> None:
     actions = Actions(parser)
     actions.add("list", _list, "list the Connectors")
     add = actions.add("add", _add, "add an MCP server; `add telegram` alone signs in to Telegram")
-    import_ = actions.add("import", import_servers, "add the servers that Claude, Cursor or VS Code lists")
+    import_ = actions.add(
+        "import", import_servers, "add the servers that Claude, Codex, Cursor or VS Code lists"
+    )
     enable = actions.add("enable", partial(_set_projects, enabled=True), "offer its tools in a Project")
     disable = actions.add("disable", partial(_set_projects, enabled=False), "take it out of a Project")
     trust = actions.add(

@@ -27,7 +27,10 @@ from wisp.text.review import wrap
 
 _MAX_NAME = 24
 _TYPES = (None, "stdio", "local", "http", "streamable-http", "streamableHttp")
-_USED_KEYS = {"type", "command", "args", "cwd", "env", "envFile", "url", "headers", "disabled", "enabled"}
+_USED_KEYS = {
+    *("type", "command", "args", "cwd", "env", "envFile", "url", "headers", "disabled", "enabled"),
+    *("env_vars", "env_http_headers", "bearer_token_env_var"),  # Codex's, which name variables
+}
 _OWN_HEADERS = ("accept", "accept-encoding", "connection", "content-type", "mcp-protocol-version")
 _VARIABLE = re.compile(r"\$\{([^}]{0,4096})\}")
 
@@ -121,13 +124,14 @@ class _Converter:
             raise Skipped("Wisp takes a command (stdio) or a url (http), and its type is neither")
         if fields.get("sandboxEnabled"):
             raise Skipped("Wisp would run it with no sandbox: remove sandboxEnabled to accept that")
-        if fields.get("headersHelper"):
+        if fields.get("headersHelper") or fields.get("http_headers_helper"):
             raise Skipped("Wisp runs no headersHelper: put the values in headers")
         body, lines = self._program() if fields["command"] else self._endpoint()
         for label, names in {
             "env": body.get("env", {}).keys() - {"PATH"} | fields["env"].keys() & {"PATH"},
             "headers": body.get("headers"),
             "copied from your environment": self._read,
+            "not set, so left out": set(fields["env_vars"]) - body.get("env", {}).keys(),
             "ignored": fields.keys() - _USED_KEYS,
         }.items():
             lines += [f"{label}: {', '.join(sorted(names))}"] if names else []
@@ -142,12 +146,19 @@ class _Converter:
             for name, value in self._fields["headers"].items()
             if value is not None and name.lower() not in _OWN_HEADERS
         }
+        for name, variable in self._fields["env_http_headers"].items():
+            if variable:
+                headers[name] = self._from_environment(variable)
+        if variable := self._fields["bearer_token_env_var"]:
+            headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
+            headers["Authorization"] = f"Bearer {self._from_environment(variable)}"
         shown = mask(self._expand(written, private=False))
         return {"url": url, "headers": headers}, [shown, *_exposure([url], [shown])]
 
     def _program(self) -> tuple[Json, list[str]]:
         fields, workspace = self._fields, self._servers.workspace
-        env = self._env_file() | {k: v and self._expand(v) for k, v in fields["env"].items()}
+        passed_on = {name: self._from_environment(name) for name in fields["env_vars"] if name in os.environ}
+        env = passed_on | self._env_file() | {k: v and self._expand(v) for k, v in fields["env"].items()}
         env = {name: value for name, value in env.items() if value is not None}
         env["PATH"] = search_path(env)
         cwd = self._path(fields["cwd"]) if fields["cwd"] else None
@@ -200,7 +211,8 @@ class _Converter:
         """Fill in the variables. Without `private`, those that may hold a secret are left as written."""
         workspace = self._servers.workspace
         public = {
-            **dict.fromkeys(("workspaceFolder", "workspaceRoot", "cwd", "CLAUDE_PROJECT_DIR"), workspace),
+            **dict.fromkeys(("workspaceFolder", "workspaceRoot", "cwd", "CLAUDE_PLUGIN_ROOT"), workspace),
+            "CLAUDE_PROJECT_DIR": self._servers.project,
             **dict.fromkeys(("pathSeparator", "/"), os.sep),
             "workspaceFolderBasename": os.path.basename(workspace),
             "userHome": os.path.expanduser("~"),
@@ -223,6 +235,9 @@ class _Converter:
             raise Skipped(f"Wisp cannot fill in ${{{name}}}: write its value in the file")
         if has_default and not os.environ.get(name):
             return default
+        return self._from_environment(name)
+
+    def _from_environment(self, name: str) -> str:
         if name not in os.environ:
             raise Skipped(f"the variable {name} is not set: export it, and import again")
         self._read.add(name)

@@ -1,10 +1,12 @@
-"""Reads the lists of MCP servers that Claude Desktop, Claude Code, Cursor and VS Code keep.
+"""Reads the lists of MCP servers that Claude Desktop, Claude Code, Codex, Cursor and VS Code keep.
 
-All are JSON with the same kind of entry, and differ in where the entries are:
+All have much the same kind of entry, and differ in where the entries are:
 
     mcpServers                   Claude Desktop, Claude Code and Cursor
     projects.PATH.mcpServers     Claude Code's ~/.claude.json, for one folder
     servers, with inputs         VS Code's mcp.json; in its settings.json both are under `mcp`
+    at the top                   a plugin's .mcp.json
+    mcp_servers                  Codex's config.toml, the only one that is not JSON
 
 These files hold secrets, so a message gives a place and never quotes a value.
 """
@@ -12,6 +14,7 @@ These files hold secrets, so a message gives a place and never quotes a value.
 import json
 import os
 import re
+import tomllib
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -37,7 +40,7 @@ _FIXES = {
     "Unterminated": "close the quotes",
 }
 _KINDS = {dict: "an object, in { }", list: "a list, in [ ]", str: "text, in quotes", bool: "true or false"}
-_TEXT_KEYS = ("type", "command", "cwd", "envFile", "url")
+_TEXT_KEYS = ("type", "command", "cwd", "envFile", "url", "bearer_token_env_var")
 _ENV_LINE = re.compile(
     r"""[ \t]*+(?:(?:export[ \t]++)?(?P<name>[\w.-]++)[ \t]*+=[ \t]*+"""
     r"""(?:"(?P<double>(?:[^"\\]|\\[\s\S])*+)"|'(?P<single>[^']*+)'|(?P<bare>(?!["'])(?:[^#\n]|(?<=\S)#)*+))"""
@@ -49,7 +52,8 @@ _ENV_LINE = re.compile(
 class Entry:
     name: str
     fields: Json  # as written, with the types checked; `args`, `env` and `headers` are there and hold text
-    skipped: str = ""  # why the file itself leaves it out
+    skipped: str = ""  # why the file itself leaves it out, or what is wrong with it
+    is_broken: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class ServerList:
     inputs: dict[str, Json]  # by id
     workspace: str  # the folder that `${workspaceFolder}` and relative paths stand for
     has_variables: bool
+    project: str  # that `${CLAUDE_PROJECT_DIR}` stands for, which a plugin's own folder is not
 
 
 class _Object(dict[str, Any]):
@@ -70,24 +75,34 @@ class _Object(dict[str, Any]):
 
 
 def read(path: str, project: str) -> ServerList:
-    """Raises Exit, with the place and the fix, if the file is broken."""
+    """Raises Exit, with the place and the fix, if the file is broken, or each of its entries is."""
+    is_toml = path.endswith(".toml")
     try:
-        top = _check(_parse(read_text(path)), dict, "the file")
+        top = _check((_parse_toml if is_toml else _parse)(read_text(path)), dict, "the file")
         holder = _get(top, "mcp", dict, "") or top
-        entries = _entries(top, "mcpServers", "")
+        entries = _entries(top, "mcpServers", "") + _entries(top, "mcp_servers", "")
         entries += _entries(holder, "servers", "" if holder is top else "mcp.")
         entries = _with_projects(entries, _get(top, "projects", dict, "") or {}, project)
+        if are_at_top := not (entries or is_toml) and any(map(_looks_like_entry, top.values())):
+            entries = _entries_of(top, "")
         inputs = [_check(each, dict, "each of inputs") for each in _get(holder, "inputs", list, "") or ()]
         by_id = {_get(each, "id", str, "inputs[]."): each for each in inputs}
         if not entries:
-            raise ValueError('it lists no server: put them in an object under "mcpServers" or "servers"')
+            where = (
+                "in [mcp_servers.NAME] tables" if is_toml else 'in an object under "mcpServers" or "servers"'
+            )
+            raise ValueError(f"it lists no server: put them {where}")
+        if all(entry.is_broken for entry in entries):
+            raise ValueError(entries[0].skipped)
         if len(entries) > MAX_SERVERS:
             raise ValueError(f"it lists more than {MAX_SERVERS} servers: split it")
     except ValueError as error:
         raise Exit(FAILED, f"{path}: {error}. Nothing was added.") from None
-    # Claude Desktop has no variables, so a `${NAME}` there is meant for the server or its shell.
-    has_variables = os.path.basename(path) != "claude_desktop_config.json"
-    return ServerList(entries, by_id, _workspace(path) or project, has_variables)
+    # Claude Desktop and Codex have no variables, so a `${NAME}` there is meant for the server or its shell.
+    has_variables = not is_toml and os.path.basename(path) != "claude_desktop_config.json"
+    workspace = _workspace(path) or project
+    is_plugin = are_at_top or os.path.isdir(os.path.join(workspace, ".claude-plugin"))
+    return ServerList(entries, by_id, workspace, has_variables, project if is_plugin else workspace)
 
 
 def read_text(path: str) -> str:
@@ -134,6 +149,20 @@ def _parse(text: str) -> object:
         raise ValueError("it nests too deeply to be a list of servers") from None
 
 
+def _parse_toml(text: str) -> object:
+    try:
+        return tomllib.loads(text, parse_float=str)
+    except tomllib.TOMLDecodeError as error:  # its message may quote the file
+        place = re.search(r"\(at (line \d+, column \d+)\)$", str(error))
+        raise ValueError(f"{place[1] if place else 'its end'}: this is not valid TOML") from None
+    except RecursionError:
+        raise ValueError("it nests too deeply to be a list of servers") from None
+
+
+def _looks_like_entry(value: object) -> bool:
+    return isinstance(value, dict) and any(isinstance(value.get(key), str) for key in ("command", "url"))
+
+
 def _with_projects(entries: list[Entry], projects: Json, project: str) -> list[Entry]:
     """Add the servers that Claude Code keeps for each folder. Those for `project` hide their namesakes."""
     others = []
@@ -151,12 +180,19 @@ def _with_projects(entries: list[Entry], projects: Json, project: str) -> list[E
 
 
 def _entries(parent: Json, key: str, place: str) -> list[Entry]:
-    servers, place = _get(parent, key, dict, place) or {}, f"{place}{key}."
-    return [
-        _entry(name, _get(servers, name, dict, place) or {}, f"{place}{_quoted(name)}.")
-        for name in servers
-        if not isinstance(servers[name], str)  # which is how people write a comment in plain JSON
-    ]
+    return _entries_of(_get(parent, key, dict, place) or {}, f"{place}{key}.")
+
+
+def _entries_of(servers: Json, place: str) -> list[Entry]:
+    entries = []
+    for name, value in servers.items():
+        if isinstance(value, str):  # which is how people write a comment in plain JSON
+            continue
+        try:
+            entries.append(_entry(name, _get(servers, name, dict, place) or {}, f"{place}{_quoted(name)}."))
+        except ValueError as error:
+            entries.append(Entry(name, {}, str(error), is_broken=True))
+    return entries
 
 
 def _entry(name: str, written: Json, place: str) -> Entry:
@@ -166,12 +202,18 @@ def _entry(name: str, written: Json, place: str) -> Entry:
     fields["args"] = [
         _text(each, f"each of {place}args") for each in _get(written, "args", list, place) or ()
     ]
-    for key in ("env", "headers"):
+    # Each is a name, or a table that also says on which machine Codex should read it.
+    fields["env_vars"] = [
+        _check(each.get("name") if isinstance(each, dict) else each, str, f"each of {place}env_vars")
+        for each in _get(written, "env_vars", list, place) or ()
+    ]
+    for key in ("env", "headers", "http_headers", "env_http_headers"):
         table = _get(written, key, dict, place) or {}
         values = {each: _get(table, each, object, f"{place}{key}.") for each in table}
         fields[key] = {
             k: v if v is None else _text(v, f"{place}{key}.{_quoted(k)}") for k, v in values.items()
         }
+    fields["headers"] |= fields.pop("http_headers")
     if fields["type"] in (None, "stdio", "http") and bool(fields["command"]) == bool(fields["url"]):
         raise ValueError(f'{place[:-1]} needs either a "command" or a "url"')
     return Entry(name, fields)
@@ -185,7 +227,7 @@ def _get(parent: Json, key: str, kind: type, place: str) -> Any:
 
 
 def _text(value: object, place: str) -> Any:
-    return json.dumps(value) if isinstance(value, bool) else _check(value, str, place)
+    return json.dumps(value) if isinstance(value, bool | int) else _check(value, str, place)
 
 
 def _check(value: Any, kind: type, place: str) -> Any:
@@ -203,7 +245,7 @@ def _quoted(key: str) -> str:
 def _workspace(path: str) -> str | None:
     """The folder that the file belongs to, unless it is one of the user's own."""
     folder, name = os.path.split(os.path.abspath(path))
-    if os.path.basename(folder) in (".vscode", ".cursor"):
+    if os.path.basename(folder) in (".vscode", ".cursor", ".codex", ".claude-plugin"):
         folder = os.path.dirname(folder)
     elif name != ".mcp.json":
         return None
