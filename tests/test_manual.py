@@ -147,12 +147,14 @@ def test_the_readmes_way_to_real_work_runs(shell, proxy, project):
 def test_the_pages_on_pipelines_and_tokens_run(shell, user, proxy, project):  # noqa: F811
     need(shutil.which("git"), "git is not installed")
     shell("git init -q && git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m Nothing")
-    review, usage = blocks("pipelines.md", "sh")
+    review, usage, prices = blocks("pipelines.md", "sh")
     proxy.script(call("submit_output", approved=True, problems=[]))
     shell(review, user.env | {"WISP_PROXY_URL": proxy.url})
     assert json.loads((project / "review.json").read_text()) == {"approved": True, "problems": []}
     printed = shell("\n".join([f"wisp up --port 0 --proxy {proxy.url}", *blocks("tokens.md", "sh"), usage]))
     assert "chat-bot  run  15 of 2000000 today" in printed
+    shell(prices)
+    assert json.loads(shell("wisp config get modelPrices"))["MODEL"]["cachedInput"] == 0.3
 
 
 def test_the_deploying_page_runs(shell, user, proxy):  # noqa: F811
