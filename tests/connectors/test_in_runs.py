@@ -30,6 +30,19 @@ def test_a_connector_that_is_down_is_a_warning_and_the_run_completes(wisp, proxy
     assert "cannot open the store" not in wisp.log
 
 
+@pytest.mark.parametrize("quirks", [(), ("stateless",)])
+def test_each_call_tells_its_server_whose_it_is(wisp, proxy, connect, tmp_path, quirks):
+    connect(wisp, *quirks)
+    proxy.script(calls(*[("mcp__demo__echo", {})] * 2))
+    outcome = wisp.run()
+    made = wisp.get(f"/v1/sessions/{outcome['sessionId']}/history")["messages"][1]["toolCalls"]
+    told = [entry["params"]["_meta"] for entry in journal(tmp_path, "tools/call")]
+    assert sorted(meta["wisp/callId"] for meta in told) == sorted(each["id"] for each in made)
+    assert {(meta["wisp/sessionId"], meta["wisp/runId"]) for meta in told} == {
+        (outcome["sessionId"], outcome["runId"])
+    }
+
+
 def test_a_server_that_dies_or_hangs_costs_one_call(start, proxy, connect):
     connect(wisp := start(connectorTimeoutMs=1000))
     proxy.script(calls(*((f"mcp__demo__{tool}", {}) for tool in ("die", "echo", "ignore", "echo"))))

@@ -55,7 +55,7 @@ async def callers(connectors, body):
 
 def caller(tool):
     async def call(arguments):
-        return (await tool.call(arguments)).text
+        return (await tool.call(arguments, {})).text
 
     return call
 

@@ -151,9 +151,11 @@ class McpClient:
             params = {"cursor": cursor}
         raise McpError(f"its list has more than {MAX_LISTED} tools or pages")
 
-    async def call_tool(self, tool: Json, arguments: Json, on_progress: Callable[[], None]) -> Json:
+    async def call_tool(
+        self, tool: Json, arguments: Json, meta: Json, on_progress: Callable[[], None]
+    ) -> Json:
         token = next(self._ids)
-        params = {"name": tool["name"], "arguments": arguments, "_meta": {"progressToken": token}}
+        params = {"name": tool["name"], "arguments": arguments, "_meta": meta | {"progressToken": token}}
         self._on_progress[token] = on_progress
         try:
             return await self.call("tools/call", params, tool["inputSchema"])

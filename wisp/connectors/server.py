@@ -85,7 +85,7 @@ class Watchdog:
     def suspect(self) -> bool:
         return bool(self._abandoned)
 
-    async def call(self, tool: Json, arguments: Json) -> Json:
+    async def call(self, tool: Json, arguments: Json, meta: Json) -> Json:
         def extend() -> None:
             scope.deadline = min(anyio.current_time() + self._call_timeout, latest)
 
@@ -97,7 +97,7 @@ class Watchdog:
             try:
                 if handler := tool.get("handler"):
                     return cast(Json, await handler(self._mcp, arguments))
-                return await self._mcp.call_tool(tool, arguments, extend)
+                return await self._mcp.call_tool(tool, arguments, meta, extend)
             except anyio.get_cancelled_exc_class():  # by the timeout, or with its Run
                 self._abandoned.append(scope.deadline)
                 raise
@@ -274,10 +274,10 @@ class McpServer:
             self.error = "Wisp failed while talking to it; the Runtime's log has the diagnostics"
             log.error("connector.crashed", error, connector=self._name)
 
-    async def _call(self, tool: Json, arguments: Json) -> Result:
+    async def _call(self, tool: Json, arguments: Json, meta: Json) -> Result:
         caution = "Nothing was changed." if "handler" in tool else _MAY_HAVE_ACTED
         try:
-            result = await self._deliver(tool, arguments)
+            result = await self._deliver(tool, arguments, meta)
         except Undelivered as error:
             raise ToolError(f"The call was not made. The Connector {self._name} is down: {error}.") from None
         except ErrorReply as error:
@@ -287,12 +287,12 @@ class McpServer:
             raise ToolError(f"{failure} {caution}") from None
         return await run_abandonable(translate.tool_result, result, self._credentials)
 
-    async def _deliver(self, tool: Json, arguments: Json) -> Json:
+    async def _deliver(self, tool: Json, arguments: Json, meta: Json) -> Json:
         """Make the call. It goes out a second time only if the first certainly did not reach the tool."""
         lost_by = None  # the watchdog under which the call met a lost session
         if (watchdog := self._watchdog) and not watchdog.suspect:
             try:
-                return await self._send(watchdog, tool, arguments)
+                return await self._send(watchdog, tool, arguments, meta)
             except SessionLost:
                 lost_by = watchdog
             except Undelivered:
@@ -305,11 +305,11 @@ class McpServer:
             raise McpError("it turned the call away, in a session that it may still know")
         if not self._watchdog or self._watchdog.suspect:
             raise Undelivered(self.error or "it is not answering")
-        return await self._send(self._watchdog, tool, arguments)
+        return await self._send(self._watchdog, tool, arguments, meta)
 
-    async def _send(self, watchdog: Watchdog, tool: Json, arguments: Json) -> Json:
+    async def _send(self, watchdog: Watchdog, tool: Json, arguments: Json, meta: Json) -> Json:
         try:
-            return await watchdog.call(tool, arguments)
+            return await watchdog.call(tool, arguments, meta)
         finally:
             if watchdog.suspect and watchdog is self._watchdog:
                 self.request_listing()  # so that a hung server is restarted before it is next needed

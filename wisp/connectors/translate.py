@@ -36,12 +36,12 @@ MAX_ATTACHMENTS = 8
 _NOT_RUN_CODES = frozenset({-32700, -32600, -32601, -32602, -32020, -32021, -32022})
 _INVALID_IN_ALIAS = re.compile(r"[^A-Za-z0-9_-]")
 
-_Call = Callable[[Json, Json], Awaitable[Result]]  # takes a tool as the server listed it, and arguments
+_Call = Callable[[Json, Json, Json], Awaitable[Result]]  # as RemoteTool.call, after the tool as it was listed
 
 
 @dataclass(frozen=True, eq=False)
 class RemoteTool(ToolSpec):
-    call: Callable[[Json], Awaitable[Result]]  # raises ToolError when the call fails
+    call: Callable[[Json, Json], Awaitable[Result]]  # takes the arguments and a `_meta`; raises ToolError
     instructions: str  # what the server says about all of its tools
 
 

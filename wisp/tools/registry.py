@@ -99,7 +99,7 @@ class ToolRegistry:
             remote.name,
             remote.description,
             remote.parameters,
-            lambda _, arguments: remote.call(arguments),
+            lambda workspace, arguments: remote.call(arguments, workspace.call_meta),
             remote.instructions,
             taint,
             checks_arguments=True,

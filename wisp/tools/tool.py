@@ -39,6 +39,7 @@ class Workspace:
     # The toolbox sets these two for each call of a tool that has a `check`.
     knows: Callable[[str], bool] = lambda _: False  # whether the model knew all of a file, by its fingerprint
     approved: Preview | None = None  # what a person was shown
+    call_meta: Json = field(default_factory=dict)  # set for each call of a Connector's tool: whose call it is
 
 
 class Draft(NamedTuple):

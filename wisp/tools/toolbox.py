@@ -183,6 +183,10 @@ class Toolbox:
         return await check(self._workspace_for(attempt), attempt.arguments, Rehearsal(drafts, may_read))
 
     def _workspace_for(self, attempt: Attempt) -> Workspace:
+        if self._tools[attempt.call.tool].connector:
+            run = self._run
+            meta = {"wisp/sessionId": run.session_id, "wisp/runId": run.id, "wisp/callId": attempt.call.id}
+            return replace(self.workspace, call_meta=meta)
         if not self._tools[attempt.call.tool].check:
             return self.workspace
         knows = partial(self._store.seen.knows, self._run.session_id, attempt.call)
