@@ -37,7 +37,7 @@ _SENTENCES = {
     Reason.STEP_CEILING: "The Run used up its steps",
     Reason.BUDGET_EXCEEDED: "The Run reached one of its limits",
     Reason.OUTPUT_SCHEMA_UNSATISFIED: "The model gave no value that satisfies outputSchema",
-    Reason.CONFIRMATION_TIMEOUT: "Nobody decided within confirmTimeoutMs; the same key asks again",
+    Reason.CONFIRMATION_TIMEOUT: "Nobody answered within confirmTimeoutMs; the same key asks again",
     Reason.SHUTDOWN: "The Runtime stopped before the Run ended; send it again with the same key",
     Reason.QUOTA_EXHAUSTED: "The account has no quota left; add credit or raise its limit",
     Reason.NOT_ENTITLED: "The model cannot be used",

@@ -28,7 +28,6 @@ from wisp.http.connection import Origin
 from wisp.project.projects import Projects
 from wisp.proxy.channel import Channel
 from wisp.proxy.login import Login
-from wisp.records.runs import Mode
 from wisp.runs.executor import Executor
 from wisp.runs.recovery import recover
 from wisp.runs.retention import sweep
@@ -123,9 +122,8 @@ def _background_jobs(wisp: Parts) -> dict[str, Job]:
         "retention": partial(sweep, config, wisp.store, wisp.executor, wisp.projects.records),
         "integrity": partial(health.keep_checking, wisp.store.db),
         "webhooks": partial(send_all, wisp.store, config.webhook_retry_base_ms),
+        "confirmations": partial(wisp.waits.expire, config.confirm_timeout_ms),
     }
-    if wisp.executor.parked or set(config.confirmation_modes) != {Mode.POLICY}:
-        jobs["confirmations"] = partial(wisp.waits.expire, config.confirm_timeout_ms)
     if wisp.store.rules.are_upgraded:
         jobs["upgrade"] = partial(report_narrowed_rules, wisp)
     if channel.attestor:

@@ -84,9 +84,8 @@ class Access:
         if Scope.CONFIRM not in granted or not session or session.project_root not in token.projects:
             return False
         # A decision may be sent again after the Run has gone on.
-        return run.status == Status.PARKED or bool(
-            self._store.calls.with_wait(run, path.get("confirmationId", ""))
-        )
+        awaits_a_person = run.status == Status.PARKED and not self._store.calls.has_handover(run)
+        return awaits_a_person or bool(self._store.calls.with_wait(run, path.get("confirmationId", "")))
 
     # Revoking. A handler is never interrupted, only what waits before or after it.
 

@@ -32,8 +32,8 @@ from wisp.text.jsontext import Json
 from wisp.tools.registry import ToolRegistry
 
 RESOURCES = (
-    "attestation", "audit", "auth", "backup", "changes", "connectors", "doctor", "files", "moves",
-    "permissions", "projects", "runs", "sessions", "skills", "system", "tokens", "usage", "webhooks",
+    "attestation", "audit", "auth", "backup", "changes", "connectors", "doctor", "events", "files", "moves",
+    "permissions", "projects", "runs", "sessions", "skills", "system", "tokens", "usage", "waits", "webhooks",
 )  # fmt: skip
 _HOST = re.compile(r"(?:\[(.+)\]|([^:]+))(?::[0-9]*)?")
 

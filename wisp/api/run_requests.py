@@ -10,7 +10,7 @@ from wisp.config import RESERVED_PARAMS, Config
 from wisp.failures import forbidden, invalid
 from wisp.records.callers import OWNER
 from wisp.records.rules import Grant
-from wisp.records.runs import Mode, Options
+from wisp.records.runs import CallerTool, Mode, Options
 from wisp.runs.request import Key, RunRequest, SkillCall
 from wisp.text.jsontext import Json, dumps, without_nulls
 
@@ -65,6 +65,24 @@ def _options(call: Call, config: Config) -> Options:
             Grant(each["tool"], each.get("args"), int(each.get("maxCalls") or 1))
             for each in given.get("grants", ())
         ),
+        tools=_tools(given.get("tools", ())),
+        steer="whenBusy" in given,
+    )
+
+
+def _tools(declared: list[Json]) -> tuple[CallerTool, ...]:
+    if len({tool["name"] for tool in declared}) < len(declared):
+        raise invalid("tools has two of the same name.")
+    return tuple(
+        CallerTool(
+            tool["name"],
+            tool["description"],
+            tool["inputSchema"],
+            tool["trusted"],
+            bool(tool.get("readOnly")),
+            tool.get("trustedOnly"),
+        )
+        for tool in declared
     )
 
 
@@ -75,8 +93,8 @@ def _given_options(raw: Json) -> Json:
         options["limits"] = limits
     if raw.get("outputSchema") is not None:
         options["outputSchema"] = raw["outputSchema"]
-    for name in ("modelParams", "grants"):
-        if raw.get(name) not in (None, {}, []):
+    for name in ("modelParams", "grants", "tools", "whenBusy"):
+        if raw.get(name) not in (None, {}, [], "queue"):
             options[name] = raw[name]
     return options
 

@@ -1,24 +1,18 @@
 """Starting, cancelling and watching Runs."""
 
-import re
-
 from wisp.api import run_requests
 from wisp.api.access import may_read
 from wisp.api.app import Call, Parts, listing
-from wisp.failures import Refusal, forbidden, invalid, not_found
-from wisp.http import sse
-from wisp.http.server import Deferred, Response, Stream, json_response
+from wisp.failures import Refusal, not_found
+from wisp.http.server import Deferred, Response, json_response
 from wisp.project.roots import resolve_root
-from wisp.records.callers import OWNER
 from wisp.records.runs import Mode, Run, Status
-from wisp.runs.outcome import describe_run
+from wisp.runs.outcome import as_joined, describe_run
 from wisp.runs.sessions import Arrival
 from wisp.runs.waits import Receipt
 from wisp.store.inbox import PREVIEW_CHARS
 from wisp.text.jsontext import Json
 from wisp.text.sanitize import clip
-
-_NUMBER = re.compile(r"[0-9]{1,18}")
 
 
 async def create_run(wisp: Parts, call: Call) -> Response | Deferred:
@@ -29,7 +23,7 @@ async def create_run(wisp: Parts, call: Call) -> Response | Deferred:
             raise
     else:
         receipt = await wisp.starter.start(request)
-    return await _answer(wisp, receipt, call.unchecked_body)
+    return await answer(wisp, receipt, call.unchecked_body)
 
 
 create_run_and_session = create_run
@@ -37,44 +31,35 @@ create_run_and_session = create_run
 
 async def retry_run(wisp: Parts, call: Call) -> Response | Deferred:
     body = call.body()
-    return await _answer(wisp, await wisp.starter.retry(find_run(wisp, call), call.caller), body)
+    return await answer(wisp, await wisp.starter.retry(named_run(wisp, call), call.caller), body)
 
 
-async def confirm_call(wisp: Parts, call: Call) -> Response | Deferred:
-    body = call.body()
-    if call.caller is not OWNER and body["decision"] not in ("approve", "deny"):
-        raise forbidden("Only the owner's decision can write a Rule: approve or deny the call.")
-    run, wait_id = find_run(wisp, call), call.path["confirmationId"]
-    receipt = await wisp.waits.decide(run, wait_id, body["decision"], body.get("reason"), call.caller)
-    return await _answer(wisp, receipt, body if may_read(call.caller, run) else {"wait": False}, decider=True)
-
-
-async def _answer(wisp: Parts, receipt: Receipt, body: Json, decider: bool = False) -> Response | Deferred:
+async def answer(wisp: Parts, receipt: Receipt, body: Json, decider: bool = False) -> Response | Deferred:
     headers = (("Idempotent-Replayed", "true"),) if receipt.replayed else ()
     if body.get("wait") is False:
         run = await receipt.accepted()
-        return json_response(
-            {"runId": run.id, "sessionId": run.session_id, "status": run.status}, 202, headers
-        )
+        view = {"runId": run.id, "sessionId": run.session_id, "status": run.status}
+        return json_response(as_joined(view, receipt.steer) if receipt.steer else view, 202, headers)
 
     async def respond() -> Response:
         if receipt.run.mode == Mode.WEBHOOK and not decider:  # someone else is asked
-            run = await wisp.waits.until_ended(receipt)
+            run, _, _, steer = await wisp.waits.until_ended(receipt, or_handover=True)
         else:
-            run = await wisp.waits.until_ended_or_parked(receipt)
-        if run.ended_at and run.outcome:
+            run, _, _, steer = await wisp.waits.until_ended_or_parked(receipt)
+        if run.ended_at and run.outcome and not steer:
             return Response(200, run.outcome.encode(), headers=headers)
-        return json_response(describe_run(run, wisp.store.calls.waiting(run)), 200, headers)
+        view = describe_run(run, wisp.store.calls.waiting(run))
+        return json_response(as_joined(view, steer) if steer else view, 200, headers)
 
     return await respond() if receipt.run.ended_at else Deferred(respond)
 
 
 async def cancel_runs(wisp: Parts, call: Call) -> Response:
-    return _cancelled(await wisp.stopper.cancel_session(call.path["id"]))
+    return _cancelled(await wisp.stopper.cancel_session(call.path["id"], call.body().get("keep", False)))
 
 
 async def cancel_run(wisp: Parts, call: Call) -> Response:
-    return _cancelled(await wisp.stopper.cancel_run(find_run(wisp, call)))
+    return _cancelled(await wisp.stopper.cancel_run(find_run(wisp, call), call.body().get("keep", False)))
 
 
 def _cancelled(run_ids: list[str] | None) -> Response:
@@ -93,11 +78,13 @@ async def list_runs(wisp: Parts, call: Call) -> Response:
 
 
 async def get_run(wisp: Parts, call: Call) -> Response:
-    return json_response(_view(wisp, call, find_run(wisp, call)))
+    return json_response(_view(wisp, call, named_run(wisp, call)))
 
 
 def _view(wisp: Parts, call: Call, run: Run) -> Json:
     store = wisp.store
+    if (host := store.runs.standing_for(run)) is not run:
+        return as_joined(_view(wisp, call, host), run)
     waiting = store.calls.waiting(run) if run.status == Status.PARKED else []
     if run.status == Status.PARKED and not waiting:  # its last wait has ended since its row was read
         run = run._replace(status=Status.RUNNING)
@@ -119,16 +106,12 @@ async def get_diagnostics(wisp: Parts, call: Call) -> Response:
     return Response(200, diagnostics.encode())
 
 
-async def stream_events(wisp: Parts, call: Call) -> Response:
-    after, events = call.headers.get("last-event-id") or "0", wisp.executor.event_log(find_run(wisp, call))
-    if not _NUMBER.fullmatch(after) or int(after) >= events.next_id:  # or it would miss the final event
-        raise invalid("Last-Event-ID must be the id of one of this Run's events.")
-    include = call.query.get("include", "").split(",")
-    stream = Stream(events.follow(int(after), include), sse.KEEP_ALIVE)
-    return Response(200, stream, "text/event-stream; charset=utf-8", (("Cache-Control", "no-store"),))
-
-
 def find_run(wisp: Parts, call: Call) -> Run:
+    """The Run in the path, or the one that it has joined."""
+    return wisp.store.runs.standing_for(named_run(wisp, call))
+
+
+def named_run(wisp: Parts, call: Call) -> Run:
     if not (run := wisp.store.runs.get(call.path["id"])):
         raise not_found("Run")
     return run

@@ -9,7 +9,7 @@ from wisp.http.server import Response, json_response
 from wisp.project.roots import resolve_root, root_for
 from wisp.records.callers import Caller, name_of
 from wisp.records.clock import now, rfc3339
-from wisp.records.messages import Message
+from wisp.records.messages import Message, Role
 from wisp.records.runs import Session
 from wisp.runs.outcome import describe_usage
 from wisp.runs.sessions import Arrival, SessionName
@@ -101,7 +101,8 @@ async def get_history(wisp: Parts, call: Call) -> Response:
 
 
 def _message(id: str, run_id: str, message: Message) -> Json:
-    view: Json = {"id": id, "runId": run_id, "role": message.role, "text": message.text}
+    role = Role.USER if message.role == Role.STEER else message.role
+    view: Json = {"id": id, "runId": run_id, "role": role, "text": message.text}
     view["createdAt"] = rfc3339(message.created_at)
     if message.calls:
         view["toolCalls"] = [
@@ -110,6 +111,8 @@ def _message(id: str, run_id: str, message: Message) -> Json:
         ]
     if message.call_id:
         view |= {"toolCallId": message.call_id, "ok": not message.failed}
+    elif message.failed:
+        view["stopped"] = True
     return view
 
 

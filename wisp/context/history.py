@@ -23,6 +23,9 @@ _CUT_UNSEEN = frame(
 )
 _SOME_NOT_SHOWN = "[Only the last of its images or files can be shown to you here.]"
 _NO_ROOM = "[Its image or file has made way for newer ones. To see it, read it again, with fewer others.]"
+# Some providers take a user's message only after an assistant's.
+_BEFORE_STEER = "(You have written again. I will read that, and go on.)"
+_STOPPED = "(I was stopped here.)"
 _KEPT = "Word for word from before. The owner's earlier requests are dealt with; standing orders still hold."
 
 
@@ -109,7 +112,8 @@ class Context:
     @property
     def latest_step(self) -> int:
         """The index of the live turn's last reply, or of its opening message if it has had none."""
-        return next(i for i in reversed(range(len(self.messages))) if self.messages[i].role != Role.TOOL)
+        backwards = reversed(range(len(self.messages)))
+        return next(i for i in backwards if self.messages[i].role not in (Role.TOOL, Role.STEER))
 
     # What is sent.
 
@@ -120,7 +124,7 @@ class Context:
             if message.role in FROM_USER:
                 rendered.append(self._stamped(message))
             elif message.role == Role.ASSISTANT:
-                rendered.append(message if message.text or message.calls else message._replace(text=NO_REPLY))
+                rendered.append(message if message.text and not message.failed else _as_sent(message))
             else:
                 result = self._shortened(message)
                 rendered.append(result._replace(text=frame("result", result.text)))
@@ -131,6 +135,8 @@ class Context:
             rendered[index] = rendered[index]._replace(text=f"{rendered[index].text}\n{note}")
         for position, notice in self._notices:
             self._add_notice(rendered, position, frame("note", notice))
+        for index in reversed([i for i, message in enumerate(self.messages) if message.role == Role.STEER]):
+            rendered.insert(index, Message(rendered[index].position, Role.ASSISTANT, _BEFORE_STEER, 0))
         return rendered
 
     def _add_notice(self, rendered: list[Message], position: int, note: str) -> None:
@@ -186,7 +192,11 @@ class Context:
 
     def _cut_unseen(self) -> list[int]:
         results = enumerate(self.messages[self.latest_step + 1 :], self.latest_step + 1)
-        return [index for index, result in results if self._shortened(result).text != result.text]
+        return [
+            index
+            for index, result in results
+            if result.call_id and self._shortened(result).text != result.text
+        ]
 
     # Sizes. They are worked out without rendering, which is slow for large results.
 
@@ -242,6 +252,12 @@ class Context:
             if opens_turn(self.messages, index):
                 abandoned = False
         return found
+
+
+def _as_sent(reply: Message) -> Message:
+    if reply.failed:
+        return reply._replace(text=f"{reply.text}\n{_STOPPED}".lstrip(), failed=False)
+    return reply if reply.calls else reply._replace(text=NO_REPLY)
 
 
 def _count_attachments(message: Message) -> int:

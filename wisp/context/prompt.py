@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence, Set
 
 from wisp.project.instructions import MEMORY_FILE, Project
 from wisp.project.skills import Skill
-from wisp.records.runs import Mode
+from wisp.records.runs import CALLER_PREFIX, Mode
 from wisp.text.sanitize import clip, frame
 
 _UNATTENDED = """\
-You are a helpful agent, working unattended for your owner. Nobody can answer a question or approve a step, \
+You are a helpful agent, working unattended for your owner. Nobody can {}approve a step, \
 so do what you can and then give your answer.
 The owner's Rules decide which tools may run. When one is refused, do not work around it: put a draft of \
 what you would have sent or changed in your answer.
@@ -32,7 +32,9 @@ change in your answer, and say that the owner must start a new Session to have i
 
 def system_prompt(project: Project, mode: str, tools: Set[str], max_skill_chars: int) -> str:
     """It holds no clock, so that it stays the same from Run to Run and the provider's prompt cache hits."""
-    sections = [(_UNATTENDED if mode == Mode.POLICY else _ATTENDED) + _WHOM_TO_OBEY]
+    may_ask = any(name.startswith(CALLER_PREFIX) for name in tools)  # one of them may put a question
+    unattended = _UNATTENDED.format("" if may_ask else "answer a question or ")
+    sections = [(unattended if mode == Mode.POLICY else _ATTENDED) + _WHOM_TO_OBEY]
     if tools:
         sections.append(f"You work in the folder {project.folder.root}. Give paths relative to it.")
     if "skill_load" in tools:

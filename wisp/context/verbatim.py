@@ -35,7 +35,9 @@ def loaded_skills(messages: Sequence[Message], before: int) -> Iterator[Kept]:
 
 def owners_words(messages: Sequence[Message]) -> Iterator[Kept]:
     for message in messages:
-        if message.role == Role.USER and (text := re.sub(_OTHERS_WORDS, "", message.text).strip()):
+        if message.role in (Role.USER, Role.STEER) and (
+            text := re.sub(_OTHERS_WORDS, "", message.text).strip()
+        ):
             yield Kept(message.position, Role.USER, text)
 
 

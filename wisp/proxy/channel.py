@@ -235,7 +235,7 @@ class Channel:
             return await exchange.complete(self._client, url, route, body, parser, stall_seconds, listener)
         except BaseException as error:
             was_turned_away = isinstance(error, ProxyError) and not _may_have_worked(error, parser)
-            if listener:
+            if listener and isinstance(error, Exception):  # a cancel may keep the text
                 listener.on_reset()
             raise
         finally:

@@ -16,6 +16,8 @@ class CallState(StrEnum):
     WAITING = "waiting"  # for whoever its Wait names
     READY = "ready"  # nothing is left to wait for
     STARTED = "started"  # it may be acting
+    HANDED_OVER = "handed_over"  # it may be acting elsewhere, and its result is awaited
+    ANSWERED = "answered"  # that result is on its row
     DONE = "done"  # its result is in history, and its row in the audit
     VOID = "void"  # it never acted, and never will
 
@@ -53,6 +55,34 @@ class Wait(NamedTuple):
         )
 
 
+class Diff(NamedTuple):
+    """What a call did to a file, for whoever watches the Run."""
+
+    text: str
+    truncated: bool = False
+
+
+class Result(NamedTuple):
+    """What a tool gives back."""
+
+    text: str
+    attachments: Sequence[Image | File] = ()  # shown to the model after the text, which should name them
+    answer: Json | None = None  # the value with which the turn ends
+    seen: Seen | None = None  # what the model now knows of a file
+    diff: Diff | None = None
+
+
+class Handover(NamedTuple):
+    """The wait for the result of a call that has started, and that the Run's caller carries out."""
+
+    id: str
+    arguments: str | None = None  # like `result`, kept only until the call is done
+    claimed: bool = False
+    digest: str | None = None  # of the answer, by which a repeat of it is known
+    event_id: int = 0  # of the event that told of the answer
+    result: Result | None = None
+
+
 class Call(NamedTuple):
     turn_id: str
     number: int  # within its turn, from 0
@@ -69,24 +99,8 @@ class Call(NamedTuple):
     ok: bool = False
     grant: int | None = None  # the index of the turn's grant that it uses
     wait: Wait | None = None
+    handover: Handover | None = None
     # What the model wrote, which is kept only while the call may yet run.
     name: str = ""
     arguments: str | None = None  # as in ToolCall; of a call that has waited, exactly those that were shown
     refusal: str | None = None  # why it will not run, if that was known before anyone was asked
-
-
-class Diff(NamedTuple):
-    """What a call did to a file, for whoever watches the Run."""
-
-    text: str
-    truncated: bool = False
-
-
-class Result(NamedTuple):
-    """What a tool gives back."""
-
-    text: str
-    attachments: Sequence[Image | File] = ()  # shown to the model after the text, which should name them
-    answer: Json | None = None  # the value with which the turn ends
-    seen: Seen | None = None  # what the model now knows of a file
-    diff: Diff | None = None

@@ -11,10 +11,11 @@ class Role(StrEnum):
     USER = "user"
     ASSISTANT = "assistant"
     TOOL = "tool"
+    STEER = "steer"  # a further message of the user's, inside a turn
     NOTE = "note"  # reopens a turn after other turns; for the model, and not shown in history
 
 
-FROM_USER = frozenset({Role.USER, Role.NOTE})
+FROM_USER = frozenset({Role.USER, Role.STEER, Role.NOTE})
 NO_REPLY = "(no reply)"  # providers refuse an empty message, and some refuse two from the user in a row
 
 
@@ -66,7 +67,7 @@ class Message(NamedTuple):
     calls: Sequence[ToolCall] = ()
     call_id: str | None = None  # the call that a tool message answers
     native: Native | None = None
-    failed: bool = False  # that call did not succeed
+    failed: bool = False  # that call did not succeed, or this answer was stopped before its end
     turn_id: str = ""
     parts_bytes: int = 0  # the size of its parts on disk, where they stay until they are to be sent
     stands_in: bool = False  # it was made up for one request, in place of something missing or withheld

@@ -8,6 +8,7 @@ from operator import add
 from typing import NamedTuple
 
 from wisp.records.messages import Message, Native, ToolCall
+from wisp.records.rules import Rule
 from wisp.text.jsontext import Json, dumps
 
 
@@ -21,6 +22,7 @@ class ToolSpec:
     connector: str | None = field(default=None, kw_only=True)  # if set, schema and results are not trusted
     read_only: bool = field(default=False, kw_only=True)
     sends: bool = field(default=False, kw_only=True)  # it may act on, or tell things to, the world outside
+    own_rule: Rule | None = field(default=None, kw_only=True)  # it ranks below all of the owner's
 
     @cached_property
     def size(self) -> int:

@@ -43,6 +43,20 @@ class Session(NamedTuple):
     instructions: str = ""  # for the model, after the Project's
 
 
+class CallerTool(NamedTuple):
+    """A function of the caller's own, as its request declares it."""
+
+    name: str
+    description: str
+    input_schema: Json
+    trusted: bool  # the caller vouches for its results
+    read_only: bool = False
+    trusted_only: bool | None = None  # as in a Rule
+
+
+CALLER_PREFIX = "caller__"  # of the name by which the model, the Rules and the audit know a CallerTool
+
+
 class Options(NamedTuple):
     """What a request may add to its message. They hold for every Run of its turn."""
 
@@ -53,6 +67,8 @@ class Options(NamedTuple):
     max_cost: float | None = None
     timeout_ms: int | None = None
     grants: Sequence[Grant] = ()
+    tools: Sequence[CallerTool] = ()
+    steer: bool = False  # a live Run may take the message in
 
 
 @dataclass(slots=True)
@@ -80,6 +96,7 @@ class Run(NamedTuple):
     mode: str = Mode.POLICY
     sender: str = ""  # the id of the Caller who started it, whose key it holds and whose tokens it spends
     session_creator: str = ""  # a copy of its Session's `creator`, so that an index can list a token's Runs
+    joined: str | None = None  # the turn that took its message in, for which it stands from then on
     status: str | None = None  # None until the Run is on disk
     ended_at: int | None = None
     expires_at: int | None = None  # when its latest park times out

@@ -8,6 +8,7 @@ class TaintKind(StrEnum):
     THIRD_PARTY = "third_party"  # the `input` or the `arguments` of a message
     TOKEN = "token"  # a Service Token that is not trusted
     CONNECTOR = "connector"
+    CALLER_TOOL = "caller_tool"  # that is not declared `trusted`
     SHELL = "shell"  # that can reach the network, or has no sandbox
     MEMORY = "memory"
     FILE = "file"  # that is marked

@@ -1,8 +1,8 @@
 """A tool call's states, the moves between them, and the calls of one turn. No I/O.
 
-A call acts only while it is `started`, and no move leads back there. When a Run ends in any way, a crash
-included, its `started` calls are reported as interrupted and its other open ones become `void`. So no call
-runs twice, and an approval ends with its Run.
+A call acts only once it has `started`, and no move leads back there. When a Run ends in any way, a crash
+included, the calls that have started and lack a result are reported as interrupted, and those that have not
+started become `void`. So no call runs twice, and an approval ends with its Run.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,11 +15,14 @@ MOVES: dict[str, set[CallState]] = {
     CallState.PLANNED: {CallState.WAITING, CallState.READY, CallState.VOID},
     CallState.WAITING: {CallState.READY, CallState.VOID},
     CallState.READY: {CallState.STARTED, CallState.VOID},
-    CallState.STARTED: {CallState.DONE},
+    CallState.STARTED: {CallState.DONE, CallState.HANDED_OVER},
+    CallState.HANDED_OVER: {CallState.DONE, CallState.ANSWERED},
+    CallState.ANSWERED: {CallState.DONE},
     CallState.DONE: set(),
     CallState.VOID: set(),
 }
 MAY_YET_RUN = CallState.PLANNED, CallState.WAITING, CallState.READY
+UNDER_WAY = CallState.STARTED, CallState.HANDED_OVER, CallState.ANSWERED
 
 
 def move(call: Call, state: CallState) -> Call:
@@ -28,7 +31,9 @@ def move(call: Call, state: CallState) -> Call:
         raise ValueError(f"a call cannot go from {call.state} to {state}")
     if state in MAY_YET_RUN:
         return call._replace(state=state)
-    # From here on the row holds nothing of the conversation, so it can outlive history.
+    # A call that is over holds nothing of the conversation, so its row can outlive history.
+    if call.handover and state not in UNDER_WAY:
+        call = call._replace(handover=call.handover._replace(arguments=None, result=None))
     wait = call.wait and call.wait._replace(note=None, preview=None)
     return call._replace(state=state, name="", arguments=None, refusal=None, wait=wait)
 
@@ -61,8 +66,6 @@ class Calls:
         return [call for call in self.step if call.state in states]
 
     @property
-    def runnable(self) -> list[Call]:
-        """A person decides on a step as a whole, so none of its calls runs while one waits for them."""
-        if self.in_state(CallState.WAITING):
-            return []
-        return self.in_state(CallState.PLANNED, CallState.READY)
+    def waiting(self) -> list[Call]:
+        """While there is one, no call runs: a person decides on a whole step, and handovers come last."""
+        return self.in_state(CallState.WAITING, CallState.HANDED_OVER)

@@ -22,21 +22,21 @@ _URL_HEAD_CHARS = 1024
 _LARGE_INPUTS = anyio.CapacityLimiter(1)  # more threads would only take the GIL from the event loop
 
 
-async def convert(blocks: list[Json]) -> Content:
+async def convert(blocks: list[Json], field: str = "input") -> Content:
     chars = sum(
         100 + len(block["file"]["file_data"] if "file" in block else block.get("text", ""))
         for block in blocks
     )
     if chars <= _CHUNK:
-        return of_blocks(blocks)
-    return await anyio.to_thread.run_sync(of_blocks, blocks, limiter=_LARGE_INPUTS)
+        return of_blocks(blocks, field)
+    return await anyio.to_thread.run_sync(of_blocks, blocks, field, limiter=_LARGE_INPUTS)
 
 
-def of_blocks(blocks: list[Json]) -> Content:
+def of_blocks(blocks: list[Json], field: str = "input") -> Content:
     texts: list[str] = []
     parts: list[Part] = []
     for index, block in enumerate(blocks):
-        text, attachment = _read(block, f"input[{index}]")
+        text, attachment = _read(block, f"{field}[{index}]")
         if third_party := block.get("author") == "third_party":
             text = drop_invisible(text)  # its frame does the rest of the sanitising
         if not text or text.isspace():

@@ -175,14 +175,14 @@ class RecentLogs:
 
     def _rebuild(self, run: Run) -> EventLog:
         """From the rows: an ended Run's final event, or those of a Run's park, with the ids that they had."""
-        if run.ended_at:
+        if run.ended_at or run.joined:
             log = EventLog(run.last_event_id or ID_AFTER_CRASH)
             log.close(run)
             return log
         asked = self._calls.of_park(run)
         log = EventLog((run.last_event_id or 0) - len(asked))
         log.publish(*events.parked(run, asked))
-        answered = [call.wait for call in asked if call.wait and call.wait.answer]
+        answered = [wait for call in asked if (wait := call.handover or call.wait) and wait.event_id]
         log.publish(*map(events.wait_ended, sorted(answered, key=lambda wait: wait.event_id)))
         return log
 

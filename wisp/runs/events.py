@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from wisp.records.calls import Call, Result, Wait
+from wisp.records.calls import Call, Handover, Result, Wait
 from wisp.records.runs import Run
-from wisp.runs.outcome import describe_call, describe_confirmation, describe_run
+from wisp.runs.outcome import describe_call, describe_confirmation, describe_handover, describe_run
 from wisp.text.jsontext import Json, dumps, fix_surrogates
 
 
@@ -83,11 +83,18 @@ def call_ended(call: Call, result: Result) -> Event:
 
 def parked(run: Run, waiting: Sequence[Call]) -> list[Event]:
     """One for each wait, and then one for the Run."""
-    asked = [_event("confirmation.required", describe_confirmation(run, call)) for call in waiting]
+    asked = [
+        _event("call.required", describe_handover(run, call))
+        if call.handover
+        else _event("confirmation.required", describe_confirmation(run, call))
+        for call in waiting
+    ]
     return [*asked, _event("run.parked", describe_run(run, waiting))]
 
 
-def wait_ended(wait: Wait) -> Event:
+def wait_ended(wait: Wait | Handover) -> Event:
+    if isinstance(wait, Handover):
+        return _event("call.resolved", {"id": wait.id})
     return _event("confirmation.resolved", {"id": wait.id, "decision": wait.answer})
 
 
@@ -95,5 +102,12 @@ def resumed(run: Run) -> Event:
     return _event("run.resumed", _about(run))
 
 
+def steered(by: Run) -> Event:
+    return _event("run.steered", _about(by))
+
+
 def ended(run: Run) -> Event:
+    """The last event of a Run's own log."""
+    if run.joined:
+        return _event("run.joined", _about(run) | {"joined": run.joined})
     return Event(f"run.{run.status}", run.outcome or "")

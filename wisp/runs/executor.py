@@ -6,7 +6,9 @@ A parked Run has no task. It is an entry in `parked`, which holds up its Session
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from weakref import WeakValueDictionary
 
 import anyio
@@ -17,7 +19,7 @@ from wisp.failures import Reason, RunFailure, StorageError
 from wisp.project.instructions import Project
 from wisp.records.clock import now
 from wisp.records.runs import Run, Status
-from wisp.runs import events
+from wisp.runs import events, steering
 from wisp.runs.budget import Budget
 from wisp.runs.event_log import EventLog, RecentLogs
 from wisp.runs.journal import Journal
@@ -37,7 +39,10 @@ class Task:
     may_start: asyncio.Event = field(default_factory=asyncio.Event)
     done: asyncio.Event = field(default_factory=asyncio.Event)
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    ending: Ending | None = None  # the first one to be set stands
+    ending: Ending | None = (
+        None  # the first one to be set stands; `running` if its message has joined another Run
+    )
+    keep: bool = False  # a cancel has asked that later Runs see its turn
 
     @property
     def run(self) -> Run:
@@ -120,11 +125,30 @@ class Executor:
             left = self._left_park.setdefault(run.id, asyncio.Event())
             await left.wait()
 
+    async def take_steers(self, journal: Journal) -> None:
+        """Give a live Run the messages that wait to steer it, as far as it can take them in their order."""
+        live = journal.run
+        behind = self.tasks_in(live.session_id)[1:]
+        steers = [task for task in behind if not task.ending and steering.wants_to_steer(task.run, live)]
+        taken = list(takewhile(lambda task: bool(task.run.status) and steering.fits(task.run, live), steers))
+        if not taken:
+            return
+        for task in taken:
+            task.ending = Status.RUNNING  # from here on, a cancel can stop only the Run that it joins
+        try:
+            await journal.take_steers([task.journal for task in taken])
+        finally:
+            for task in taken:
+                task.ending = task.ending if task.run.joined else UNWRITABLE
+                task.scope.cancel()
+
     async def _work(self, task: Task) -> None:
         run = task.run
         log.run_id.set(run.id)
         try:
             ending = await self._take_turn(task)
+            if task.run.joined:
+                return
             # A drain leaves a Run parked, but a cancel that came while it was being parked ends it.
             if ending is Status.PARKED and task.ending is not Status.CANCELLED:
                 self.parked[run.session_id] = Park(run.id, task.run.expires_at or 0)
@@ -133,7 +157,9 @@ class Executor:
                 return
             task.ending = task.ending or ending
             await self._agent.tools.close(run)
-            _report(run, await task.journal.end(task.ending))
+            if task.keep:
+                await self._keep_message(task)
+            _report(run, await task.journal.end(task.ending, task.keep))
         except Exception as error:  # it would end the task group, and with it the Runtime
             log.error("run.crashed", error)
         finally:
@@ -151,7 +177,7 @@ class Executor:
                 await self._wait_for_a_slot(task)
                 budget = Budget(config, self._agent.store.tokens, task.run, journal.outcome)
                 task.scope.deadline = budget.deadline
-                status = await Turn(self._agent, journal, budget, task.project).take()
+                status = await Turn(self._agent, journal, budget, task.project, self).take()
             if task.ending:
                 return task.ending
             if task.scope.cancelled_caught:
@@ -175,6 +201,15 @@ class Executor:
         await task.may_start.wait()
         if was_parked:
             task.journal.event_log.publish(events.resumed(task.run))
+
+    async def _keep_message(self, task: Task) -> None:
+        """A message can go into history only once no Run is ahead of it."""
+        while (first := self.tasks_in(task.run.session_id)[0]) is not task and first.ending:
+            await first.done.wait()
+        is_next = first is task and task.run.session_id not in self.parked
+        if is_next and task.run.status != Status.PARKED:
+            with suppress(StorageError, RunFailure):
+                await task.journal.take_inbox()
 
     async def drain(self, grace: anyio.CancelScope) -> None:
         """End queued Runs at once, and running ones when `grace` is cancelled."""

@@ -12,6 +12,7 @@ The Runtime can be killed between any two commits, so each commit leaves a state
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from wisp.failures import Reason, RunFailure, StorageError
 from wisp.records.callers import name_of
 from wisp.records.calls import Call, CallState
 from wisp.records.clock import now
-from wisp.records.messages import FROM_USER, Content, Message, Role
+from wisp.records.messages import FROM_USER, Content, Message, Part, Role
 from wisp.records.model import Finish, Reply, Usage
 from wisp.records.runs import Run, Session, Spent, Status
 from wisp.runs import calls, events
@@ -69,7 +70,7 @@ class Journal:
         self._deferred = list(along)  # for the next commit
         self._answer: list[Change] | None = None  # for the commit that completes the Run
         self._next_position: int | None = None  # in the Session's history
-        self._streaming = False  # text of the reply under way has been published
+        self._streamed: list[str] = []  # the text of the reply under way that has been published
         self._accepted = asyncio.Event()
         self._lost = False  # the Run has ended without ever reaching the disk
         if run.status:
@@ -97,13 +98,13 @@ class Journal:
         run = move(self.run, status) if status else self.run
         return run._replace(outcome=self.outcome.to_json(run, SHUTDOWN))
 
-    def _add(self, role: Role, text: str, **rest: Any) -> Change:
+    def _add(self, role: Role, text: str, run_id: str = "", **rest: Any) -> Change:
         if self._next_position is None:
             last = self._store.history.last(self.run.session_id)
             self._next_position = last.position + 1 if last else 0
         message = Message(self._next_position, role, text, now(), **rest)
         self._next_position += 1
-        return history.add(self.run, message)
+        return history.add(self.run._replace(id=run_id) if run_id else self.run, message)
 
     # The inbox.
 
@@ -125,14 +126,34 @@ class Journal:
         self._next_position = last.position + 1 if last else 0
         changes = []
         if message := self._message or store.inbox.message(run.turn_id):
-            changes += [self._add(Role.USER, message.text, parts=message.parts), inbox.remove(run.turn_id)]
-            if message.taint:
-                changes.append(sessions.taint(run.session_id, message.taint))
+            changes += self._take(Role.USER, message, run)
         elif not last or last.turn_id != run.turn_id:
             changes.append(self._reopen_turn())
         if changes and last and last.role in FROM_USER:
             changes.append(history.mark_unanswered(run.session_id, last.position))
         await self._commit(self._checkpoint(Status.RUNNING), *changes, then=[events.started(run)])
+
+    async def take_steers(self, steers: Sequence["Journal"]) -> None:
+        """Make the messages of queued Runs a part of this turn. Those Runs then stand for it."""
+        joined = [
+            move(each.run, Status.RUNNING)._replace(
+                joined=self.run.turn_id, last_event_id=each.event_log.next_id
+            )
+            for each in steers
+        ]
+        changes = []
+        for run in joined:
+            message = self._store.inbox.message(run.turn_id)
+            assert message
+            changes += [*self._take(Role.STEER, message, run), runs.save(run)]
+        await self._commit(self._checkpoint(), *changes, then=[events.steered(run) for run in joined])
+        for journal, run in zip(steers, joined, strict=True):
+            journal.run = run
+            journal.event_log.close(run)
+
+    def _take(self, role: Role, message: Content, of: Run) -> list[Change]:
+        changes = [self._add(role, message.text, of.id, parts=message.parts), inbox.remove(of.turn_id)]
+        return [*changes, sessions.taint(of.session_id, message.taint)] if message.taint else changes
 
     def _reopen_turn(self) -> Change:
         """Other turns have come since this one failed, so the model is reminded of what it was asked."""
@@ -141,8 +162,12 @@ class Journal:
             raise RunFailure(Reason.INTERNAL, "the turn's history has been erased")
         note = frame("note", "Your work on the owner's earlier message, which follows, was interrupted.")
         note += "\nFinish it now, and repeat no action that was already taken:"
-        parts = self._store.history.parts_of(self.run.session_id, opening)
-        return self._add(Role.NOTE, f"{note}\n{opening.text}", parts=[note, *parts] if parts else ())
+        asked = [opening, *self._store.history.steers(self.run, opening)]
+        parts: list[Part] = [note]
+        for message in asked:
+            parts += self._store.history.parts_of(self.run.session_id, message) or [message.text]
+        text = "\n".join([note, *(message.text for message in asked)])
+        return self._add(Role.NOTE, text, parts=parts if any(each.parts_bytes for each in asked) else ())
 
     # The model's replies.
 
@@ -153,20 +178,20 @@ class Journal:
             self._store.db.write_later(runs.save(self._checkpoint()))
 
     def stream_text(self, text: str) -> None:
-        self._streaming = True
+        self._streamed.append(text)
         self.event_log.publish(events.text_delta(text))
 
     def stream_reasoning(self, text: str) -> None:
         self.event_log.publish(events.reasoning_delta(text))
 
     def void_text(self) -> None:
-        if self._streaming:
+        if self._streamed:
             self.event_log.publish(events.text_reset())
-        self._streaming = False
+        self._streamed = []
 
     def replied(self, reply: Reply) -> None:
         """A reply that calls no tool is the answer."""
-        outcome, self._streaming = self.outcome, False
+        outcome, self._streamed = self.outcome, []
         outcome.model = reply.model
         outcome.truncated = reply.finish is not Finish.COMPLETE and not reply.calls
         # An earlier step's text may stand in for an empty answer, but not for a value or for one cut off.
@@ -205,8 +230,15 @@ class Journal:
 
     async def calls_ended(self, attempts: Sequence[Attempt], *, publish: bool = True) -> None:
         """These have happened, so if the disk refuses their commit, it is retried until the disk takes it."""
-        changes, done = [], []
+        finished, changes, done = [], [], []
         for attempt in attempts:
+            if attempt.call.state == CallState.STARTED and attempt.call.handover:
+                self.calls.move(attempt.call, CallState.HANDED_OVER)  # it is stored with the park
+            else:
+                finished.append(attempt)
+        if not finished:
+            return
+        for attempt in finished:
             call, result = calls.move(attempt.call, CallState.DONE), attempt.result
             self.calls.by_number[call.number] = call
             done.append(call)
@@ -220,37 +252,63 @@ class Journal:
                 changes.append(seen.add(self.run.session_id, self._next_position - 1, call, result.seen))
             metrics.TOOL_CALLS.add(call.decision, str(call.ok).lower())
             log.debug("tool.called", tool=call.tool, decision=call.decision, ok=call.ok)
-        if (run := self._checkpoint()) != self.run:
+        # A parked Run that is being ended has nothing left to wait for, so a crash must not find it parked.
+        if (
+            run := self._checkpoint(Status.RUNNING if self.run.status == Status.PARKED else None)
+        ) != self.run:
             changes.append(runs.save(run))
             self.run = run
-        ended = [events.call_ended(attempt.call, attempt.result) for attempt in attempts if publish]
+        ended = [events.call_ended(attempt.call, attempt.result) for attempt in finished if publish]
         announce = partial(self.event_log.publish, *ended)
         await self._store.audit.append(self.run.session_id, done, changes, on_commit=announce)
 
+    async def collect_calls(self, notice: str | None = None, *, publish: bool = True) -> None:
+        """End the started calls that nothing here is running: with their answer, or as interrupted."""
+        attempts = [Attempt(call) for call in self.calls.in_state(*calls.UNDER_WAY)]
+        for attempt in attempts:
+            self.calls.unsaved.pop(attempt.call.number, None)
+            if attempt.call.handover and attempt.call.handover.result:
+                attempt.result = attempt.call.handover.result
+        if attempts and notice:
+            attempts[-1].add_notice(notice)
+        await self.calls_ended(attempts, publish=publish)
+
     async def park(self, spent: Spent, timeout_ms: int) -> None:
-        waiting = self.calls.in_state(CallState.WAITING)
+        waiting = self.calls.waiting
         run = self._checkpoint(Status.PARKED)._replace(
             spent=spent, expires_at=now() + timeout_ms, last_event_id=self.event_log.next_id + len(waiting)
         )
-        webhooks = self._webhooks("confirmation.required", run, waiting)
+        webhooks = self._webhooks(
+            "call.required" if waiting[0].handover else "confirmation.required", run, waiting
+        )
         await self._commit(run, *webhooks, then=events.parked(run, waiting))
 
     # Ending.
 
-    async def end(self, ending: Ending) -> Ending:
-        """Store the outcome, and only then publish it. Returns the ending, which a full disk can change."""
+    async def end(self, ending: Ending, keep: bool = False) -> Ending:
+        """Store the outcome, and only then publish it. Returns the ending, which a full disk can change.
+
+        With `keep`, the answer so far closes the turn, so that later Runs see the turn.
+        """
+        with suppress(StorageError):  # it is retried, ahead of the ending
+            await self.collect_calls(publish=False)
+        if keep and self.run.status in (Status.RUNNING, Status.PARKED):
+            self._keep_answer()
+        elif ending is not Status.COMPLETED:
+            self._answer = None
         for call in self.calls.in_state(*calls.MAY_YET_RUN):
             self.calls.move(call, CallState.VOID)
         run, at, outcome = self._ended(ending), now(), self.outcome
         changes = [
             sessions.count_run(run.session_id, at, outcome.usage),
+            runs.end_joined(run),
             usage.add(at, outcome.model or "", self.session.project_root, name_of(run.sender), outcome.usage),
         ]
         if ending is Status.CANCELLED:
             changes.append(inbox.remove(run.turn_id))
         else:  # a retry will need the message
             changes += self._leave_in_inbox()
-        answer = self._answer if self._answer and ending is Status.COMPLETED else []
+        answer = self._answer or []
         try:
             await self._commit(run, *changes, *answer, *self._webhooks(f"run.{run.status}", run))
         except Exception:
@@ -267,6 +325,12 @@ class Journal:
             self._accepted.set()
         self.event_log.close(run)
         return ending
+
+    def _keep_answer(self) -> None:
+        if not self._answer:
+            text = "".join(self._streamed)
+            self.outcome.text = text or self.outcome.text
+            self._answer = [self._add(Role.ASSISTANT, text, failed=True)]
 
     def _ended(self, ending: Ending) -> Run:
         run = move(self.run, status_of(ending))

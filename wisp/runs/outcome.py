@@ -8,7 +8,7 @@ from wisp.failures import RunFailure
 from wisp.records.calls import Call, CallState
 from wisp.records.clock import rfc3339
 from wisp.records.model import Usage
-from wisp.records.runs import Run, Status
+from wisp.records.runs import CALLER_PREFIX, Run, Status
 from wisp.runs.lifecycle import Ending, status_of
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
@@ -114,11 +114,31 @@ def describe_run(run: Run, waiting: Sequence[Call] = ()) -> Json:
         return dict(json.loads(run.outcome))
     view: Json = {"runId": run.id, "sessionId": run.session_id, "status": run.status}
     if run.status == Status.PARKED:
-        view["confirmations"] = [describe_confirmation(run, call) for call in waiting]
+        view["confirmations"] = [describe_confirmation(run, call) for call in waiting if not call.handover]
+        if handed_over := [describe_handover(run, call) for call in waiting if call.handover]:
+            view["calls"] = handed_over
     view["createdAt"] = rfc3339(run.created_at)
     if run.retry_of:
         view["retryOf"] = run.retry_of
     return view
+
+
+def as_joined(view: Json, steer: Run) -> Json:
+    """A Run's view, as shown for one that has joined it. Its usage is told once, and so not here."""
+    own: Json = {"runId": steer.id, "joined": view["runId"], "createdAt": rfc3339(steer.created_at)}
+    return view | own | ({"usage": describe_usage(Usage())} if "usage" in view else {})
+
+
+def describe_handover(run: Run, call: Call) -> Json:
+    assert call.handover
+    return {
+        "id": call.handover.id,
+        "name": call.tool.removeprefix(CALLER_PREFIX),
+        "toolCallId": call.id,
+        "args": json.loads(call.handover.arguments or "{}"),
+        "claimed": call.handover.claimed,
+        "expiresAt": rfc3339(run.expires_at or 0),
+    }
 
 
 def describe_confirmation(run: Run, call: Call) -> Json:

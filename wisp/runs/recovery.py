@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import anyio
 
 from wisp import log
-from wisp.records.calls import CallState
 from wisp.records.runs import Run, Status
+from wisp.runs.calls import UNDER_WAY
 from wisp.runs.journal import Journal
 from wisp.runs.lifecycle import SHUTDOWN, Ending
 from wisp.runs.outcome import Outcome
 from wisp.store.store import Store
-from wisp.tools.toolbox import Attempt
 
 
 async def recover(store: Store, accept_loss: bool = False) -> None:
@@ -33,11 +32,7 @@ async def end_runs(store: Store, unfinished: Sequence[Run], ending: Ending) -> i
         for run in unfinished
         if (session := store.sessions.get(run.session_id))
     ]
-    interrupted = 0
-    for journal in journals:
-        if started := journal.calls.in_state(CallState.STARTED):
-            await journal.calls_ended([Attempt(call) for call in started], publish=False)
-            interrupted += len(started)
+    interrupted = sum(len(journal.calls.in_state(*UNDER_WAY)) for journal in journals)
     async with anyio.create_task_group() as group:  # together, so that they share commits
         for journal in journals:
             group.start_soon(journal.end, ending)

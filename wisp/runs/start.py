@@ -71,6 +71,8 @@ class Starter:
             raise invalid("maxCost needs the model's price: set it in the Runtime's modelPrices.")
         if request.options.output_schema is not None:
             await parameters_for(request.options.output_schema, request.caller.id)
+        for index, tool in enumerate(request.options.tools):
+            await parameters_for(tool.input_schema, request.caller.id, f"tools[{index}].inputSchema")
         message = await read_message(request, project)
 
         if first := self._bound_to(request.caller, request.key):
@@ -145,9 +147,11 @@ class Starter:
         return ttl_ms is not None and ended_at is not None and now() - ended_at >= ttl_ms
 
     def _latest(self, run: Run) -> Receipt:
-        if task := self._executor.tasks.get(run.turn_id):
-            return Receipt(task.run, task, replayed=True)
-        return Receipt(self._store.runs.latest_of_turn(run.turn_id) or run, replayed=True)
+        task = self._executor.tasks.get(run.turn_id)
+        latest = task.run if task else self._store.runs.latest_of_turn(run.turn_id) or run
+        if latest.joined and (host := self._store.runs.get(latest.joined)):
+            return self._latest(host)._replace(steer=latest)
+        return Receipt(latest, task, replayed=True)
 
     async def _join(self, run: Run, caller: Caller, arrival: Arrival) -> Receipt:
         """Join a turn's Run, replay its outcome, or continue the turn after a failure."""
@@ -157,7 +161,7 @@ class Starter:
             return latest
         session, failed = self._sessions.get(run.session_id), latest.run
         journal = Journal(self._store, next_attempt(failed, caller.id), session, Outcome())
-        return self._admit(journal, arrival)
+        return self._admit(journal, arrival)._replace(steer=latest.steer)
 
     def _may_continue(self, latest: Receipt) -> bool:
         """Not after retention or a restore, when the model could not know what the turn has already done."""

@@ -27,13 +27,18 @@ class Stopper:
 
     # These two give the ids of the Runs that they have stopped, or None if there was nothing to stop.
 
-    async def cancel_session(self, session_id: str) -> list[str] | None:
+    async def cancel_session(self, session_id: str, keep: bool) -> list[str] | None:
         had_arrivals = self._sessions.cancel_arrivals(self._sessions.get(session_id))  # which have no id yet
-        stopped = await self._cancel_for_good(session_id, lambda _: True)
+        stopped = await self._cancel_for_good(session_id, lambda _: True, keep)
         return stopped if stopped or had_arrivals else None
 
-    async def cancel_run(self, run: Run) -> list[str] | None:
-        return await self._cancel_for_good(run.session_id, lambda each: each.id == run.id) or None
+    async def cancel_run(self, run: Run, keep: bool) -> list[str] | None:
+        stopped = await self._cancel_for_good(run.session_id, lambda each: each.id == run.id, keep)
+        if not stopped and (latest := self._store.runs.get(run.id)) and latest.joined:  # just now
+            stopped = await self._cancel_for_good(
+                run.session_id, lambda each: each.turn_id == latest.joined, keep
+            )
+        return stopped or None
 
     async def cancel_sent_by(self, sender: str) -> None:
         session_ids = self._store.runs.sessions_awaited_by(sender)
@@ -63,14 +68,14 @@ class Stopper:
             await self._records.tidy(session.project_root)
         await self._store.db.truncate_wal()
 
-    async def _cancel_for_good(self, session_id: str, which: Callable[[Run], bool]) -> list[str]:
+    async def _cancel_for_good(self, session_id: str, which: Callable[[Run], bool], keep: bool) -> list[str]:
         """Raises StorageError if a restart could bring a parked Run back."""
-        stopped = await self._cancel(session_id, which)
+        stopped = await self._cancel(session_id, which, keep)
         if self._store.runs.may_be_parked_on_disk(session_id):
             await self._store.db.flush()
         return stopped
 
-    async def _cancel(self, session_id: str, which: Callable[[Run], bool]) -> list[str]:
+    async def _cancel(self, session_id: str, which: Callable[[Run], bool], keep: bool = False) -> list[str]:
         executor, stopped = self._executor, []
         async with self._waits.park_lock(session_id):  # only ever held while none of its Runs is working
             park = executor.parked.get(session_id)
@@ -79,6 +84,8 @@ class Stopper:
                 stopped.append(run.id)
             tasks = [task for task in executor.tasks_in(session_id) if which(task.run)]
             stopped += [task.run.id for task in tasks if task.stop(Status.CANCELLED)]
+            for task in tasks:
+                task.keep |= keep and task.run.id in stopped
         for task in tasks:
             await task.done.wait()
         return stopped

@@ -4,7 +4,7 @@ The next move is read from the turn's rows and is kept in no variable, so a Run 
 a restart, enters the same loop as a new one.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from wisp import log
 from wisp.concurrency.threads import in_thread
@@ -43,8 +43,17 @@ class Agent(NamedTuple):
     tools: ToolRegistry
 
 
+class Host(Protocol):
+    """What a turn needs of the executor, which knows the other Runs."""
+
+    async def take_steers(self, journal: Journal) -> None: ...
+
+
 class Turn:
-    def __init__(self, agent: Agent, journal: Journal, budget: Budget, project: Project | None) -> None:
+    def __init__(
+        self, agent: Agent, journal: Journal, budget: Budget, project: Project | None, host: Host
+    ) -> None:
+        self._host = host
         self._agent = agent
         self._journal = journal
         self._budget = budget
@@ -64,11 +73,14 @@ class Turn:
         journal = self._journal
         while not journal.has_answer:
             await journal.take_inbox()
-            if runnable := journal.calls.runnable:
-                await self._run_calls(runnable)
-            elif journal.calls.in_state(CallState.WAITING):
+            if journal.calls.waiting:
                 return Status.PARKED
+            if journal.calls.in_state(CallState.ANSWERED):
+                await journal.collect_calls(self._budget.notice())
+            elif runnable := journal.calls.in_state(CallState.PLANNED, CallState.READY):
+                await self._run_calls(runnable)
             else:
+                await self._host.take_steers(journal)
                 await self._ask()
         return Status.COMPLETED
 

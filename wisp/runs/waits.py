@@ -2,9 +2,6 @@
 
 A parked Run is rows and nothing more: it has no task, so a restart does not disturb it. Whoever ends a wait
 commits the call's next state, and `_end_wait` moves the Run back to `running` with the last of them.
-
-A new reason to wait is a `WaitReason`, a place in `Toolbox.plan` that gives it to a call, and a method here,
-like `decide`, that checks an answer and passes it to `_end_wait`.
 """
 
 import asyncio
@@ -17,9 +14,9 @@ import anyio
 from wisp import metrics
 from wisp.failures import Reason, Refusal, RunFailure, invalid, not_found
 from wisp.records.callers import Caller
-from wisp.records.calls import Call, CallState, Wait, WaitReason
+from wisp.records.calls import Call, CallState, Handover, Result, Wait, WaitReason
 from wisp.records.clock import now
-from wisp.records.runs import Run, Status
+from wisp.records.runs import CALLER_PREFIX, Run, Status
 from wisp.records.taint import Taint, TaintKind
 from wisp.runs import calls, events, lifecycle
 from wisp.runs.executor import Executor, Task
@@ -42,10 +39,20 @@ class Receipt(NamedTuple):
     run: Run
     task: Task | None = None  # if it is queued or running
     replayed: bool = False
+    steer: Run | None = None  # the Run that was asked about, if it has joined this one's turn
 
     async def accepted(self) -> Run:
         """Wait until the Run is on disk. Raises StorageError if it never gets there."""
         return await self.task.journal.accepted() if self.task else self.run
+
+
+class Answer(NamedTuple):
+    """What a caller says of a call that was handed over to it."""
+
+    ok: bool
+    result: Result  # fit to show to the model
+    digest: str
+    taint: Taint | None  # if the caller says that some of it is a third party's
 
 
 class Waits:
@@ -67,25 +74,27 @@ class Waits:
 
     # A request that waits for a Run.
 
-    async def until_ended_or_parked(self, receipt: Receipt) -> Run:
-        run, task = receipt.run, receipt.task
+    async def until_ended_or_parked(self, receipt: Receipt) -> Receipt:
+        run, task, steer = receipt.run, receipt.task, receipt.steer
         while True:
             if task:
                 await task.done.wait()
                 run = task.run
+            if run.joined:
+                run, steer = self._store.runs.standing_for(run), run
             if run.ended_at:
-                return run
+                return Receipt(run, steer=steer)
             async with self.park_lock(run.session_id):  # a decision may be on its way to the disk
                 if not (task := self._executor.task_of(run)):
-                    return self._reread(run)
+                    return Receipt(self._reread(run), steer=steer)
 
-    async def until_ended(self, receipt: Receipt) -> Run:
+    async def until_ended(self, receipt: Receipt, or_handover: bool = False) -> Receipt:
         """At a drain the Run may still be parked."""
-        run = await self.until_ended_or_parked(receipt)
-        while run.status == Status.PARKED and not self._executor.draining:
-            await self._executor.until_unparked(run)
-            run = await self.until_ended_or_parked(Receipt(run))
-        return run
+        while (receipt := await self.until_ended_or_parked(receipt)).run.status == Status.PARKED:
+            if self._executor.draining or (or_handover and self._store.calls.has_handover(receipt.run)):
+                break
+            await self._executor.until_unparked(receipt.run)
+        return receipt
 
     # Ending a wait.
 
@@ -102,7 +111,7 @@ class Waits:
                 raise Refusal(
                     410, "confirmation_settled", f"This call already has the decision {call.wait.answer}."
                 )
-            self._check_still_parked(run)
+            self._check_still_parked(run, "confirmation_settled")
 
             session, changes = self._sessions.get(run.session_id), []
             if decision in ("allow_project", "allow_global"):
@@ -120,23 +129,70 @@ class Waits:
             metrics.CONFIRMATIONS.add(decision)
             return receipt
 
+    async def claim(self, run: Run, handover_id: str) -> None:
+        """The right to carry out a call, which is given once."""
+        async with self.park_lock(run.session_id):
+            run, call, handover = await self._find_handover(run, handover_id)
+            if handover.claimed:
+                raise Refusal(
+                    410, "call_claimed", "This call has been claimed, and may have been carried out."
+                )
+            if handover.digest:
+                raise Refusal(410, "call_settled", "This call already has its result.")
+            self._check_still_parked(run, "call_settled")
+            await self._store.db.write(
+                call_rows.save(call._replace(handover=handover._replace(claimed=True)))
+            )
+
+    async def answer(self, run: Run, handover_id: str, answer: Answer, by: Caller) -> Receipt:
+        """The result of a call that the caller has carried out. The same one again is harmless."""
+        async with self.park_lock(run.session_id):
+            run, call, handover = await self._find_handover(run, handover_id)
+            if handover.digest == answer.digest:
+                return Receipt(run, self._executor.task_of(run), replayed=True)
+            if handover.digest:
+                raise Refusal(410, "call_settled", "This call already has another result.")
+            self._check_still_parked(run, "call_settled")
+
+            taint = answer.taint if by.trusted else Taint(TaintKind.TOKEN, by.name)
+            if not any(CALLER_PREFIX + tool.name == call.tool and tool.trusted for tool in run.options.tools):
+                taint = taint or Taint(TaintKind.CALLER_TOOL, call.tool.removeprefix(CALLER_PREFIX))
+            call = call._replace(ok=answer.ok, duration_ms=max(now() - call.started_at, 0))
+            handover = handover._replace(digest=answer.digest, result=answer.result)
+            return await self._end_wait(
+                run, call, handover, [sessions.taint(run.session_id, taint)] if taint else []
+            )
+
+    async def _find_handover(self, run: Run, handover_id: str) -> tuple[Run, Call, Handover]:
+        run = await self._at_rest(run)
+        call = self._store.calls.with_handover(run, handover_id)
+        if not (call and call.handover):
+            raise not_found("call")
+        return run, call, call.handover
+
     async def _at_rest(self, run: Run) -> Run:
         """A Run that reads as parked may still have a task, which is parking or ending it."""
         while (run := self._reread(run)).status == Status.PARKED and (task := self._executor.task_of(run)):
             await task.done.wait()
         return run
 
-    def _check_still_parked(self, run: Run) -> None:
+    def _check_still_parked(self, run: Run, code: str) -> None:
         if not self._executor.is_parked(run) or now() >= (run.expires_at or 0):
-            raise Refusal(410, "confirmation_settled", "The Run was cancelled, or its time to wait ran out.")
+            raise Refusal(410, code, "The Run was cancelled, or its time to wait ran out.")
         if self._executor.draining:  # the Run could not go on, and would lose its approvals
-            advice = "The Runtime is stopping. The Run stays parked: decide once it is back."
+            advice = "The Runtime is stopping. The Run stays parked: answer once it is back."
             raise Refusal(503, "shutting_down", advice)
 
-    async def _end_wait(self, run: Run, call: Call, wait: Wait, along: Sequence[Change]) -> Receipt:
+    async def _end_wait(
+        self, run: Run, call: Call, wait: Wait | Handover, along: Sequence[Change]
+    ) -> Receipt:
         event_log = self._executor.event_log(run)  # first, or one that is rebuilt would have the event twice
         wait = wait._replace(event_id=event_log.next_id)
-        changes = [call_rows.save(calls.move(call._replace(wait=wait), CallState.READY)), *along]
+        if isinstance(wait, Wait):
+            call = calls.move(call._replace(wait=wait), CallState.READY)
+        else:
+            call = calls.move(call._replace(handover=wait), CallState.ANSWERED)
+        changes = [call_rows.save(call), *along]
         if is_last := self._store.calls.count_waiting(run) == 1:
             run = lifecycle.move(run, Status.RUNNING)
             changes.append(runs.save(run))

@@ -26,6 +26,7 @@ _NEW_TABLES = """
         id TEXT NOT NULL DEFAULT '',
         state TEXT NOT NULL,
         wait_id TEXT,
+        handover_id TEXT,
         tool TEXT NOT NULL DEFAULT 'unknown',
         argument_types TEXT NOT NULL DEFAULT '{}',
         decision TEXT NOT NULL DEFAULT 'deny',
@@ -34,6 +35,7 @@ _NEW_TABLES = """
         ok INTEGER NOT NULL DEFAULT 0,
         grant INTEGER,
         wait TEXT,
+        handover TEXT,
         name TEXT NOT NULL DEFAULT '',
         arguments TEXT,
         refusal TEXT,
@@ -163,6 +165,7 @@ _NEW_TABLES = """
         mode TEXT NOT NULL DEFAULT 'policy',
         sender TEXT NOT NULL DEFAULT '',
         session_creator TEXT NOT NULL DEFAULT '',
+        joined TEXT,
         status TEXT NOT NULL,
         ended_at INTEGER,
         expires_at INTEGER,
@@ -203,6 +206,7 @@ _REPLACE_OLD_TABLES = f"""
     CREATE INDEX runs_by_status ON runs (status);
     CREATE INDEX runs_by_key ON runs (key) WHERE key IS NOT NULL;
     CREATE INDEX retries_by_turn ON runs (turn_id) WHERE retry_of IS NOT NULL;
+    CREATE INDEX runs_by_joined ON runs (joined) WHERE joined IS NOT NULL;
     CREATE INDEX parked_runs ON runs (session_id, id, expires_at) WHERE status = 'parked';
     CREATE INDEX runs_by_creator ON runs (session_creator) WHERE session_creator != '';
     UPDATE messages SET attachments = CAST(attachments AS BLOB) WHERE typeof(attachments) = 'text'"""

@@ -1,7 +1,8 @@
 """A Session's messages, and its Compaction.
 
 What most messages lack is one JSON object in the column `rest`: `calls`, `native`, and for a tool's result
-`call_id` and `ended`. A message is read without its images and files, which `parts_of` fetches.
+`call_id` and `ended`, which a stopped answer has too. A message is read without its images and files,
+which `parts_of` fetches.
 """
 
 import json
@@ -85,6 +86,11 @@ class History:
         rows = self._db.rows(sql, run.session_id, opening.position if opening else 0, run.turn_id)
         return [call for row in reversed(rows) for call in _message(row).calls]
 
+    def steers(self, run: Run, opening: Message) -> list[Message]:
+        """The further messages that a Run's turn has taken in."""
+        sql = f"{_SELECT} AND position > ? AND turn_id = ? AND role = 'steer' ORDER BY position"
+        return [_message(row) for row in self._db.rows(sql, run.session_id, opening.position, run.turn_id)]
+
     def page(self, page: Page, session_id: str) -> tuple[list[HistoryItem], int | None]:
         where = {"session_id = ?": session_id, "role != ?": Role.NOTE}
         select = f"SELECT position, id, run_id, {_COLUMNS} FROM messages"
@@ -139,6 +145,8 @@ def _rest(message: Message) -> str | None:
         rest["calls"] = [call._asdict() for call in message.calls]
     if message.call_id:
         rest |= {"call_id": message.call_id, "ended": "failed" if message.failed else "ok"}
+    elif message.failed:
+        rest["ended"] = "failed"
     if message.native:
         rest["native"] = message.native._asdict()
     return dumps(rest) if rest else None

@@ -11,11 +11,19 @@ from wisp.text.jsontext import Json, dumps
 
 
 def encode(parts: Sequence[Part]) -> bytes | None:
-    return dumps([_block(part) for part in parts]).encode() if parts else None
+    return dumps(as_blocks(parts)).encode() if parts else None
 
 
 def decode(stored: bytes | None) -> list[Part]:
-    return [_part(block) for block in json.loads(stored)] if stored else []
+    return of_blocks(json.loads(stored)) if stored else []
+
+
+def as_blocks(parts: Sequence[Part]) -> list[Json]:
+    return [_block(part) for part in parts]
+
+
+def of_blocks(blocks: Sequence[Json]) -> list[Part]:
+    return [_part(block) for block in blocks]
 
 
 def _block(part: Part) -> Json:

@@ -8,7 +8,7 @@ from wisp.records.callers import OWNER, Caller, Scope
 from wisp.records.clock import now
 from wisp.records.keys import RANDOM_KEY_GLOB, key_digest
 from wisp.records.rules import Grant
-from wisp.records.runs import Options, Run, Spent
+from wisp.records.runs import CallerTool, Options, Run, Spent
 from wisp.store import changes, inbox
 from wisp.store.database import Change, Database, Page, Row
 from wisp.text.jsontext import Json, dumps
@@ -17,7 +17,7 @@ _COLUMNS = ", ".join(Run._fields)
 _SAVE = f"""INSERT INTO runs ({_COLUMNS}) VALUES ({", ".join("?" * len(Run._fields))})
     ON CONFLICT (id) DO UPDATE SET status = excluded.status, ended_at = excluded.ended_at,
     last_event_id = excluded.last_event_id, outcome = excluded.outcome, diagnostics = excluded.diagnostics,
-    expires_at = excluded.expires_at, spent = excluded.spent"""
+    expires_at = excluded.expires_at, spent = excluded.spent, joined = excluded.joined"""
 
 # A turn's Runs go together, once the last has ended. Rows are in order of creation, so the search stops
 # at the first that is too young, unless that was made while the clock was ahead. ?1 is the cutoff, ?3 is now.
@@ -66,9 +66,13 @@ class RunTable:
     def latest_of_turn(self, turn_id: str) -> Run | None:
         return self._newest("turn_id = ? AND retry_of IS NOT NULL", turn_id) or self.get(turn_id)
 
+    def standing_for(self, run: Run) -> Run:
+        """The Run itself or, if it has joined another turn, the latest Run of that."""
+        return (run.joined and self.latest_of_turn(run.joined)) or run
+
     def unfinished(self) -> list[Run]:
-        rows = self._db.rows(f"SELECT {_COLUMNS} FROM runs WHERE status IN ('queued', 'running')")
-        return [self._run(row) for row in rows]
+        sql = f"SELECT {_COLUMNS} FROM runs WHERE status IN ('queued', 'running') AND joined IS NULL"
+        return [self._run(row) for row in self._db.rows(sql)]
 
     def parked(self) -> dict[str, Park]:
         """By Session. The Runs themselves are not read."""
@@ -128,7 +132,8 @@ class RunTable:
 
 def _options(fields: Json) -> Options:
     grants = tuple(Grant(*grant) for grant in fields.pop("grants", ()))
-    return Options(**fields, grants=grants)
+    tools = tuple(CallerTool(*tool) for tool in fields.pop("tools", ()))
+    return Options(**fields, grants=grants, tools=tools)
 
 
 def _visible_to(token: Caller) -> tuple[str, list[object]]:
@@ -138,6 +143,7 @@ def _visible_to(token: Caller) -> tuple[str, list[object]]:
     marks = ", ".join("?" * len(projects))
     sql = f"""(SELECT * FROM runs WHERE session_creator != '' AND session_creator = ?
         UNION ALL SELECT * FROM runs WHERE status = 'parked' AND session_creator IS NOT ?
+        AND NOT EXISTS (SELECT 1 FROM calls WHERE turn_id = runs.turn_id AND state = 'handed_over')
         AND (SELECT project_root FROM sessions WHERE id = session_id) IN ({marks})) AS runs"""
     return sql, [own, own, *projects]
 
@@ -149,6 +155,15 @@ def save(run: Run) -> Change:
     return _SAVE, tuple(row.values())
 
 
+def end_joined(run: Run) -> Change:
+    """For listings and retention, the Runs that have joined a turn end when its Run does."""
+    return "UPDATE runs SET status = ?, ended_at = ? WHERE joined = ?", (
+        run.status,
+        run.ended_at,
+        run.turn_id,
+    )
+
+
 def make_failures_final() -> Change:
     return "UPDATE runs SET restored = 1 WHERE status = 'failed'", ()
 
@@ -158,10 +173,11 @@ def forget_keys(cutoff: int, only_random: bool) -> Change:
 
 
 def delete(run_id: str) -> list[Change]:
-    """A turn's calls, its changes and its message in the inbox go with its first Run."""
+    """With a turn's first Run go its calls, its changes, its message in the inbox and its steers."""
     return [
         (_SPEND_KEYS.format("id"), (run_id,)),
-        ("DELETE FROM runs WHERE id = ?", (run_id,)),
+        (_SPEND_KEYS.format("joined"), (run_id,)),
+        ("DELETE FROM runs WHERE id = ?1 OR joined = ?1", (run_id,)),
         ("DELETE FROM calls WHERE turn_id = ?", (run_id,)),
         inbox.remove(run_id),
         *changes.delete_of_turns("?", run_id),

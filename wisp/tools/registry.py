@@ -15,6 +15,7 @@ from wisp.records.model import ToolSpec
 from wisp.records.runs import Run, Session
 from wisp.records.taint import Taint, TaintKind
 from wisp.store.store import Store
+from wisp.tools.caller import caller_tool
 from wisp.tools.files.tools import FILE_TOOLS, SKILL_LOAD
 from wisp.tools.output.tool import submit_tool
 from wisp.tools.rules import has_trusted_only_rule
@@ -39,6 +40,8 @@ class ToolRegistry:
         warn("connector_unavailable", *unavailable)
         if not any(skill.for_model for skill in project.skills):
             tools = [tool for tool in tools if tool is not SKILL_LOAD]
+        if with_tools:
+            tools += [await caller_tool(declared, run.sender) for declared in run.options.tools]
         if run.options.output_schema is not None:
             tools.append(await submit_tool(run.options.output_schema, run.sender))
         settings, limit = self._projects.settings(root), self._config.max_tool_result_chars

@@ -30,10 +30,14 @@ def rule_on(
         if rule.project_root in (None, project_root) and matches(rule, tool.name, arguments)
     ]
     matching.sort(key=_rank, reverse=True)
+    if tool.own_rule:
+        matching.append(tool.own_rule)
     if not matching or matching[0].decision is not Decision.ALLOW:
         return Ruling(matching[0].decision if matching else Decision.ASK)
     if tool.read_only and not tool.sends:
-        return Ruling(Decision.ALLOW, bool(matching[0].trusted_only))
+        return Ruling(
+            Decision.ALLOW, bool(matching[0].trusted_only or (tool.own_rule and tool.own_rule.trusted_only))
+        )
     # A plain `allow`, however narrow, says nothing about taint. The narrowest that says something decides.
     may_lift = True
     for rule in matching:

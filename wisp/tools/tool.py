@@ -11,7 +11,7 @@ from wisp.project.survey import Sighting
 from wisp.project.taint import SessionTaint
 from wisp.project.trust import Trust
 from wisp.project.turn_record import TurnRecord
-from wisp.records.calls import Preview, Result
+from wisp.records.calls import Handover, Preview, Result
 from wisp.records.model import ToolSpec
 from wisp.records.rules import ProjectSettings
 from wisp.records.taint import Taint
@@ -60,12 +60,13 @@ class Rehearsal(NamedTuple):
 class Tool(ToolSpec):
     """`run` raises ToolError when the call fails."""
 
-    run: Callable[[Workspace, Json], Awaitable[Result]]
+    run: Callable[[Workspace, Json], Awaitable[Result | Handover]]
     instructions: str = ""  # what its Connector's server says about all of its tools
     # Whose text its results are, if the owner does not vouch for it. This is asked each time, since the owner
     # may stop trusting a Connector while a Run goes on.
     taint: Callable[[], Taint | None] = lambda: None
     checks_arguments: bool = False  # itself; otherwise `run` gets only those that `parameters` accepts
+    hands_over: bool = False  # `run` gives a Handover, so its calls come after the others of their step
     ends_turn: bool = False  # it acts on nothing, and its Result holds the turn's answer
     # Runs before a person is asked, and changes nothing. It raises ToolError if the call could not run. If it
     # gives a Preview, `run` must fail unless the Preview's basis still holds.

@@ -12,7 +12,7 @@ import anyio
 from wisp import log
 from wisp.connectors.registry import Connectors
 from wisp.failures import ToolError
-from wisp.records.calls import Call, CallState, Preview, Result, Wait, WaitReason
+from wisp.records.calls import Call, CallState, Handover, Preview, Result, Wait, WaitReason
 from wisp.records.clock import new_id, now
 from wisp.records.messages import ToolCall
 from wisp.records.model import ToolSpec
@@ -193,11 +193,12 @@ class Toolbox:
         return replace(self.workspace, knows=knows, approved=attempt.approved)
 
     async def call(self, calls: Sequence[Call], recorder: Recorder, notice: str | None = None) -> None:
-        """Give each call its result, in order, and add `notice` to the last.
+        """Give each call its result or its Handover, in order, and add `notice` to the last.
 
         Raises only for a cancel or a home that cannot be written.
         """
         taint = self.workspace.taint.by  # once: the model made these calls before it saw any of their results
+        calls = sorted(calls, key=self._hands_over)
         for batch in self._batches(calls):
             await self._store.audit.check_writable()
 
@@ -215,6 +216,8 @@ class Toolbox:
                 # 4. Run them, and sanitise their results.
                 await self._execute_together(attempts)
                 for call, attempt in zip(batch, attempts, strict=True):
+                    if attempt.call.handover:
+                        continue
                     if repeated := self._repeats.notice(call.name, attempt.arguments, attempt.result):
                         attempt.add_notice(repeated)
                 if notice and batch[-1] is calls[-1]:
@@ -229,16 +232,19 @@ class Toolbox:
         if attempt.refusal:
             return Result(attempt.refusal)
         try:
-            return await self._tools[call.name].run(self.workspace, attempt.arguments)
+            result = await self._tools[call.name].run(self.workspace, attempt.arguments)
         except ToolError as error:  # any other is the machine's fault, and must not count as the model's
             return Result(defuse(f"Error: {error}"))
+        assert isinstance(result, Result)
+        return result
 
     def _batches(self, calls: Sequence[Call]) -> Iterator[list[Call]]:
-        """Neighbouring read-only calls run together, and every other call runs alone."""
+        """Neighbouring calls that only read or hand over run together, and every other call runs alone."""
         batch: list[Call] = []
         for call in calls:
             if batch and (
-                len(batch) == MAX_CONCURRENT_CALLS or not all(map(self._is_read_only, (batch[0], call)))
+                len(batch) == MAX_CONCURRENT_CALLS
+                or not all(map(self._changes_nothing_here, (batch[0], call)))
             ):
                 yield batch
                 batch = []
@@ -246,8 +252,11 @@ class Toolbox:
         if batch:
             yield batch
 
-    def _is_read_only(self, call: Call) -> bool:
-        return call.name in self._tools and self._tools[call.name].read_only
+    def _changes_nothing_here(self, call: Call) -> bool:
+        return self._hands_over(call) or (call.name in self._tools and self._tools[call.name].read_only)
+
+    def _hands_over(self, call: Call) -> bool:
+        return call.name in self._tools and self._tools[call.name].hands_over
 
     def _validate(self, call: Call) -> Attempt:
         call = call._replace(started_at=now())
@@ -315,6 +324,9 @@ class Toolbox:
             result = Result("Error: the tool broke down, and it may have acted.")
         finally:
             attempt.call = attempt.call._replace(ok=ok, duration_ms=round(1000 * (time.monotonic() - began)))
+        if isinstance(result, Handover):
+            attempt.call = attempt.call._replace(handover=result, ok=False)
+            return
         if isinstance(result.seen, Shown) and len(result.text) > self.workspace.max_result_chars:
             result = result._replace(seen=None)
         # A file's invisible characters may matter to an edit.
@@ -324,7 +336,11 @@ class Toolbox:
             self.workspace.taint.add(taint)
 
     def _clean(self, text: str, clean: Callable[[str], str] = defuse) -> str:
-        return clean(jsontext.fix_surrogates(clip(text, self.workspace.max_result_chars)))
+        return clean_result(text, self.workspace.max_result_chars, clean)
+
+
+def clean_result(text: str, max_chars: int, clean: Callable[[str], str] = sanitize) -> str:
+    return clean(jsontext.fix_surrogates(clip(text, max_chars)))
 
 
 def _shorten(preview: Preview, room: int) -> Preview:

@@ -9,7 +9,7 @@ from wisp.cli.terminal.output import note, print_result, table
 from wisp.client.api import quote_segment
 
 _RUN_EVENTS = ("run.completed", "run.failed", "run.cancelled")
-_EVENTS = (*_RUN_EVENTS, "confirmation.required")
+_EVENTS = (*_RUN_EVENTS, "confirmation.required", "call.required")
 
 
 def define_webhooks(parser: ArgumentParser) -> None:

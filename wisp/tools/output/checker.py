@@ -16,18 +16,18 @@ from wisp.system import process
 from wisp.text.jsontext import Json, dumps
 
 _TIMEOUT_SECONDS = 30  # for a busy machine; the process has a much shorter limit on its processor time
-_MAX_REMEMBERED = 32
+_MAX_REMEMBERED = 256
 # By caller, so that one's slow schemas keep nobody else waiting.
 _processes = defaultdict[str, anyio.CapacityLimiter](lambda: anyio.CapacityLimiter(4))
 _parameters: dict[str, Json] = {}  # by schema, since a pipeline sends the same one with every Run
 
 
-async def parameters_for(schema: Json, caller_id: str) -> Json:
+async def parameters_for(schema: Json, caller_id: str, field: str = "outputSchema") -> Json:
     """The schema as a tool's parameters. Raises Refusal if it cannot be used."""
     if not (parameters := _parameters.get(text := dumps(schema))):
         answer = await _run_validator({"schema": schema}, caller_id)
         if answer["faults"]:
-            raise invalid(f"outputSchema cannot be used. {answer['faults'][0]}")
+            raise invalid(f"{field} cannot be used. {answer['faults'][0]}")
         parameters = _parameters[text] = answer["parameters"]
         if len(_parameters) > _MAX_REMEMBERED:
             del _parameters[next(iter(_parameters))]

@@ -1,0 +1,39 @@
+"""The caller's own functions, as tools. Wisp checks a call, and hands it over to be carried out."""
+
+from wisp.failures import Reason, Refusal, RunFailure, ToolError
+from wisp.records.calls import Handover
+from wisp.records.clock import new_id
+from wisp.records.rules import Decision, Rule
+from wisp.records.runs import CALLER_PREFIX, CallerTool
+from wisp.text.jsontext import Json, dumps
+from wisp.text.sanitize import sanitize
+from wisp.tools.output.checker import faults_of, parameters_for
+from wisp.tools.tool import Rehearsal, Tool, Workspace
+
+
+async def caller_tool(declared: CallerTool, caller_id: str) -> Tool:
+    async def check(_: Workspace, arguments: Json, __: Rehearsal | None = None) -> None:
+        if faults := await faults_of(declared.input_schema, arguments, caller_id):
+            raise ToolError("\n".join(["not run. The arguments are invalid:", *faults]))
+
+    async def hand_over(workspace: Workspace, arguments: Json) -> Handover:
+        await check(workspace, arguments)
+        return Handover(new_id("call"), dumps(arguments))
+
+    try:
+        parameters = await parameters_for(declared.input_schema, caller_id)
+    except Refusal:  # it passed when the Run was accepted, so the machine is at fault
+        raise RunFailure(Reason.INTERNAL, "a tool's inputSchema could not be prepared in time") from None
+    name = CALLER_PREFIX + declared.name
+    return Tool(
+        name,
+        sanitize(declared.description),
+        parameters,
+        hand_over,
+        checks_arguments=True,
+        hands_over=True,
+        check=check,
+        read_only=declared.read_only,
+        sends=not declared.read_only,
+        own_rule=Rule(name, Decision.ALLOW, trusted_only=declared.trusted_only),
+    )
