@@ -7,7 +7,6 @@ import pytest
 
 from tests.support.proxy import calls
 from tests.support.receiver import Receiver
-from tests.support.runtime import eventually
 
 SCHEMA = {"type": "object", "properties": {"day": {"type": "string"}}, "required": ["day"]}
 BOOK = {"name": "book", "description": "Book a day.", "inputSchema": SCHEMA, "trusted": True}
@@ -168,11 +167,9 @@ def test_only_the_sender_or_the_owner_sees_or_answers_a_call(shared):
 
 
 def test_a_webhook_is_told_and_a_sender_under_webhook_mode_is_not_left_waiting(start, proxy):
-    wisp, receiver = start(confirmationModes=["webhook"]), Receiver()
-    try:
-        wisp.post("/v1/webhooks", {"url": receiver.url, "events": ["call.required", "confirmation.required"]})
+    wisp = start(confirmationModes=["webhook"])
+    with Receiver() as receiver:
+        receiver.subscribe(wisp, ["call.required", "confirmation.required"])
         parked = park(wisp, proxy, confirmationMode="webhook")
-        delivery = eventually(lambda: receiver.deliveries)[0]
-        assert parked["calls"][0]["id"] in str(delivery) and "call.required" in str(delivery)
-    finally:
-        receiver.close()
+        delivered = str(receiver.wait())
+    assert parked["calls"][0]["id"] in delivered and "call.required" in delivered

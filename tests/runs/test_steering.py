@@ -1,6 +1,7 @@
 """Messages that a live Run takes in, and a cancel that keeps its turn."""
 
 import json
+from contextlib import closing
 
 import pytest
 
@@ -23,7 +24,7 @@ def steer(wisp, session, text="No, blue.", **fields):
 
 
 def event_names(wisp, run_id):
-    lines = wisp.request("GET", f"/v1/runs/{run_id}/events").body.decode().splitlines()
+    lines = wisp.request("GET", f"/v1/runs/{run_id}/events").data.decode().splitlines()
     return [line.removeprefix("event: ") for line in lines if line.startswith("event: ")]
 
 
@@ -145,8 +146,8 @@ def test_a_cancel_keeps_the_messages_and_the_answer_so_far_only_if_asked(shared,
     hold, session = Hold(first="Once upon"), wisp.session()
     proxy.script(hold)
     live = wisp.run("Tell a story.", session, wait=False)["runId"]
-    with wisp.connect() as watcher:
-        watcher.request("GET", f"/v1/runs/{live}/events", headers=wisp.authorization)
+    with closing(wisp.connect()) as watcher:
+        watcher.request("GET", f"/v1/runs/{live}/events", headers={"Authorization": f"Bearer {wisp.token}"})
         lines = watcher.getresponse()
         next(line for line in lines if b"Once upon" in line)
     wisp.run("About a fox.", session, wait=False)

@@ -111,7 +111,7 @@ class Waits:
                 raise Refusal(
                     410, "confirmation_settled", f"This call already has the decision {call.wait.answer}."
                 )
-            self._check_still_parked(run, "confirmation_settled")
+            self._check_still_parked(run, call)
 
             session, changes = self._sessions.get(run.session_id), []
             if decision in ("allow_project", "allow_global"):
@@ -139,7 +139,7 @@ class Waits:
                 )
             if handover.digest:
                 raise Refusal(410, "call_settled", "This call already has its result.")
-            self._check_still_parked(run, "call_settled")
+            self._check_still_parked(run, call)
             await self._store.db.write(
                 call_rows.save(call._replace(handover=handover._replace(claimed=True)))
             )
@@ -152,7 +152,7 @@ class Waits:
                 return Receipt(run, self._executor.task_of(run), replayed=True)
             if handover.digest:
                 raise Refusal(410, "call_settled", "This call already has another result.")
-            self._check_still_parked(run, "call_settled")
+            self._check_still_parked(run, call)
 
             taint = answer.taint if by.trusted else Taint(TaintKind.TOKEN, by.name)
             if not any(CALLER_PREFIX + tool.name == call.tool and tool.trusted for tool in run.options.tools):
@@ -176,9 +176,14 @@ class Waits:
             await task.done.wait()
         return run
 
-    def _check_still_parked(self, run: Run, code: str) -> None:
+    def _check_still_parked(self, run: Run, call: Call) -> None:
         if not self._executor.is_parked(run) or now() >= (run.expires_at or 0):
-            raise Refusal(410, code, "The Run was cancelled, or its time to wait ran out.")
+            why = "The Run was cancelled, or its time to wait ran out."
+            raise (
+                Refusal(410, "call_settled", why)
+                if call.handover
+                else Refusal(410, "confirmation_settled", why)
+            )
         if self._executor.draining:  # the Run could not go on, and would lose its approvals
             advice = "The Runtime is stopping. The Run stays parked: answer once it is back."
             raise Refusal(503, "shutting_down", advice)
