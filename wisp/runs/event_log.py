@@ -125,7 +125,7 @@ class EventLog:
         for lane, covered in told.items():
             if max(after, covered) < (last := self._details[lane].last_dropped):
                 told[lane] = last
-                return sse.encode("gap", jsontext.dumps({"nextId": last + 1, "only": lane})), after
+                return sse.encode("gap", jsontext.dumps({"nextId": after + 1, "only": lane})), after
         return None
 
     def _read(self, after: int, lanes: Sequence[Lane]) -> tuple[bytes, int]:

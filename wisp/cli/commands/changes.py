@@ -12,7 +12,7 @@ from wisp.cli.connection import connect
 from wisp.cli.exits import FAILED, USAGE, Exit
 from wisp.cli.options import add_operand, nonempty, project_root
 from wisp.cli.terminal.diff import print_diff
-from wisp.cli.terminal.output import note, print_result, shell_word, table
+from wisp.cli.terminal.output import command_line, note, print_result, table
 from wisp.cli.terminal.runs import project_of
 from wisp.client.api import Client, quote_segment
 from wisp.client.errors import ApiError
@@ -172,10 +172,7 @@ def _rest(changes: list[Any], named: list[str], conflicts: list[str]) -> list[st
 
 
 def _command(args: Namespace, run_id: str, paths: list[str]) -> str:
-    words = ["wisp", args.command, run_id, *["--dry-run"] * args.dry_run]
-    for option in ("home", "config", "url"):
-        if value := getattr(args, option):
-            words += [f"--{option}", value]
+    words = [args.command, run_id, *["--dry-run"] * args.dry_run]
     for path in paths:
         words += ["--path", path]
-    return " ".join(map(shell_word, words))
+    return command_line(args, *words)

@@ -57,6 +57,15 @@ def shell_word(text: str) -> str:
     return f"$'{escaped.decode()}'"
 
 
+def command_line(args: Namespace, *words: str) -> str:
+    """A `wisp` line to paste, which reaches the same Runtime as this command."""
+    line = ["wisp", *words]
+    for option in ("home", "config", "url"):
+        if value := getattr(args, option):
+            line += [f"--{option}", value]
+    return " ".join(map(shell_word, line))
+
+
 def print_page(args: Namespace, page: dict[str, Any], text: str) -> None:
     """Like `print_result`, with a note if `--limit` has left rows out."""
     print_result(args, page, text)

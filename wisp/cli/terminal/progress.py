@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from wisp.cli.terminal.output import note, print_text
-from wisp.cli.terminal.refusals import was_refused
+from wisp.cli.terminal.live import INCLUDE, LiveView
 from wisp.cli.terminal.spinner import Spinner
 from wisp.client.api import Client
 from wisp.client.errors import ClientError
@@ -44,28 +43,13 @@ def parked_ahead(client: Client, session_id: str, run_id: str | None) -> str | N
 
 def follow(client: Client, run_id: str, spinner: Spinner, live: bool, on_park: Callable[[Any], Any]) -> Any:
     """Read a Run's events until it ends or is left parked. If `live`, also show them."""
-    deltas: list[str] = []
-    shown = ""
-    for _, name, data in client.events(run_id):
-        if not (live or name == "run.parked"):
-            continue
-        spinner.hide()
-        if name == "text.delta":
-            deltas.append(data["text"])
-            print_text(data["text"], end="")
-            continue
-        if deltas:
-            shown, deltas = "".join(deltas), []
-            print_text("", end="" if shown.endswith("\n") else "\n")
-        if name == "text.reset":
-            shown = ""
-            note("[that answer broke off]")
-        elif name == "run.parked" and (parked := on_park(data)):
-            return parked
-        elif name == "tool_call":
-            result = "ok" if data["ok"] else "refused" if was_refused(data) else "error"
-            note(f"[{data['name']}: {result}, {data['durationMs']} ms]")
-        elif name == "run.completed" and data["output"]["text"].strip() not in ("", shown.strip()):
-            print_text(data["output"]["text"])  # the stream did not replay this text as deltas
-        spinner.show()
+    view = LiveView(spinner)
+    for _, name, data in client.events(run_id, INCLUDE if live else ()):
+        if live:
+            view.show(name, data)
+        if name == "run.parked":
+            spinner.hide()
+            if parked := on_park(data):
+                return parked
+            spinner.show()
     return data

@@ -1,6 +1,8 @@
 """A Run's answer, its outcome and the calls that it waits on, as text."""
 
 import json
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 from wisp.cli.exits import FAILED, Exit
@@ -40,13 +42,20 @@ def describe_decision(call: Any) -> str:
 
 
 def report_outcome(
-    client: Client, outcome: Any, root: str, strict: bool = False, interrupted: str | None = None
+    client: Client,
+    outcome: Any,
+    root: str,
+    strict: bool = False,
+    interrupted: str | None = None,
+    summary: Sequence[str] = (),
 ) -> int:
-    """Print denied tools, warnings and any failure on stderr, and choose the exit code."""
+    """Print refusals, warnings, the rows of `summary` and any failure on stderr. Returns the exit code."""
     warnings = explain_refusals(client, outcome, root)
     warnings += [describe_warning(each) for each in outcome["warnings"] if each["code"] != "taint_refused"]
     for warning in warnings:
         note(warning)
+    for row in summary:
+        print(row, file=sys.stderr, flush=True)
     if outcome["status"] == "failed":
         raise Exit(FAILED, "the Run failed: {reason}. {message}".format(**outcome["failure"]))
     if outcome["status"] == "cancelled":

@@ -4,15 +4,16 @@ import sys
 import threading
 import time
 
-from wisp.cli.terminal.output import strip_controls
+from wisp.cli.terminal.output import screen_width, strip_controls
+from wisp.cli.terminal.rows import Style, columns, fit, paint
 
 
 class Spinner:
     """Shows progress on stderr, if that is a terminal. Call `hide` before printing anything else."""
 
     def __init__(self, label: str) -> None:
-        self._label = label
-        self._started_at = time.monotonic()
+        self.begin(label)
+        self._drawn = 0  # columns
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -22,6 +23,12 @@ class Spinner:
 
     def __exit__(self, *_: object) -> None:
         self.hide()
+
+    def begin(self, label: str) -> None:
+        """Wait for something else, and count the time anew."""
+        self.detail = ""  # any text, to follow the time
+        self._label = label
+        self._started_at = time.monotonic()
 
     def show(self) -> None:
         if sys.stderr.isatty() and not self._thread:
@@ -36,14 +43,18 @@ class Spinner:
             self._thread = None
 
     def note(self, text: str) -> None:
-        """Write a longer line over the spinner's. Unlike `hide`, this is safe from another thread."""
-        sys.stderr.write(("\r" if self._thread else "") + f"{strip_controls(text)}\n")
+        """Write a line over the spinner's. Unlike `hide`, this is safe from another thread."""
+        sys.stderr.write(f"{self._wipe()}{strip_controls(text)}\n")
+
+    def _wipe(self) -> str:
+        drawn, self._drawn = min(self._drawn, screen_width() - 1), 0
+        return f"\r{' ' * drawn}\r" if drawn else ""
 
     def _spin(self) -> None:
-        line = ""
         while not self._stop.wait(0.15):
             elapsed = time.monotonic() - self._started_at
-            line = f"{self._label}{'.' * (int(3 * elapsed) % 4):3} {elapsed:.0f}s"
-            print(f"\r{line}", end="", file=sys.stderr, flush=True)
-        if line:
-            print(f"\r{' ' * len(line)}\r", end="", file=sys.stderr, flush=True)
+            line = f"{self._label}{'.' * (int(3 * elapsed) % 4):3} {elapsed:.0f}s  {self.detail}"
+            line = fit(line.rstrip(), screen_width() - 1)  # one that wrapped could not be drawn over
+            print(f"{self._wipe()}{paint(line, Style.DIM)}", end="", file=sys.stderr, flush=True)
+            self._drawn = columns(line)
+        print(self._wipe(), end="", file=sys.stderr, flush=True)

@@ -21,6 +21,7 @@ from wisp.cli.terminal.output import note, print_result
 from wisp.cli.terminal.progress import follow, parked_ahead, watch_queue
 from wisp.cli.terminal.runs import answer_of, describe_waiting, report_outcome
 from wisp.cli.terminal.spinner import Spinner
+from wisp.cli.terminal.summary import summarise
 from wisp.client.api import Client, quote_segment
 from wisp.client.errors import ApiError
 from wisp.records.keys import random_key
@@ -89,7 +90,8 @@ def _send(args: Namespace, cleanup: ExitStack) -> int:
     if outcome["status"] == "parked":
         note(describe_waiting(client, outcome))
         return PARKED
-    return report_outcome(client, outcome, message.root, args.strict, interruption.cause)
+    summary = summarise(client, outcome, args) if live else []
+    return report_outcome(client, outcome, message.root, args.strict, interruption.cause, summary)
 
 
 @dataclass
