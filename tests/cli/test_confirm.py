@@ -52,7 +52,7 @@ def test_an_edit_is_shown_as_a_diff_and_an_approved_call_is_not_called_refused(w
     assert (done.returncode, (project / "a").read_text()) == (0, "one\n2\n")
     screen = "\n".join(done.screen)
     assert "  path:\n  | a\n  changes:\n  @ a\n  @ -1,2 +1,2\n  | one\n  - two\n  + 2\n" in screen
-    assert screen.startswith("Editing.\n") and screen.endswith("Done.\n") and "refused" not in screen
+    assert screen.startswith("Editing.\n") and "\nDone.\n" in screen and "refused" not in screen
     assert wisp.cli("audit").stdout.endswith("ask, approve by owner\n")
 
 
@@ -65,7 +65,7 @@ def test_an_approved_call_that_fails_is_an_error_and_one_that_a_rule_then_denies
     (project / "gone").unlink()
     wisp.rule("fs_write", "deny")
     screen = "\n".join(answer(terminal, "y", times=2).finish().screen)
-    assert "[fs_edit: error" in screen and "[fs_write: refused" in screen and "by a deny Rule" in screen
+    assert "\n  failed: " in screen and "\n  refused\n" in screen and "by a deny Rule" in screen
 
 
 def test_a_denial_takes_a_reason_and_nothing_else_counts_as_an_answer(wisp, proxy, project):

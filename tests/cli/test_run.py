@@ -280,19 +280,22 @@ def test_a_terminal_gets_a_spinner_then_the_tool_calls_and_the_answer_as_it_arri
     writing.release()
     done = terminal.finish()
     assert done.returncode == 0
-    assert [line.partition(",")[0] for line in done.screen[:4]] == [
+    assert done.screen[:7] == [
         "Looking.",
-        "[fs_list: ok",
-        "[fs_write: refused",
+        "",
+        "list .",
+        "write a",
+        "  refused",
+        "",
         "The start and the rest.",
     ]
-    assert done.screen[4].startswith("fs_write was refused")
-    assert done.screen[5].startswith("To allow it: wisp permissions set") and done.screen[6:] == [""]
+    assert done.screen[7].startswith("fs_write was refused")
+    assert done.screen[8].startswith("To allow it: wisp permissions set")
 
 
 def test_a_terminal_is_told_when_an_answer_starts_over(wisp, proxy):
     proxy.script(stream(chunk({"content": "Half"})), say("\n", "Whole.", "\n"))
-    assert [*filter(None, Terminal(wisp, "run", "hello").finish().screen)] == [
+    assert [*filter(None, Terminal(wisp, "run", "hello").finish().screen)][:3] == [
         "Half",
         "[that answer broke off]",
         "Whole.",
@@ -301,7 +304,7 @@ def test_a_terminal_is_told_when_an_answer_starts_over(wisp, proxy):
 
 def test_a_terminal_gets_a_replayed_answer_whose_events_are_gone(wisp):
     wisp.cli("run", "hello", "--key", "k")
-    assert Terminal(wisp.restart(), "run", "hello", "--key", "k").finish().screen == ["ok", ""]
+    assert Terminal(wisp.restart(), "run", "hello", "--key", "k").finish().screen[:2] == ["ok", ""]
 
 
 def test_ctrl_c_at_a_terminal_ends_the_line_and_cancels(wisp, proxy):

@@ -209,6 +209,23 @@ async def test_output_is_withheld_if_a_mask_falls_off(bench):
         )
 
 
+async def test_watchers_get_no_output_once_a_mask_has_fallen_off(bench):
+    write(bench.root / ".env")
+    shown = []
+
+    def replace_secret(text, skipped):
+        shown.append(text)
+        write(bench.base / "new", "hush").rename(bench.root / ".env")
+
+    async with bench.one_run() as workspace:
+        workspace.show_output = replace_secret
+        refusal = await bench.refusal(
+            "echo before; until cat .env 2>/dev/null; do sleep 0.01; done; sleep 0.5"
+        )
+    assert "withheld" in refusal
+    assert shown == ["before\n"]
+
+
 @pytest.mark.parametrize("layout", ["worktree", "submodule", "subfolder"])
 async def test_secrets_stay_hidden_with_a_repository_outside_the_project(bench, layout):
     repository = enter(bench, layout)

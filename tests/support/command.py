@@ -117,6 +117,7 @@ class Terminal:
             termios.tcsetwinsize(far, size)
         if controlling:  # with no stream on it, only this descriptor keeps the terminal open
             more |= {"preexec_fn": take_terminal, "pass_fds": [far]}
+        more["env"] = {"NO_COLOR": "1"} | (more.get("env") or {})
         self.process = launch(who, *args, **dict.fromkeys(streams, far), **more)
         os.close(far)
         self._seen = b""

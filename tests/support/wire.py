@@ -85,7 +85,9 @@ def events_in(lines):
 @contextmanager
 def watch(runtime, run_id, after=None, include=None):
     """A Run's events, as they come."""
-    headers = {"Authorization": f"Bearer {TOKEN}"} | ({} if after is None else {"Last-Event-ID": str(after)})
+    headers = {"Authorization": f"Bearer {runtime.token}"} | (
+        {} if after is None else {"Last-Event-ID": str(after)}
+    )
     with closing(runtime.connect()) as connection:
         query = f"?include={include}" if include else ""
         connection.request("GET", f"/v1/runs/{run_id}/events{query}", headers=headers)

@@ -13,7 +13,8 @@ from wisp.cli.terminal.rows import Style, counted, fit, paint
 from wisp.text.review import wrap
 
 _MAX_COMMAND_ROWS = 12
-_MAX_DIFF_ROWS = 24
+_MAX_DIFF_LINES = 24
+_MAX_ROWS_PER_LINE = 3  # of a heading or a diff
 _MAX_ERROR_ROWS = 4
 _SLOW_MS = 1000
 # For each built-in tool, a verb and the argument that follows it.
@@ -39,12 +40,21 @@ def heading(started: Any, width: int) -> list[str]:
         words = [verb, str(arguments.get(subject) or ".")]
         if name == "fs_grep" and (where := arguments.get("path") or arguments.get("glob")):
             words.append(f"in {where}")
+    elif name == "unknown":
+        words = ["a tool that does not exist"]
     else:
         words = [
             name,
             *(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items()),
         ]
-    return [paint(fit(" ".join(words), width), Style.BOLD)]
+    return [paint(row, Style.BOLD) for row in _wrapped(" ".join(words), width)]
+
+
+def _wrapped(line: str, width: int, margin: str = "") -> list[str]:
+    rows = wrap(line[: _MAX_ROWS_PER_LINE * width + 1].expandtabs(4).rstrip(), width, margin)
+    if len(rows) > _MAX_ROWS_PER_LINE:
+        rows[_MAX_ROWS_PER_LINE - 1 :] = [fit(f"{rows[_MAX_ROWS_PER_LINE - 1]}...", width)]
+    return [row.rstrip() for row in rows]
 
 
 def _command_rows(command: str, width: int) -> list[str]:
@@ -53,7 +63,7 @@ def _command_rows(command: str, width: int) -> list[str]:
         row for line in shown.split("\n") for row in wrap(line.expandtabs(4).rstrip(), width, margin="  ")
     ]
     rows[0] = f"$ {rows[0][2:]}"
-    is_cut = len(rows) > _MAX_COMMAND_ROWS
+    is_cut = len(rows) > _MAX_COMMAND_ROWS or shown != command.strip()
     rest = [remark(f"{counted(len(command), 'character')} in all", width)] if is_cut else []
     return [paint(row, Style.BOLD) for row in rows[:_MAX_COMMAND_ROWS]] + rest
 
@@ -94,15 +104,16 @@ def _failure_rows(call: Any, took: str, width: int, has_printed: bool) -> list[s
 def _diff_rows(call: Any, width: int) -> list[str]:
     lines = [line for line in call["diff"].split("\n")[2:-1] if not line.startswith("\\")]
     rows = []
-    for line in lines[:_MAX_DIFF_ROWS]:
+    for line in lines[:_MAX_DIFF_LINES]:
         sign, text = line[0], line[1:].rstrip()
         if hunk := re.match(r"@@ \S+ \+(\d+)", line):
             rows += [paint(f"  @ line {hunk[1]}", Style.DIM)] if int(hunk[1]) > 1 else []
+        elif sign in _DIFF_STYLES:
+            rows += [paint(row, _DIFF_STYLES[sign]) for row in _wrapped(text, width, f"  {sign} ")]
         else:
-            row = fit(f"  {sign.replace(' ', '|')} {text}".rstrip(), width)
-            rows.append(paint(row, _DIFF_STYLES.get(sign, Style.DIM)))
+            rows += output_rows([text], width)
     if call["diffTruncated"]:
         rows.append(remark("too large to show whole", width))
-    elif len(lines) > _MAX_DIFF_ROWS:
-        rows.append(remark(counted(len(lines) - _MAX_DIFF_ROWS, "more line"), width))
+    elif len(lines) > _MAX_DIFF_LINES:
+        rows.append(remark(counted(len(lines) - _MAX_DIFF_LINES, "more line"), width))
     return rows
