@@ -100,6 +100,19 @@ def test_any_run_of_a_retried_turn_stands_for_the_whole_turn(shared):
     assert roles == ["user", "assistant", "user", "assistant", "tool"]
 
 
+def test_a_steering_run_stands_for_the_turn_that_it_joined(shared):
+    wisp, proxy = shared
+    session = wisp.run("one")["sessionId"]
+    proxy.script(hold := Hold(call("fs_list")))
+    wisp.run("two", session, wait=False)
+    hold.wait()
+    steer = wisp.run("no, blue", session, whenBusy="steer", wait=False)
+    hold.release()
+    assert wisp.outcome(steer["runId"])["joined"]
+    assert asked(wisp, fork(wisp, session, steer)) == ["one"]
+    assert asked(wisp, fork(wisp, session)) == ["one", "two", "no, blue"]
+
+
 def test_a_live_or_parked_run_is_left_out_and_goes_on(shared):
     wisp, proxy = shared
     session = wisp.run("one")["sessionId"]

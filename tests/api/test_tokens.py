@@ -212,6 +212,21 @@ def test_a_decider_is_named_writes_no_rule_and_never_sees_the_answer(start, prox
     assert approver.request("GET", f"/v1/runs/{parked['runId']}").status == 404
 
 
+def test_the_audit_keeps_the_person_for_whom_a_token_first_decided(start, proxy):
+    wisp = start(confirmationModes=MODES)
+    app = wisp.holder("app", "confirm")
+    proxy.script(WRITE)
+    parked = wisp.run(confirmationMode="interactive")
+    assert decide(app, parked, onBehalfOf="x" * 65).status == 400
+    assert decide(app, parked, "deny", onBehalfOf="Zoë\n\x1b[2J").status == 202
+    assert decide(app, parked, "deny", onBehalfOf="another").status == 202
+    decided = {"decision": "deny", "by": "app", "onBehalfOf": "Zoë\n\x1b[2J"}
+    assert wisp.outcome(parked["runId"])["toolCalls"][0]["confirmation"] == decided
+    assert wisp.get("/v1/audit")["entries"][0]["confirmation"] == decided
+    assert "Zo" not in str(proxy.requests)
+    assert wisp.cli("audit").stdout.endswith("deny by app for Zoë<U+000A><U+001B>[2J\n")
+
+
 def test_what_a_token_sends_taints_unless_it_is_trusted(start, proxy):
     def tainted(run):
         return wisp.get(f"/v1/sessions/{run['sessionId']}")["tainted"]

@@ -337,9 +337,9 @@ async def test_a_server_that_names_another_issuer_gets_no_secret_sent_there(conn
 async def test_the_bearer_challenge_may_be_one_of_several_lines(connectors, issuer, web, bearer_first):
     lines = [f'Bearer resource_metadata="{urljoin(web.url, "about")}", scope="read"', 'Basic realm="a"']
     first, second = lines if bearer_first else lines[::-1]
-    web.script["initialize"] = lambda exchange: exchange.answer(
-        401, **{"www-authenticate": first, "WWW-Authenticate": second}
-    )
+    headers = {"www-authenticate": first, "WWW-Authenticate": second}
+    posts = web.script.keys() - {"GET"}
+    web.script |= dict.fromkeys(posts, lambda exchange: exchange.answer(401, **headers))
     assert (await log_in(connectors, issuer))["scope"] == "read"
 
 

@@ -22,7 +22,9 @@ async def confirm_call(wisp: Parts, call: Call) -> Response | Deferred:
     if call.caller is not OWNER and body["decision"] not in ("approve", "deny"):
         raise forbidden("Only the owner's decision can write a Rule: approve or deny the call.")
     run, wait_id = find_run(wisp, call), call.path["confirmationId"]
-    receipt = await wisp.waits.decide(run, wait_id, body["decision"], body.get("reason"), call.caller)
+    receipt = await wisp.waits.decide(
+        run, wait_id, body["decision"], body.get("reason"), call.caller, body.get("onBehalfOf")
+    )
     return await answer(wisp, receipt, body if may_read(call.caller, run) else {"wait": False}, decider=True)
 
 

@@ -42,9 +42,15 @@ class Wait(NamedTuple):
     answer: str | None = None  # for a person, their decision
     note: str | None = None  # what they add, for the model
     by: str | None = None
+    on_behalf_of: str | None = None  # the person for whom `by` says that it answers
     event_id: int = 0  # of the event that told of the answer
     preview: Preview | None = None  # like `note`, kept only while the call may yet run
     tainted_by: Taint | None = None  # if the Rules would otherwise have allowed the call
+
+    def decided(self) -> Json:
+        """As an outcome and the audit tell of it."""
+        told = {"decision": self.answer, "by": self.by}
+        return told | {"onBehalfOf": self.on_behalf_of} if self.on_behalf_of else told
 
     @property
     def approves(self) -> bool:

@@ -105,7 +105,7 @@ def describe_call(call: Call) -> Json:
     if call.grant is not None:
         described["granted"] = True
     if call.wait:
-        described["confirmation"] = {"decision": call.wait.answer, "by": call.wait.by}
+        described["confirmation"] = call.wait.decided()
     return described
 
 

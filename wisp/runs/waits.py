@@ -98,7 +98,15 @@ class Waits:
 
     # Ending a wait.
 
-    async def decide(self, run: Run, wait_id: str, decision: str, reason: str | None, by: Caller) -> Receipt:
+    async def decide(
+        self,
+        run: Run,
+        wait_id: str,
+        decision: str,
+        reason: str | None,
+        by: Caller,
+        on_behalf_of: str | None = None,
+    ) -> Receipt:
         """A person's answer. The same one again is harmless."""
         async with self.park_lock(run.session_id):
             run = await self._at_rest(run)
@@ -123,7 +131,10 @@ class Waits:
             if reason and not by.trusted:  # the model will be shown it
                 changes.append(sessions.taint(session.id, Taint(TaintKind.TOKEN, by.name)))
             receipt = await self._end_wait(
-                run, call, call.wait._replace(answer=decision, note=reason, by=by.name), changes
+                run,
+                call,
+                call.wait._replace(answer=decision, note=reason, by=by.name, on_behalf_of=on_behalf_of),
+                changes,
             )
             self._store.rules.reload()
             metrics.CONFIRMATIONS.add(decision)

@@ -42,7 +42,7 @@ _FIRST_OF_LATER_TURNS = _FIRST.format(
 )
 # History outlasts the records of Runs, and a fork has none for the turns that it was given.
 _TURN = """SELECT turn_id FROM messages WHERE session_id = ?1 AND run_id = ?2
-    UNION ALL SELECT turn_id FROM runs WHERE session_id = ?1 AND id = ?2 LIMIT 1"""
+    UNION ALL SELECT coalesce(joined, turn_id) FROM runs WHERE session_id = ?1 AND id = ?2 LIMIT 1"""
 
 
 async def fork_point(database: Database, session_id: str, before_run_id: str | None) -> int | None:

@@ -9,7 +9,7 @@ from wisp.cli.exits import FAILED, Exit
 from wisp.cli.terminal.output import format_time, note, screen_width
 from wisp.cli.terminal.refusals import explain_refusals
 from wisp.client.api import Client
-from wisp.text.review import call_rows
+from wisp.text.review import call_rows, spelled_out
 from wisp.text.run_warnings import describe_warning
 
 
@@ -38,6 +38,8 @@ def describe_waiting(client: Client, run: Any) -> str:
 def describe_decision(call: Any) -> str:
     """What the Rules said of a call, and what a person then decided."""
     decided = ", {decision} by {by}".format(**call["confirmation"]) if "confirmation" in call else ""
+    if person := call.get("confirmation", {}).get("onBehalfOf"):
+        decided += f" for {spelled_out(person)}"
     return f"{call['decision']}{decided}"
 
 

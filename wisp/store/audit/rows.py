@@ -175,7 +175,7 @@ def _describe(session_id: str, call: Call) -> Json:
     if call.grant is not None:
         row["granted"] = True
     if call.wait:
-        row["confirmation"] = {"decision": call.wait.answer, "by": call.wait.by}
+        row["confirmation"] = call.wait.decided()
     return row
 
 
