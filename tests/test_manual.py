@@ -136,7 +136,7 @@ def shell(user):  # noqa: F811
 def test_the_readmes_way_to_real_work_runs(shell, proxy, project):
     [use] = re.findall(r"`(wisp use --proxy )http://127[^`]*`", (CHECKOUT / "README.md").read_text())
     [work] = [block for block in blocks("../README.md", "sh") if "wisp permissions" in block]
-    proxy.script(call("fs_write", path="SUMMARY.md", content="Empty."), "Written.")
+    proxy.script("tried", call("fs_write", path="SUMMARY.md", content="Empty."), "Written.")
     assert re.search(
         r"Written\.\n\S+  fs_write ok .* allow\n$",
         shell(f"wisp up --port 0 || true\n{use}{proxy.url}\n{work}"),

@@ -5,8 +5,9 @@ import json
 import os
 import re
 import zoneinfo
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import tzinfo
 from functools import cached_property
 from typing import Any
@@ -106,7 +107,14 @@ class Config:
 
     @property
     def model_settings(self) -> Json:
-        return {key: getattr(self, _snake_case(key)) for key in _MODEL_SETTINGS}
+        return self.values(_MODEL_SETTINGS)
+
+    def values(self, keys: Iterable[str]) -> Json:
+        return {key: getattr(self, _snake_case(key)) for key in keys}
+
+    def changed(self, values: Json) -> "Config":
+        """A copy with these values, which are not checked."""
+        return replace(self, **{_snake_case(key): value for key, value in values.items()})
 
     @cached_property
     def zone(self) -> tzinfo | None:

@@ -26,8 +26,8 @@ from wisp.http.acceptor import Acceptor
 from wisp.http.client import Client
 from wisp.http.connection import Origin
 from wisp.project.projects import Projects
-from wisp.proxy.channel import Channel
-from wisp.proxy.login import Login
+from wisp.proxy.channels import Channels
+from wisp.proxy.switch import Switcher
 from wisp.runs.executor import Executor
 from wisp.runs.recovery import recover
 from wisp.runs.retention import sweep
@@ -40,6 +40,7 @@ from wisp.store import health
 from wisp.store.store import Store
 from wisp.system import limits, lock, shutdown
 from wisp.text import schema
+from wisp.text.jsontext import Json
 from wisp.tools.registry import ToolRegistry
 from wisp.webhooks.sender import send_all
 
@@ -49,7 +50,9 @@ if TYPE_CHECKING:
 CLOSE_GRACE_SECONDS = 2  # for the last outcomes to reach their callers
 
 
-async def serve(config: Config, kind: str, accept_loss: bool = False, check_only: bool = False) -> None:
+async def serve(
+    config: Config, flags: Json, kind: str, accept_loss: bool = False, check_only: bool = False
+) -> None:
     """Serve until told to stop, or until the database proves to be damaged. The caller holds the home."""
     limits.raise_descriptor_limit()
     remote = _listen_remotely(config)  # first, so that a bad setting starts nothing
@@ -57,7 +60,7 @@ async def serve(config: Config, kind: str, accept_loss: bool = False, check_only
     with closing(store.db), shutdown.stop_signals() as signals:
         async with aclosing(client), anyio.create_task_group() as tasks:
             await health.check_at_start(store.db)
-            wisp = _build(config, kind, client, store, tasks)
+            wisp = _build(config, flags, kind, client, store, tasks)
             jobs = _background_jobs(wisp)
             await recover(store, accept_loss)
             await wisp.projects.settle_trust()
@@ -65,7 +68,7 @@ async def serve(config: Config, kind: str, accept_loss: bool = False, check_only
             if check_only:
                 listener.close()
                 return
-            await tasks.start(wisp.login.run)
+            await wisp.channels.start()
             await tasks.start(wisp.connectors.run)
             for name, job in jobs.items():
                 tasks.start_soon(supervise, name, job)
@@ -84,12 +87,11 @@ async def serve(config: Config, kind: str, accept_loss: bool = False, check_only
         raise health.damaged(config.wisp_home)
 
 
-def _build(config: Config, kind: str, client: Client, store: Store, tasks: TaskGroup) -> Parts:
-    login = Login(config, client, Origin.of(config.proxy_url) if config.proxy_url else None)
-    channel, connectors = Channel(config, client, login), Connectors(config, client)
+def _build(config: Config, flags: Json, kind: str, client: Client, store: Store, tasks: TaskGroup) -> Parts:
+    channels, connectors = Channels(config, client, tasks), Connectors(config, client)
     projects = Projects(config, store, connectors.program_paths)
     tools = ToolRegistry(config, store, connectors, projects)
-    agent = Agent(config, store, channel, projects, tools)
+    agent = Agent(config, store, channels, projects, tools)
     sessions, executor = Sessions(store), Executor(agent, tasks)
     waits = Waits(store, executor, sessions, tools)
     return Parts(
@@ -102,8 +104,8 @@ def _build(config: Config, kind: str, client: Client, store: Store, tasks: TaskG
         executor=executor,
         waits=waits,
         stopper=Stopper(store, sessions, executor, waits, projects.records),
-        channel=channel,
-        login=login,
+        channels=channels,
+        switcher=Switcher(channels, flags),
         connectors=connectors,
         projects=projects,
         tools=tools,
@@ -113,10 +115,9 @@ def _build(config: Config, kind: str, client: Client, store: Store, tasks: TaskG
 
 
 def _background_jobs(wisp: Parts) -> dict[str, Job]:
-    config, channel = wisp.config, wisp.channel
+    config = wisp.config
     jobs: dict[str, Job] = {
         "sandbox": wisp.tools.probe_sandbox,  # now, or its trial would hold up the first Run
-        "monitor": partial(channel.monitor.run, channel.probe),
         "updates": wisp.updates.run,
         "records": wisp.projects.settle_records,
         "retention": partial(sweep, config, wisp.store, wisp.executor, wisp.projects.records),
@@ -126,12 +127,6 @@ def _background_jobs(wisp: Parts) -> dict[str, Job]:
     }
     if wisp.store.rules.are_upgraded:
         jobs["upgrade"] = partial(report_narrowed_rules, wisp)
-    if channel.attestor:
-        jobs["attestation"] = channel.attestor.run
-    if config.local_model:
-        from wisp.proxy.local.model import LocalModel
-
-        jobs["local"] = partial(LocalModel(config).run, channel)
     return jobs
 
 
@@ -152,7 +147,7 @@ async def _answer_until(
     async with anyio.create_task_group() as connections:
         for bound, server in servers.items():
             connections.start_soon(server.serve, bound)
-        _announce(wisp.config, wisp.kind, listener, remote.url if remote else None, lock_token)
+        _announce(wisp, listener, remote.url if remote else None, lock_token)
         await stop.wait()
         log.info("runtime.draining", running=executor.running, queued=executor.queued)
         for server in servers.values():
@@ -180,23 +175,32 @@ def _listen_remotely(config: Config) -> "RemoteListener | None":
     return remote.listen(config)
 
 
-def _announce(config: Config, kind: str, listener: socket.socket, remote_url: str | None, token: str) -> None:
+def _announce(wisp: Parts, listener: socket.socket, remote_url: str | None, token: str) -> None:
     host, port = listener.getsockname()[:2]
     address = {"url": str(Origin("http", host, port)), "pid": os.getpid(), "version": __version__}
     if remote_url:
         address["remoteUrl"] = remote_url
-    try:
-        lock.announce(
-            config.wisp_home, address | {"token": token, "kind": kind, "modelSettings": config.model_settings}
-        )
-    except OSError as error:
-        raise StorageError(f"the home cannot be written: {error.strerror}") from None
+    kind = wisp.kind
+    wisp.switcher.on_switch = write_lock = partial(
+        _write_lock, wisp, address | {"token": token, "kind": kind}
+    )
+    write_lock()
     log.info(
         "runtime.listening", url=str(address["url"]), remoteUrl=remote_url, version=__version__, kind=kind
     )
     if kind == "desktop":
         with suppress(OSError):  # the app has closed the pipe
             os.write(1, json.dumps(address).encode() + b"\n")
+
+
+def _write_lock(wisp: Parts, address: Json) -> None:
+    settings: Json = {"config": wisp.config.file, "modelSettings": wisp.channel.config.model_settings}
+    if wisp.switcher.restart_needed:
+        settings["restartNeeded"] = True
+    try:
+        lock.announce(wisp.config.wisp_home, address | settings)
+    except OSError as error:
+        raise StorageError(f"the home cannot be written: {error.strerror}") from None
 
 
 async def _watch_signals(signals: AsyncIterator[object], stop: anyio.Event, grace: anyio.CancelScope) -> None:

@@ -116,7 +116,8 @@ def test_a_login_is_replaced_only_when_the_provider_is_named(user, hosted):
     newer = {"ANTHROPIC_API_KEY": f"{KEY}-2"}
     assert user.cli("up", env=newer).returncode == 0 and hosted.seen[-1][1] == KEY
     first = pid(user)
-    assert "wisp restart" in user.cli("up", *ANTHROPIC, env=newer).stderr and pid(user) == first
+    assert user.cli("up", *ANTHROPIC, env=newer).returncode == 0 and hosted.seen[-1][1] == f"{KEY}-2"
+    assert pid(user) == first
     assert user.cli("restart").returncode == 0 and hosted.seen[-1][1] == f"{KEY}-2"
 
 
@@ -131,9 +132,11 @@ def test_the_key_goes_to_no_other_proxy(user, proxy):
     user.cli("init", *ANTHROPIC)
     # The Runtime that is running has another proxy than the config's.
     assert user.cli("up", env=env).returncode == 0 and not (user.home / "login.json").exists()
-    assert "Stored" in user.cli("up", *ANTHROPIC, env=WITH_KEY).stderr
+    refused(user.cli("up", *ANTHROPIC, env=WITH_KEY), 1, "a flag or a variable")
     assert user.cli("run", "hello").stdout == "ok\n"
     # The next one starts with the key on disk.
+    user.cli("stop")
+    assert "Stored" in user.cli("up", env=WITH_KEY).stderr
     user.cli("restart", env=env)
     assert user.cli("run", "hello").stdout == "ok\n"
     assert len(proxy.headers) == 2 and not any(KEY in str(headers) for headers in proxy.headers)
@@ -144,19 +147,22 @@ def test_the_key_goes_to_no_other_proxy(user, proxy):
     assert user.cli("run", "hello").stdout == "Hello.\n"
 
 
-def test_up_does_not_restart_a_sidecar_for_a_key(user):
+def test_up_gives_a_sidecar_its_key(user):
     user.cli("init", *ANTHROPIC)
     reader, writer = os.pipe()
     with launch(user, "serve", "--sidecar", stdin=reader) as sidecar, open(reader), open(writer, "w"):
         eventually(lambda: lock.address(str(user.home)))
-        assert "old login" in user.cli("up", env=WITH_KEY).stderr and pid(user) == sidecar.pid
+        assert user.cli("up", env=WITH_KEY).returncode == 0 and pid(user) == sidecar.pid
 
 
 def test_use_moves_a_running_runtime_to_a_provider(user, proxy):
     user.cli("up", "--proxy", proxy.url, "--port", "0")
+    first = pid(user)
+    refused(user.cli("use", "--provider", "anthropic", env={"ANTHROPIC_API_KEY": "sk-wrong"}), 1, "refuses")
     done = user.cli("use", "--provider", "anthropic", env=WITH_KEY)
     assert done.returncode == 0 and "\nother " in done.stderr and KEY not in done.stderr
     assert user.cli("use", "--model", "m").returncode == 0
+    assert pid(user) == first
     assert user.cli("run", "hello").stdout == "Hello.\n"
 
 

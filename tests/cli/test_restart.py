@@ -60,8 +60,8 @@ def test_a_sidecar_is_refused(prepare):
     wisp.process = launch(wisp, "serve", "--sidecar", stdin=subprocess.PIPE)
     wisp.process.stdout.readline()
     refused(wisp.cli("restart"), 1, "desktop")
-    refused(wisp.cli("use", "--model", "other"), 1, "desktop")
-    assert "other" not in (wisp.home / "runtime.json").read_text()
+    refused(wisp.cli("use", "--local", "tiny"), 1, "desktop")
+    assert "tiny" not in (wisp.home / "runtime.json").read_text()
     assert finish(wisp.process).returncode == 0
 
 

@@ -5,7 +5,7 @@ from subprocess import TimeoutExpired
 import pytest
 
 from tests.support.command import finish, launch, refused
-from wisp.cli.host.config_file import editing
+from wisp.config_file import editing
 
 
 @pytest.fixture(autouse=True)

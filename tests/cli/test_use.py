@@ -1,10 +1,12 @@
 """`wisp use`. Remote addresses only go into configs: no Runtime is started on them."""
 
 import json
+from contextlib import closing
 
 import pytest
 
 from tests.support.command import refused
+from tests.support.proxy import Proxy
 from wisp.system import lock
 
 URL = "https://models.example/v1"
@@ -89,9 +91,28 @@ def test_nothing_is_written_that_cannot_work(configured, flags, env, code, cause
 def test_a_running_runtime_gets_the_new_model_and_a_session_keeps_its_history(user, proxy):
     user.cli("up", "--proxy", proxy.url, "--port", "0")
     user.cli("run", "--continue", "the first message")
+    first = lock.owner(str(user.home))
     assert json.loads(user.cli("use", "--model", "other", "--json").stdout)["status"] == "ready"
     user.cli("run", "--continue", "the second")
     assert proxy.requests[-1]["model"] == "other" and "the first message" in str(proxy.messages)
+    assert lock.owner(str(user.home)) == first
+    assert "has changed" not in user.cli("up").stderr
+
+    user.configure(toolCallLimit=7)  # which a change of model does not apply, and must not hide
+    user.cli("use", "--model", "third")
+    assert "has changed" in user.cli("up").stderr
+
+
+def test_it_restarts_for_a_runtimes_own_variable_and_to_wait_for_a_login(user, proxy):
+    user.cli("up", "--proxy", proxy.url, "--port", "0", env={"WISP_MODEL": "pinned"})
+    assert "needs a restart" in user.cli("use", "--model", "other").stderr
+    user.cli("run", "hello")
+    assert proxy.requests[-1]["model"] == "other"
+
+    with closing(Proxy()) as keyed:
+        keyed.key = "sk-key"
+        assert user.cli("use", "--proxy", keyed.url).stdout.startswith("login_required")
+        assert user.config["proxyUrl"] == keyed.url
 
 
 def test_with_no_config_it_makes_a_first_start(user, proxy):

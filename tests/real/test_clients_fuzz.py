@@ -11,7 +11,14 @@ from tests.support.runtime import TOKEN
 need(find_spec("schemathesis"), "install the extra `counterparts`")
 
 # These start a program or reach another host. With no Connector, the other Connector routes start nothing.
-LEFT_OUT = ["add_connector", "start_login", "complete_login", "refresh_attestation", "run_doctor"]
+LEFT_OUT = [
+    "add_connector",
+    "start_login",
+    "complete_login",
+    "refresh_attestation",
+    "run_doctor",
+    "set_model",
+]
 LEFT_OUT += ["add_webhook"]  # Runs would be posted to whatever URL the fuzzer made up
 LEFT_OUT += ["move_project"]  # it would then put files into whatever folder it had named
 CHECKS = [

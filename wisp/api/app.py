@@ -19,7 +19,9 @@ from wisp.http.router import Operation, Router, parse_body
 from wisp.http.server import Deferred, Request, Response, json_response
 from wisp.project.projects import Projects
 from wisp.proxy.channel import Channel
+from wisp.proxy.channels import Channels
 from wisp.proxy.login import Login
+from wisp.proxy.switch import Switcher
 from wisp.records.callers import ANONYMOUS, OWNER, Caller
 from wisp.runs.executor import Executor
 from wisp.runs.sessions import Sessions
@@ -32,8 +34,9 @@ from wisp.text.jsontext import Json
 from wisp.tools.registry import ToolRegistry
 
 RESOURCES = (
-    "attestation", "audit", "auth", "backup", "changes", "connectors", "doctor", "events", "files", "moves",
-    "permissions", "projects", "runs", "sessions", "skills", "system", "tokens", "usage", "waits", "webhooks",
+    "attestation", "audit", "auth", "backup", "changes", "connectors", "doctor", "events", "files", "model",
+    "moves", "permissions", "projects", "runs", "sessions", "skills", "system", "tokens", "usage", "waits",
+    "webhooks",
 )  # fmt: skip
 _HOST = re.compile(r"(?:\[(.+)\]|([^:]+))(?::[0-9]*)?")
 
@@ -41,7 +44,7 @@ _HOST = re.compile(r"(?:\[(.+)\]|([^:]+))(?::[0-9]*)?")
 class Parts(NamedTuple):
     """The parts of the Runtime that handlers work with."""
 
-    config: Config
+    config: Config  # as at the start: the model's settings of today are in `channel.config`
     kind: str
     document: Json
     store: Store
@@ -50,13 +53,22 @@ class Parts(NamedTuple):
     executor: Executor
     waits: Waits
     stopper: Stopper
-    channel: Channel
-    login: Login
+    channels: Channels
+    switcher: Switcher
     connectors: Connectors
     projects: Projects
     tools: ToolRegistry
     updates: Updates
     access: Access
+
+    @property
+    def channel(self) -> Channel:
+        """To look at. A handler that sends through it takes a lease from `channels`."""
+        return self.channels.current
+
+    @property
+    def login(self) -> Login:
+        return self.channel.login
 
 
 class Call(NamedTuple):

@@ -17,5 +17,6 @@ async def get_attestation(wisp: Parts, _: Call) -> Response:
 
 
 async def refresh_attestation(wisp: Parts, _: Call) -> Response:
-    await wisp.channel.attest()
+    with wisp.channels.lease() as channel:
+        await channel.attest()
     return json_response(view(wisp))

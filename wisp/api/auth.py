@@ -11,7 +11,8 @@ async def start_login(wisp: Parts, call: Call) -> Response:
         return json_response({"url": await wisp.login.begin(body.get("manual", False))})
     if "manual" in body:
         raise invalid("Send apiKey or manual, not both.")
-    await wisp.login.use_key(body["apiKey"], wisp.channel.refuses)
+    with wisp.channels.lease() as channel:
+        await channel.login.use_key(body["apiKey"], channel.refuses)
     return await get_login(wisp, call)
 
 

@@ -47,14 +47,14 @@ def _is_gone(root: str) -> bool:
 async def _try_model(wisp: Parts) -> Json:
     found: Json = {"model": None, "calledTool": False, "modelError": None, "proxyError": None}
     try:
-        with anyio.fail_after(_TIMEOUT_SECONDS):
-            model = await wisp.channel.choose(None)
+        with wisp.channels.lease() as channel, anyio.fail_after(_TIMEOUT_SECONDS):
+            model = await channel.choose(None)
             found["model"] = model.id
             tools = [_PING] if model.supports_tools else []
             request = ModelRequest(
-                model.id, "", [_MESSAGE], tools, wisp.config.model_params, output_limit=model.output_limit
+                model.id, "", [_MESSAGE], tools, channel.config.model_params, output_limit=model.output_limit
             )
-            reply = await wisp.channel.complete(request)
+            reply = await channel.complete(request)
             found["calledTool"] = bool(reply.calls)
     except TimeoutError:
         found["modelError"] = f"The model did not answer within {_TIMEOUT_SECONDS} s."

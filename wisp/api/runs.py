@@ -17,7 +17,7 @@ from wisp.text.sanitize import clip
 
 async def create_run(wisp: Parts, call: Call) -> Response | Deferred:
     try:
-        request = run_requests.parse(call, wisp.config)
+        request = run_requests.parse(call, wisp.channel.config)
     except Refusal:
         if not (receipt := await wisp.starter.repeat(call.caller, run_requests.key_of(call), Arrival())):
             raise

@@ -40,7 +40,8 @@ async def get_openapi(wisp: Parts, _: Call) -> Response:
 
 async def list_models(wisp: Parts, call: Call) -> Response:
     if wisp.channel.monitor.state is State.READY:  # in any other state it is being probed already
-        await wisp.channel.probe()
+        with wisp.channels.lease() as channel:
+            await channel.probe()
     catalog, error = wisp.channel.monitor.catalog, wisp.channel.monitor.error
     models = [
         {
@@ -52,9 +53,9 @@ async def list_models(wisp: Parts, call: Call) -> Response:
         }
         for model in (catalog.models if catalog else ())
     ]
-    default = catalog.default if catalog else wisp.config.model
+    default = catalog.default if catalog else wisp.channel.config.model
     reason = str(error) if error else None
-    has_proxy = bool(wisp.config.proxy_url or wisp.config.local_model)
+    has_proxy = bool(wisp.channel.config.proxy_url or wisp.channel.config.local_model)
     return listing_by(
         "id", call, "models", models, defaultModel=default, stateReason=reason, hasProxy=has_proxy
     )

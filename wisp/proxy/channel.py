@@ -21,6 +21,7 @@ from wisp.failures import Blame, ProxyError, Reason, RunFailure
 from wisp.http.client import Client
 from wisp.proxy import exchange
 from wisp.proxy.attestation import mode
+from wisp.proxy.attestation.ledger import Ledger
 from wisp.proxy.exchange import Route, TextListener
 from wisp.proxy.login import Login
 from wisp.proxy.monitor import Catalog, Monitor
@@ -65,10 +66,10 @@ class _Purpose(Enum):
 
 
 class Channel:
-    def __init__(self, config: Config, client: Client, login: Login) -> None:
-        self._config = config
+    def __init__(self, config: Config, client: Client, login: Login, ledger: Ledger) -> None:
+        self.config = config
         self._client = client
-        self._login = login
+        self.login = login
         self._api = wire.load(config.proxy_api)
         self._quirks = quirks_at(config.proxy_url)
         self._workarounds: dict[str, frozenset[str]] = {}  # by model, those that it has turned out to need
@@ -76,15 +77,15 @@ class Channel:
         self._extra_headers = {name.lower(): value for name, value in config.proxy_headers.items()}
         self._endpoint = Endpoint(config.proxy_url) if config.proxy_url else None
         self._last_unauthorized: _Purpose | None = None
-        self.attestor = mode.attestor_for(config, client, partial(self._send, _Purpose.QUOTE))
+        self.attestor = mode.attestor_for(config, client, ledger, partial(self._send, _Purpose.QUOTE))
         self.monitor = Monitor(config, login, self.attestor)
 
     async def choose(self, preference: str | None, params: Json | None = None) -> Model:
         """The model for a Run, whose modelParams may set its limit on output. Raises RunFailure."""
         await self.monitor.wait_until_booted()
-        if not self._login.admit_trial():
+        if not self.login.admit_trial():
             self.monitor.require_login()
-        if not (self.monitor.catalog or preference or self._config.model):
+        if not (self.monitor.catalog or preference or self.config.model):
             self.monitor.report_up(await self._send(_Purpose.CATALOG, self._fetch_catalog, retry=True))
         known = self.monitor.catalog or self._catalog({})
         if known.is_ollama:  # asked for each Run, since it may have been started again with another window
@@ -95,7 +96,7 @@ class Channel:
         return known.choose(preference, params)
 
     def price_of(self, model: str) -> Price | None:
-        prices = self._config.model_prices
+        prices = self.config.model_prices
         named = (
             model if model in prices else next((name for name in prices if listed_as(name, [model])), None)
         )
@@ -176,8 +177,8 @@ class Channel:
                     error.diagnostics = said._replace(body=said.body.replace(token, "***"))
 
                 # 4. After a 401, one more try if there is a fresher token.
-                if error.status == 401 and self._config.proxy_url and not candidate:
-                    if not refreshed and await self._login.refused(token):
+                if error.status == 401 and self.config.proxy_url and not candidate:
+                    if not refreshed and await self.login.refused(token):
                         refreshed = True
                         continue
                     self._lose_login(token, purpose)
@@ -186,18 +187,18 @@ class Channel:
                 if not retry:
                     raise
                 log.warning("proxy.request_failed", reason=error.reason, detail=error.detail, retries=retries)
-                if not error.retryable or retries >= self._config.llm_max_retries:
+                if not error.retryable or retries >= self.config.llm_max_retries:
                     raise
                 retries, refreshed = retries + 1, False
                 await anyio.sleep(self._pause(error, retries))
             else:
                 # Some catalogs need no login, so their success does not clear another request's 401.
                 if purpose in (self._last_unauthorized, _Purpose.COMPLETION) and not candidate:
-                    self._login.accepted()
+                    self.login.accepted()
                 return result
 
     def _pause(self, error: ProxyError, failures: int) -> float:
-        first = self._config.llm_retry_base_ms / 1000
+        first = self.config.llm_retry_base_ms / 1000
         if error.is_busy and not error.retry_after:  # by default 2, 10 and 50 s, as rates are by the minute
             return backoff(failures, 4 * first, ProxyError.MAX_RETRY_AFTER, 0.1, factor=5)
         return max(error.retry_after, backoff(failures, first, MAX_BACKOFF_SECONDS, 0.25))
@@ -209,13 +210,13 @@ class Channel:
         return self._endpoint
 
     async def _token(self) -> str | None:
-        token = await self._login.token()
-        if token is None and self._config.require_login:
+        token = await self.login.token()
+        if token is None and self.config.require_login:
             self.monitor.require_login()
         return token
 
     def _lose_login(self, token: str | None, purpose: _Purpose) -> None:
-        self._login.lost(token)
+        self.login.lost(token)
         self._last_unauthorized = purpose
         self.monitor.probe_soon()
 
@@ -224,10 +225,10 @@ class Channel:
     async def _stream(
         self, request: ModelRequest, rendered: Rendered, listener: Listener | None, route: Route
     ) -> Reply:
-        if not self._login.admit_trial():
+        if not self.login.admit_trial():
             self.monitor.require_login()  # a logout may have come while this waited at the gate
         url, body, parser = route.url + self._api.PATH, rendered.body, self._api.parser(request, rendered)
-        stall_seconds, began = self._config.llm_stall_timeout_ms / 1000, time.monotonic()
+        stall_seconds, began = self.config.llm_stall_timeout_ms / 1000, time.monotonic()
         if listener:
             listener.on_attempt()
         was_turned_away = False
@@ -249,7 +250,7 @@ class Channel:
         except ProxyError as error:
             if error.workaround != Workaround.ANTHROPIC_HEADERS:
                 raise
-        headers = route.headers | wire.load("messages").headers(key or await self._login.token())
+        headers = route.headers | wire.load("messages").headers(key or await self.login.token())
         return await self._fetch_pages(route._replace(headers=headers))
 
     async def _fetch_pages(self, route: Route) -> Catalog:
@@ -273,9 +274,9 @@ class Channel:
             return None  # a gateway may pass only /v1, and the completion will report any other trouble
 
     def _catalog(self, models: dict[str, Limits], is_ollama: bool = False) -> Catalog:
-        is_ollama |= self._config.proxy_url == PROVIDERS["ollama"].url
+        is_ollama |= self.config.proxy_url == PROVIDERS["ollama"].url
         supports_tools = self._endpoint is None or self._endpoint.supports_tools
-        return Catalog(self._config, models, supports_tools, self._api, is_ollama, self._learnt_windows)
+        return Catalog(self.config, models, supports_tools, self._api, is_ollama, self._learnt_windows)
 
     # Keeping the state true.
 

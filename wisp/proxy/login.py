@@ -7,15 +7,17 @@ the proxy accepts it again. Only a logout, a new login or the issuer's refusal t
 
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Protocol
+from weakref import WeakSet
 
 import anyio
 from anyio.abc import TaskStatus
 
 from wisp import log
 from wisp.config import Config
-from wisp.failures import ConfigError, Reason, Refusal, RunFailure, WispError, invalid
+from wisp.failures import ConfigError, Reason, Refusal, RunFailure, StorageError, WispError, invalid
 from wisp.http.client import Client
 from wisp.http.connection import Origin
 from wisp.oauth.client import Issuer, OAuthError, Settings
@@ -23,24 +25,32 @@ from wisp.oauth.credential import MAX_TOKEN_CHARS, Credential, StoredLogin, is_s
 from wisp.oauth.fetch import Fetcher, IssuerUnavailable, is_secure
 from wisp.oauth.refresh import REFRESH_DRAIN_SECONDS, Refresher
 from wisp.oauth.sign_in import SignIn, is_redirect_uri
-from wisp.store.secrets import SecretFile
 from wisp.text.jsontext import Json
 
-FILE = "login.json"
 TRIAL_SECONDS = 30  # how often one Run may try a token that the proxy has rejected
 
 _KEY_RULE = f"must be the key alone: up to {MAX_TOKEN_CHARS} visible ASCII characters, with no space"
 
 
-class Login:
-    """`origin` is the proxy's, and None when there is no proxy or the model is embedded."""
+class Watcher(Protocol):
+    def login_changed(self) -> None: ...
 
-    def __init__(self, config: Config, client: Client, origin: Origin | None) -> None:
-        self.on_change: Callable[[], None] = lambda: None
+
+class Login:
+    """The terms of `stored` are the proxy's origin, and None when there is no proxy."""
+
+    def __init__(
+        self,
+        config: Config,
+        client: Client,
+        stored: StoredLogin[Origin | None],
+        from_environment: Credential | None = None,
+    ) -> None:
+        self.watchers = WeakSet[Watcher]()  # weak, since a login outlives the channels that use it
         self._config = config
-        self._origin = origin
-        self._stored = load_login(config, origin)
-        self._from_environment = _environment_key() if origin else None
+        self._origin = stored.terms
+        self._stored = stored
+        self._from_environment = from_environment
         self._rejected = False
         self._next_trial = 0.0
         self._on_trial: int | None = None  # the id of the task that may try the rejected token
@@ -68,7 +78,13 @@ class Login:
     @property
     def _current(self) -> Credential | None:
         # The stored login comes first, so that `wisp login` also helps when WISP_API_KEY is rejected.
-        return self._stored.credential or self._from_environment
+        return self._own or self._from_environment
+
+    @property
+    def _own(self) -> Credential | None:
+        """The stored login, unless another issuer made it: a refresh token goes to its own issuer alone."""
+        stored = self._stored.credential
+        return stored if stored and stored.issuer in (None, self._config.login_issuer) else None
 
     @property
     def _bearer(self) -> str | None:
@@ -78,7 +94,7 @@ class Login:
 
     async def token(self) -> str | None:
         """The bearer to send now. Raises RunFailure if it needed a refresh that failed."""
-        if self._issuer and (stored := self._stored.credential):
+        if self._issuer and (stored := self._own):
             with _as_run_failure():
                 await self._refresher.refresh_if_due(self._issuer, stored)
         return self._bearer
@@ -88,7 +104,7 @@ class Login:
 
         Raises RunFailure if that is unknown because the issuer cannot be reached.
         """
-        stored = self._stored.credential
+        stored = self._own
         # If the proxy has rejected a freshly refreshed token too, refreshing at every 401 would not help.
         if self._issuer and stored and stored.token == token and not self._rejected:
             with _as_run_failure(), suppress(OAuthError):  # the refresher has called `_reject`
@@ -129,13 +145,28 @@ class Login:
 
     async def use_key(self, api_key: str, is_refused: Callable[[str], Awaitable[bool]]) -> None:
         self._require_proxy()
-        if not (key := _parse_key(api_key)):
-            raise invalid(f"apiKey {_KEY_RULE}.")
+        key = require_key(api_key)
         if await is_refused(key.token):
             raise Refusal(
                 400, "login_refused", "The proxy refuses this key (HTTP 401), so the login is unchanged."
             )
         await self._switch_to(key)
+
+    @asynccontextmanager
+    async def replacing(self, key: Credential | None) -> AsyncIterator[None]:
+        """Store a key that has passed a trial, and take it back if the block raises. None keeps the login."""
+        if key is None:
+            yield
+            self.accepted()
+            return
+        earlier = self._stored.newest
+        await self._switch_to(key)
+        try:
+            yield
+        except WispError:
+            with suppress(StorageError):  # then the key stays, and it does work at this origin
+                await self._switch_to(earlier)
+            raise
 
     async def begin(self, manual: bool) -> str:
         """Start a login at the issuer, in place of any that is pending, and give the URL to open."""
@@ -147,7 +178,7 @@ class Login:
         await self._sign_in.complete(redirect_url)
 
     async def logout(self) -> None:
-        stored = self._stored.newest
+        stored = self._own and self._stored.newest
         await self._switch_to(None)
         if self._issuer and stored and stored.refresh_token:
             await self._issuer.revoke(stored)
@@ -180,27 +211,22 @@ class Login:
     def _changed(self, event: str, *, rejected: bool = False) -> None:
         self._rejected = rejected
         log.info(event)
-        self.on_change()
+        for watcher in self.watchers:
+            watcher.login_changed()
 
 
-def load_login(config: Config, origin: Origin | None) -> StoredLogin[Origin | None]:
-    """The login in the home's login.json, if it is for the proxy at `origin`."""
-    file = SecretFile(config.wisp_home, FILE)
+def trial_login(config: Config, client: Client, token: str | None) -> Login:
+    """One that holds `token` in memory, so that a 401 in a trial marks no login that Runs use."""
 
-    async def persist(credential: Credential | None, origin: Origin | None) -> None:
-        await file.write({"origin": str(origin), **credential.to_json()} if credential else {})
+    async def keep_nothing(*_: object) -> None:
+        pass
 
-    document = file.read()
-    if origin is None or document.get("origin") != str(origin):
-        return StoredLogin(persist, None, origin)
-    try:
-        credential = Credential.from_json(document)
-    except (ValueError, TypeError, OverflowError):
-        raise file.damaged() from None
-    # A refresh token goes to the issuer that made it, and to no other.
-    return StoredLogin(
-        persist, credential if credential.issuer in (None, config.login_issuer) else None, origin
-    )
+    stored = StoredLogin(keep_nothing, Credential(token) if token else None, origin_of(config))
+    return Login(config, client, stored)
+
+
+def origin_of(config: Config) -> Origin | None:
+    return Origin.of(config.proxy_url) if config.proxy_url else None
 
 
 def _issuer(config: Config, client: Client) -> Issuer:
@@ -231,12 +257,18 @@ def _as_run_failure() -> Iterator[None]:
         raise RunFailure(Reason.INTERNAL, str(error)) from None
 
 
+def require_key(api_key: str) -> Credential:
+    if not (key := _parse_key(api_key)):
+        raise invalid(f"apiKey {_KEY_RULE}.")
+    return key
+
+
 def _parse_key(text: str) -> Credential | None:
     key = text.removeprefix("\ufeff").strip()
     return Credential(key) if is_sendable(key) else None
 
 
-def _environment_key() -> Credential | None:
+def environment_key() -> Credential | None:
     text = os.environ.get("WISP_API_KEY", "").strip()
     key = _parse_key(text)
     if text and not key:

@@ -73,7 +73,7 @@ class Monitor:
         self._probed = anyio.Event()
         self._probe_wanted = anyio.Event()
         self._logged_state = State.BOOTING
-        login.on_change = self._login_changed
+        login.watchers.add(self)
         if attestor:
             attestor.on_attested = self._attested
 
@@ -134,7 +134,7 @@ class Monitor:
     def report_down(self, error: RunFailure) -> None:
         self._finish_probe(None if self._blackout else error)  # behind a shut gate, the proxy was never asked
 
-    def _login_changed(self) -> None:
+    def login_changed(self) -> None:
         if not self._login.missing:  # the last probe used another login, so its result no longer counts
             self._boot_again()
             if self._attestor and not self._attestor.gate.open:

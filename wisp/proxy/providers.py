@@ -25,6 +25,11 @@ class Provider(NamedTuple):
     attestation: str = "off"
     quirks: Quirks = NO_QUIRKS
 
+    @property
+    def settings(self) -> dict[str, str]:
+        """What its name stands for, by the config's keys."""
+        return {"proxyUrl": self.url, "proxyApi": self.api, "attestationMode": self.attestation}
+
 
 PROVIDERS = {
     "openai": Provider("https://api.openai.com/v1", "responses", "OPENAI_API_KEY"),
@@ -51,6 +56,10 @@ PROVIDERS = {
     "xai": Provider("https://api.x.ai/v1", "responses", "XAI_API_KEY"),
     "ollama": Provider("http://127.0.0.1:11434/v1", "chat", None),
 }
+
+
+def name_at(url: str | None) -> str | None:
+    return next((name for name, each in PROVIDERS.items() if each.url == url), None)
 
 
 def quirks_at(url: str | None) -> Quirks:

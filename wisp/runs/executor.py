@@ -177,7 +177,8 @@ class Executor:
                 await self._wait_for_a_slot(task)
                 budget = Budget(config, self._agent.store.tokens, task.run, journal.outcome)
                 task.scope.deadline = budget.deadline
-                status = await Turn(self._agent, journal, budget, task.project, self).take()
+                with self._agent.channels.lease() as channel:
+                    status = await Turn(self._agent, channel, journal, budget, task.project, self).take()
             if task.ending:
                 return task.ending
             if task.scope.cancelled_caught:

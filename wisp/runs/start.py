@@ -33,7 +33,7 @@ class Starter:
     def __init__(self, agent: Agent, sessions: Sessions, executor: Executor) -> None:
         self._config = agent.config
         self._store = agent.store
-        self._channel = agent.channel
+        self._channels = agent.channels
         self._projects = agent.projects
         self._sessions = sessions
         self._executor = executor
@@ -67,7 +67,7 @@ class Starter:
     async def _start_turn(
         self, request: RunRequest, session: Session, project: Project, arrival: Arrival, is_new: bool = False
     ) -> Receipt:
-        if request.options.max_cost and self._channel.is_unpriced(request.model_preference):
+        if request.options.max_cost and self._channels.current.is_unpriced(request.model_preference):
             raise invalid("maxCost needs the model's price: set it in the Runtime's modelPrices.")
         if request.options.output_schema is not None:
             await parameters_for(request.options.output_schema, request.caller.id)

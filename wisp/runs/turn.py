@@ -17,6 +17,7 @@ from wisp.project.errors import FolderError
 from wisp.project.instructions import MEMORY_FILE, Project, read_memory
 from wisp.project.projects import Projects
 from wisp.proxy.channel import Channel
+from wisp.proxy.channels import Channels
 from wisp.records.calls import Call, CallState
 from wisp.records.messages import Message, Role, ToolCall
 from wisp.records.model import Finish, Model, ModelRequest, Reply, Usage
@@ -38,7 +39,7 @@ class Agent(NamedTuple):
 
     config: Config
     store: Store
-    channel: Channel
+    channels: Channels
     projects: Projects
     tools: ToolRegistry
 
@@ -51,15 +52,22 @@ class Host(Protocol):
 
 class Turn:
     def __init__(
-        self, agent: Agent, journal: Journal, budget: Budget, project: Project | None, host: Host
+        self,
+        agent: Agent,
+        channel: Channel,
+        journal: Journal,
+        budget: Budget,
+        project: Project | None,
+        host: Host,
     ) -> None:
         self._host = host
         self._agent = agent
+        self._channel = channel
         self._journal = journal
         self._budget = budget
         self._project = project
         self._options = journal.run.options
-        self._params = agent.config.model_params | (self._options.model_params or {})
+        self._params = channel.config.model_params | (self._options.model_params or {})
         # Each is opened when it is first needed, so an approved call runs even if no model can be had.
         self._model: Model | None = None
         self._toolbox: Toolbox | None = None
@@ -145,7 +153,7 @@ class Turn:
 
     async def _choose_model(self) -> Model:
         preference = self._journal.run.model_preference
-        self._model = self._model or await self._agent.channel.choose(preference, self._params)
+        self._model = self._model or await self._channel.choose(preference, self._params)
         return self._model
 
     async def _open_toolbox(self) -> Toolbox:
@@ -193,9 +201,9 @@ class Turn:
         template = ModelRequest(model.id, system, (), tools, self._params, max_calls, model.output_limit)
         if not model.window_guessed:
             template = template._replace(window=model.context_window)
-        price = agent.channel.price_of(model.id)
+        price = self._channel.price_of(model.id)
         self._budget.check_price(price)
-        meter = Meter(agent.channel, self._journal, self._budget, price)
+        meter = Meter(self._channel, self._journal, self._budget, price)
         return Asker(agent.store, run, meter, model, template, agent.config.zone)
 
     async def _read_memory(self, project: Project) -> str:

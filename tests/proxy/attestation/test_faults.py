@@ -35,8 +35,11 @@ def attest(tmp_path, monkeypatch):
             return result
 
         monkeypatch.setattr(Verifier, "verify", verify)
-        settings = config.build({"agentToken": "t" * 32}, home.Location(str(tmp_path), "unused"))
-        attestor = Attestor(settings, Client(), Ledger(str(tmp_path), "https://127.0.0.1:1"), None)
+        settings = config.build(
+            {"agentToken": "t" * 32, "proxyUrl": "https://127.0.0.1:1"},
+            home.Location(str(tmp_path), "unused"),
+        )
+        attestor = Attestor(settings, Client(), Ledger(str(tmp_path)), None)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(attestor.run)
             with anyio.fail_after(20):

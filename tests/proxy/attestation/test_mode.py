@@ -3,6 +3,7 @@ import ssl
 import anyio
 import pytest
 
+from wisp.http.connection import Origin
 from wisp.proxy.attestation.ledger import Ledger, OriginRecord
 
 pytest_plugins = ["tests.support.enclave"]
@@ -76,7 +77,7 @@ def test_a_damaged_record_stops_the_start_even_with_attestation_off(prepare, ori
 )
 def test_an_origin_is_remembered_however_it_is_spelled(tmp_path, first, second, same):
     record = OriginRecord(True, "forged")
-    anyio.run(Ledger(str(tmp_path), first).save, record)
-    assert Ledger(str(tmp_path), second).record == (record if same else OriginRecord())
-    anyio.run(Ledger(str(tmp_path), "https://third.example").save, OriginRecord(True))
-    assert Ledger(str(tmp_path), first).record == record
+    anyio.run(Ledger(str(tmp_path)).save, Origin.of(first), record)
+    assert Ledger(str(tmp_path)).record(Origin.of(second)) == (record if same else OriginRecord())
+    anyio.run(Ledger(str(tmp_path)).save, Origin.of("https://third.example"), OriginRecord(True))
+    assert Ledger(str(tmp_path)).record(Origin.of(first)) == record

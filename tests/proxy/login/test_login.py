@@ -19,7 +19,7 @@ from wisp.http import tcp
 from wisp.http.client import Client
 from wisp.http.connection import Origin, TransportError
 from wisp.oauth import client as oauth
-from wisp.proxy.login import Login
+from wisp.proxy.logins import Logins
 
 pytestmark = pytest.mark.anyio
 
@@ -44,9 +44,10 @@ def start(tmp_path, issuer, monkeypatch):
         values = {key: value for key, value in (base | values).items() if value is not None}
         settings = config.build({"agentToken": "t" * 32, **values}, home.Location(str(tmp_path), "unused"))
         async with aclosing(Client()) as client:
-            login = Login(settings, client, settings.proxy_url and Origin.of(settings.proxy_url))
+            login = Logins(settings, client).login_for(settings)
             login.changes = []
-            login.on_change = lambda: login.changes.append(login.missing)
+            login.login_changed = lambda: login.changes.append(login.missing)
+            login.watchers.add(login)
             async with anyio.create_task_group() as tasks:
                 await tasks.start(login.run)
                 yield login
@@ -59,8 +60,7 @@ def start(tmp_path, issuer, monkeypatch):
 def age(tmp_path):
     def age(*times):
         """Put these times of the stored login in the past."""
-        file = tmp_path / "login.json"
-        file.write_text(json.dumps(json.loads(file.read_text()) | dict.fromkeys(times, 1)))
+        amend(tmp_path, dict.fromkeys(times, 1))
 
     return age
 
@@ -71,6 +71,15 @@ async def expired(start, issuer, age):
         await log_in(login, issuer)
     age("refreshAt", "expiresAt")
     issuer.asked.clear()
+
+
+def stored(home_dir):
+    return json.loads((home_dir / "login.json").read_text())["origins"][str(Origin.of(PROXY))]
+
+
+def amend(home_dir, fields):
+    origins = {str(Origin.of(PROXY)): stored(home_dir) | fields}
+    (home_dir / "login.json").write_text(json.dumps({"format": 1, "origins": origins}))
 
 
 async def log_in(login, issuer):
@@ -353,7 +362,7 @@ async def test_concurrent_runs_share_one_refresh_that_is_stored_before_use(start
     seen = []
 
     async def run():
-        seen.append((await login.token(), json.loads((tmp_path / "login.json").read_text())["refreshToken"]))
+        seen.append((await login.token(), stored(tmp_path)["refreshToken"]))
 
     async with start() as login, anyio.create_task_group() as runs:
         for _ in range(20):
@@ -588,8 +597,7 @@ async def test_a_setting_that_would_expose_a_login_stops_the_start(start, values
     [{"token": 7}, {"issuer": None}, {"expiresAt": "soon"}, {"refreshAt": None}, {"expiresAt": 10**400}],
 )
 async def test_a_damaged_login_stops_the_start_and_is_named(start, expired, tmp_path, damage):
-    file = tmp_path / "login.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | damage))
+    amend(tmp_path, damage)
     with pytest.raises(ConfigError, match=r"login\.json is damaged"):
         async with start():
             pass

@@ -43,7 +43,10 @@ def _start(args: Namespace, flags: dict[str, Any], standalone: bool) -> subproce
     variables = {*map(config.variable, config.KEYS), *(each.key_variable for each in PROVIDERS.values())}
     env = {name: value for name, value in os.environ.items() if name not in variables}
     for key, value in config.overrides(flags).items():
-        env[config.variable(key)] = value if isinstance(value, str) else json.dumps(value)
+        if (
+            key not in flags
+        ):  # the file has those too, and a variable would keep `wisp use` from changing them
+            env[config.variable(key)] = value if isinstance(value, str) else json.dumps(value)
     log_file = os.path.join(settings.wisp_home, home.LOG_FILE)
     paths = ["--home", settings.wisp_home, "--log-file", log_file]
     paths += ["--config", settings.file] * os.path.exists(settings.file)

@@ -40,7 +40,13 @@ def add_model_options(parser: ArgumentParser) -> None:
 
 
 def flag_settings(args: Namespace) -> dict[str, Any]:
-    """The settings that were given as flags, by their keys in the config."""
+    """The settings that the flags stand for, by their keys in the config."""
+    provider = PROVIDERS.get(args.provider)
+    return (provider.settings if provider else {}) | given_settings(args)
+
+
+def given_settings(args: Namespace) -> dict[str, Any]:
+    """Those without the provider's defaults."""
     values = {
         "proxyUrl": args.proxy and args.proxy.rstrip("/"),
         "proxyApi": args.api,
@@ -49,12 +55,8 @@ def flag_settings(args: Namespace) -> dict[str, Any]:
         "attestationMode": args.attestation,
         "port": args.port,
     }
-    if provider := PROVIDERS.get(args.provider):
-        if args.proxy is not None or args.local is not None:
-            raise Exit(USAGE, "--provider has its own address: give only one of it, --proxy and --local")
-        values["proxyUrl"] = provider.url
-        values["proxyApi"] = args.api or provider.api
-        values["attestationMode"] = args.attestation or provider.attestation
+    if args.provider and (args.proxy is not None or args.local is not None):
+        raise Exit(USAGE, "--provider has its own address: give only one of it, --proxy and --local")
     return config.resolve_paths({key: value for key, value in values.items() if value is not None}, "")
 
 

@@ -1,50 +1,69 @@
-"""Storing the key in a provider's usual variable as the login.
+"""Making the key in a provider's usual variable the login.
 
-`POST /v1/auth/login` would give the key to whatever proxy the Runtime was started with, and a flag, a
-variable or an older config can have made that another one. So the key is written to the home's login file
-with the provider's origin. A Runtime reads that file at its start, and ignores a login for another origin.
+The key always travels with its provider's address: in `PUT /v1/model`, or into login.json if no Runtime is
+running. `POST /v1/auth/login` would give it to whatever proxy the Runtime has at that moment.
 """
 
 import os
+from typing import TYPE_CHECKING, NamedTuple
 
-from wisp.cli.host.config_file import locked
 from wisp.cli.terminal.output import note
 from wisp.config import Config
-from wisp.proxy.providers import PROVIDERS
+from wisp.config_file import locked
+from wisp.proxy.providers import PROVIDERS, name_at
 from wisp.system import disk
 
+if TYPE_CHECKING:
+    from wisp.http.connection import Origin
 
-def store(settings: Config, *, replace: bool) -> bool:
-    """Store the key if the proxy is a known provider, and return whether the login has changed.
+
+class Key(NamedTuple):
+    value: str
+    variable: str
+    url: str
+    origin: "Origin"
+
+    def note_stored(self) -> None:
+        note(f"Stored the key in {self.variable} as the login, for {self.origin.host} alone.")
+
+
+def find(settings: Config, *, replace: bool) -> Key | None:
+    """The key to store, if the proxy is a known provider.
 
     A login that the user has set up is left alone, unless `replace` says that they named the provider.
     """
-    provider = next((each for each in PROVIDERS.values() if each.url == settings.proxy_url), None)
-    if not (provider and (variable := provider.key_variable)):
-        return False
+    name = name_at(settings.proxy_url)
+    if not (name and (variable := PROVIDERS[name].key_variable)):
+        return None
     # Imported late, so that `wisp up` for any other proxy does not wait for them.
+    from wisp.http.connection import Origin
+    from wisp.oauth.credential import is_sendable
+    from wisp.proxy.logins import LoginFile
+
+    key, origin = os.environ.get(variable, "").strip(), Origin.of(PROVIDERS[name].url)
+    stored = LoginFile(settings.wisp_home).at(origin).credential
+    has_login = stored or settings.login_issuer or os.environ.get("WISP_API_KEY")
+    if has_login and not (key and replace):
+        return None
+    if not key:
+        note(f"There is no key for {origin.host}: set {variable} and run `wisp up`, or run `wisp login`.")
+    elif not is_sendable(key):
+        note(f"{variable} was not stored: it must hold the key alone, in visible ASCII with no space.")
+    elif stored and stored.token == key:
+        note(f"The key in {variable} is the login already.")
+    else:
+        return Key(key, variable, PROVIDERS[name].url, origin)
+    return None
+
+
+def store(home_dir: str, key: Key) -> None:
+    """For the next start."""
     import anyio
 
-    from wisp.http.connection import Origin
-    from wisp.oauth.credential import Credential, is_sendable
-    from wisp.proxy.login import load_login
+    from wisp.oauth.credential import Credential
+    from wisp.proxy.logins import LoginFile
 
-    key, origin = os.environ.get(variable, "").strip(), Origin.of(provider.url)
-    disk.make_private_folder(settings.wisp_home)
-    with locked(settings.wisp_home):
-        stored = load_login(settings, origin)
-        has_login = stored.credential or settings.login_issuer or os.environ.get("WISP_API_KEY")
-        if has_login and not (key and replace):
-            return False
-        if not key:
-            note(f"There is no key for {origin.host}: set {variable} and run `wisp up`, or run `wisp login`.")
-            return False
-        if not is_sendable(key):
-            note(f"{variable} was not stored: it must hold the key alone, in visible ASCII with no space.")
-            return False
-        if stored.credential and stored.credential.token == key:
-            note(f"The key in {variable} is the login already.")
-            return False
-        anyio.run(stored.save, Credential(key), origin)
-    note(f"Stored the key in {variable} as the login, for {origin.host} alone.")
-    return True
+    disk.make_private_folder(home_dir)
+    with locked(home_dir):
+        anyio.run(LoginFile(home_dir).at(key.origin).save, Credential(key.value), key.origin)
+    key.note_stored()

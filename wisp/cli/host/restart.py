@@ -36,7 +36,7 @@ def define_restart(parser: ArgumentParser) -> None:
     parser.epilog = (
         "The config is checked before anything is stopped. If no Runtime is running, it starts one."
     )
-    parser.set_defaults(handler=lambda args: restart(args, {}))
+    parser.set_defaults(handler=restart)
 
 
 def ignore_other_runtimes() -> None:
@@ -61,7 +61,7 @@ def report_start(args: Namespace) -> int:
     return code
 
 
-def restart(args: Namespace, flags: dict[str, Any]) -> int:
+def restart(args: Namespace) -> int:
     ignore_other_runtimes()
     location = home.locate(args.home, args.config)
     owner = stoppable_owner(location.home)
@@ -70,10 +70,10 @@ def restart(args: Namespace, flags: dict[str, Any]) -> int:
         prepare(_service_settings(location))
         _restart_service(args)
     else:
-        prepare(config.load(args.home, args.config, flags))
+        prepare(config.load(args.home, args.config))
         if owner:
             _drain(location.home, owner)
-        ensure_running(args, location.home, flags)
+        ensure_running(args, location.home, {})
     return report_start(args)
 
 
@@ -101,13 +101,10 @@ def prepare(settings: config.Config) -> None:
     import anyio
 
     from wisp.http.client import Client as HttpClient
-    from wisp.http.connection import Origin
-    from wisp.proxy.channel import Channel
-    from wisp.proxy.login import Login
+    from wisp.proxy.channels import Channels
 
-    async def build() -> None:  # the constructors check the login and attestation settings, and send nothing
-        client, origin = HttpClient(), Origin.of(settings.proxy_url) if settings.proxy_url else None
-        Channel(settings, client, Login(settings, client, origin))
+    async def build() -> None:
+        Channels(settings, HttpClient(), anyio.create_task_group())
 
     anyio.run(build)
     if settings.remote_listen:
@@ -117,7 +114,6 @@ def prepare(settings: config.Config) -> None:
     if settings.local_model:
         from wisp.proxy.local import model as local
 
-        local.LocalModel(settings)
         local.fetch(settings.local_model)
 
 

@@ -69,7 +69,13 @@ def _serve(args: Namespace) -> int:
         try:
             with health.explaining(settings.wisp_home):
                 anyio.run(
-                    runtime.serve, settings, kind, args.accept_loss, args.check, backend_options=LOOP_OPTIONS
+                    runtime.serve,
+                    settings,
+                    flags,
+                    kind,
+                    args.accept_loss,
+                    args.check,
+                    backend_options=LOOP_OPTIONS,
                 )
         except Exception as error:
             if isinstance(cause := first_cause(error), WispError):

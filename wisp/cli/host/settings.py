@@ -8,9 +8,9 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
-from wisp import config, home
+from wisp import config, config_file, home
 from wisp.cli.exits import FAILED, USAGE, Exit
-from wisp.cli.host import config_file, service
+from wisp.cli.host import service
 from wisp.cli.options import Actions, add_operand
 from wisp.cli.terminal.output import note, print_result
 from wisp.cli.terminal.redaction import HIDDEN, redact

@@ -79,7 +79,9 @@ def config_has_changed(file: str, home_dir: str) -> bool:
         saved, started = os.path.getmtime(file), os.path.getmtime(os.path.join(home_dir, lock.RUNTIME_LOCK))
     except OSError:
         return False
-    return saved > started and bool(lock.address(home_dir))
+    # A change of model writes runtime.lock again, which then says whether other changes are waiting.
+    address = lock.address(home_dir)
+    return bool(address and (saved > started or address.get("restartNeeded")))
 
 
 def reattest_if_failed(client: Client) -> None:

@@ -9,7 +9,7 @@ from wisp.cli.connection import connect
 from wisp.cli.exits import USAGE, Exit
 from wisp.cli.host import init, provider_key, status
 from wisp.cli.host.background import ensure_running
-from wisp.cli.host.restart import ignore_other_runtimes, report_start, restart
+from wisp.cli.host.restart import ignore_other_runtimes, report_start
 from wisp.cli.terminal.output import note
 from wisp.failures import ConfigError
 from wisp.system import lock
@@ -31,32 +31,28 @@ def up(args: Namespace) -> int:
     if status.config_has_changed(location.config_file, location.home):
         note("The config has changed since the Runtime started. To apply it: wisp restart")
     if not owner:
-        provider_key.store(config.load(args.home, args.config, flags), replace=bool(args.provider))
+        settings = config.load(args.home, args.config, flags)
+        if key := provider_key.find(settings, replace=bool(args.provider)):
+            provider_key.store(location.home, key)
     ensure_running(args, location.home, flags)
-    if owner and _store_key_while_running(args, flags):
-        note("Restarting the Runtime, which was waiting for a login.")
-        return restart(args, flags)
+    if owner:
+        _send_key(args, flags)
     return report_start(args)
 
 
-def _store_key_while_running(args: Namespace, flags: dict[str, Any]) -> bool:
-    """Returns whether to restart now. A Runtime reads the stored key only at its start."""
-    health = status.health(connect(args))
-    needs_login = health["status"] == "login_required"
-    if not (args.provider or needs_login):
-        return False
+def _send_key(args: Namespace, flags: dict[str, Any]) -> None:
+    client = connect(args)
+    if not (args.provider or status.health(client)["status"] == "login_required"):
+        return
     try:
         settings = config.load(args.home, args.config, flags)
     except ConfigError:
         if args.provider:
             raise
-        return False  # the Runtime may have been given its settings in another shell's variables
-    if not provider_key.store(settings, replace=bool(args.provider)):
-        return False
-    if needs_login and health["kind"] == "serve":  # it can run nothing, so a restart interrupts nothing
-        return True
-    note("The Runtime keeps its old login until it restarts. To apply the key: wisp restart")
-    return False
+        return  # the Runtime may have been given its settings in another shell's variables
+    if key := provider_key.find(settings, replace=bool(args.provider)):
+        client.call("PUT", "/v1/model", {"proxyUrl": key.url, "apiKey": key.value})
+        key.note_stored()
 
 
 def _reject_conflicting_flags(args: Namespace, location: home.Location) -> None:

@@ -1,26 +1,27 @@
-"""`wisp use`: change the model, and drop the settings that only suited the old one."""
+"""`wisp use`: change the model, through the Runtime if it can do that, and otherwise in the config."""
 
 import json
 import os
 from argparse import ArgumentParser, Namespace
-from urllib.parse import urlsplit
 
-from wisp import config, home
+from wisp import config, config_file, home
+from wisp.cli.connection import connect
 from wisp.cli.exits import USAGE, Exit
-from wisp.cli.host import config_file, init, provider_key
-from wisp.cli.host.restart import prepare, restart, stoppable_owner
+from wisp.cli.host import init, provider_key
+from wisp.cli.host.restart import ignore_other_runtimes, prepare, report_start, restart, stoppable_owner
 from wisp.cli.host.up import up
 from wisp.cli.terminal.output import note, print_result
 from wisp.cli.terminal.redaction import redact
+from wisp.cli.terminal.spinner import Spinner
+from wisp.client.errors import ApiError
 from wisp.failures import ConfigError
+from wisp.proxy import choice
+from wisp.proxy.providers import PROVIDERS
+from wisp.system import lock
 from wisp.text.jsontext import Json
 
-# The keys that go stale when the API, the model, the address or the whole server changes.
-_API_KEYS = {"modelParams"}
-_MODEL_KEYS = {"model", "contextWindowTokens"}  # modelParams stays, since it may say who can see the data
-_ADDRESS_KEYS = _API_KEYS | _MODEL_KEYS | config.MODEL_SOURCES | {"proxyApi", "proxyHeaders"}
-_SERVER_KEYS = _ADDRESS_KEYS | {key for key in config.KEYS if key.startswith(("attestation", "login"))}
-_SERVER_KEYS.add("requireLogin")
+# A new start sheds the Runtime's flags and variables, and can wait for `wisp login` at the new proxy.
+_NEEDS_A_START = ("config_conflict", "login_required")
 
 
 def define_use(parser: ArgumentParser) -> None:
@@ -30,34 +31,39 @@ def define_use(parser: ArgumentParser) -> None:
 
 
 def _use(args: Namespace) -> int:
-    if not (flags := init.flag_settings(args)):
+    if not init.flag_settings(args):
         args.parser.error("say what to use, with --provider, --proxy, --local or --model")
+    ignore_other_runtimes()
     location = home.locate(args.home, args.config)
-    running = stoppable_owner(location.home)
-    if not (running or os.path.lexists(location.config_file)):
+    if not (lock.owner(location.home) or os.path.lexists(location.config_file)):
         return up(args)  # a first start, with nothing to change yet
 
-    with config_file.editing(location.config_file) as values:
-        stale = _stale_keys(config.resolve_paths(values, location.config_folder), flags)
-        same_server = "attestationMode" not in stale
-        if same_server and args.provider and not args.attestation and _is_attested(values):
-            del flags["attestationMode"]  # the provider's default must not undo the user's choice
-            note("Attestation stays enforced for this proxy. Only `--attestation off` turns it off.")
-        _reject_overrides(stale | flags.keys())
-        dropped = {key: values.pop(key) for key in [*values] if key in stale - flags.keys()}
-        values.update(flags)
-        settings = _build(values, location)
-        if settings.attestation_mode == "enforce" and not (same_server or args.attestation):
-            values["attestationMode"] = init.ask_about_attestation()
-            settings = _build(values, location)
-        prepare(settings)
+    values = home.read_config(location.config_file)
+    edit = _plan(args, values, location)
+    dropped = edit.apply(values)
+    settings = _build(values, location)
+    key = provider_key.find(settings, replace=bool(args.provider))
+    address = lock.address(location.home)
+    if address and address.get("config") == location.config_file and settings.proxy_url:
+        try:
+            _put(args, edit, key)
+        except ApiError as error:
+            if error.code not in _NEEDS_A_START or address["kind"] != "serve":
+                raise
+        else:
+            _note_changes(location, dropped, key)
+            return report_start(args)
 
-    note(f"Wrote {location.config_file}.")
-    for key, value in redact(dropped).items():
-        note(f"Dropped {key}, which was {json.dumps(value, ensure_ascii=False)}.")
-    provider_key.store(settings, replace=bool(args.provider))
+    running = stoppable_owner(location.home)
+    prepare(settings)
+    with config_file.editing(location.config_file) as values:
+        dropped = edit.apply(values)
+    _note_changes(location, dropped, None)
+    if key:
+        provider_key.store(location.home, key)
     if running:
-        return restart(args, {})
+        note("This change needs a restart.")
+        return restart(args)
     print_result(args, {"config": location.config_file}, "")
     note(
         "No Runtime is running. `wisp up` starts one" + ("." if settings.model else ", and lists the models.")
@@ -65,41 +71,39 @@ def _use(args: Namespace) -> int:
     return 0
 
 
-def _stale_keys(old: Json, flags: Json) -> set[str]:
-    old_url = str(old.get("proxyUrl")).rstrip("/")
-    if "localModel" in flags and (flags["localModel"] != old.get("localModel") or old.get("proxyUrl")):
-        return _SERVER_KEYS
-    if "proxyUrl" in flags and (flags["proxyUrl"] != old_url or old.get("localModel")):
-        return _ADDRESS_KEYS if _server(flags["proxyUrl"]) == _server(old_url) else _SERVER_KEYS
-    stale = _MODEL_KEYS if "model" in flags and flags["model"] != old.get("model") else set()
-    if "proxyApi" in flags and flags["proxyApi"] != (old.get("proxyApi") or "chat"):
-        return stale | _API_KEYS
-    return stale
-
-
-def _server(url: str) -> tuple[str, int] | None:
-    """The host and port, the same for every spelling, so that respelling an address sheds no attestation."""
-    try:
-        parts = urlsplit(url)
-        host = (parts.hostname or "").rstrip(".")
-        port = parts.port or (443 if parts.scheme == "https" else 80)
-    except ValueError:
-        return None
-    return "localhost" if config.is_loopback(host) else host, port
-
-
-def _is_attested(values: Json) -> bool:
-    mode = values.get("attestationMode")
-    return mode != "off" if mode else config.is_remote(values["proxyUrl"])
-
-
-def _reject_overrides(keys: set[str]) -> None:
+def _plan(args: Namespace, values: Json, location: home.Location) -> choice.Edit:
+    old = config.resolve_paths(values, location.config_folder)
+    edit = choice.edit_for(old, init.given_settings(args), PROVIDERS.get(args.provider))
+    if args.provider and "attestationMode" not in edit.written:
+        note("Attestation stays enforced for this proxy. Only `--attestation off` turns it off.")
     # A variable beats the file, so the Runtime would get a mix of the old settings and the new.
-    if overridden := sorted(map(config.variable, keys & config.overrides({}).keys())):
+    if overridden := sorted(map(config.variable, edit.keys & config.overrides({}).keys())):
         raise Exit(USAGE, f"unset {' and '.join(overridden)} first: a variable beats what `wisp use` writes")
+    edit.apply(old)
+    if _build(old, location).attestation_mode == "enforce" and edit.is_new_server and not args.attestation:
+        edit.written["attestationMode"] = init.ask_about_attestation()
+    return edit
+
+
+def _put(args: Namespace, edit: choice.Edit, key: provider_key.Key | None) -> None:
+    body = {field: edit.written[name] for field, name in choice.FIELDS.items() if name in edit.written}
+    if key:
+        body |= {"proxyUrl": key.url, "apiKey": key.value}
+    with Spinner("trying"):
+        connect(args).call("PUT", "/v1/model", body)
+
+
+def _note_changes(location: home.Location, dropped: Json, key: provider_key.Key | None) -> None:
+    note(f"Wrote {location.config_file}.")
+    for name, value in redact(dropped).items():
+        note(f"Dropped {name}, which was {json.dumps(value, ensure_ascii=False)}.")
+    if key:
+        key.note_stored()
 
 
 def _build(values: Json, location: home.Location) -> config.Config:
+    if lock.owner(location.home):  # an app may have given its Runtime the token in a variable
+        values = {"agentToken": "-" * 32} | values
     try:
         return config.combine(values, location, {})
     except ConfigError as error:

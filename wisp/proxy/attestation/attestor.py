@@ -21,6 +21,7 @@ from wisp.concurrency.tasks import backoff, contain, supervise
 from wisp.config import Config
 from wisp.failures import ProxyError, Reason, RunFailure, StorageError
 from wisp.http.client import Client
+from wisp.http.connection import Origin
 from wisp.proxy import exchange
 from wisp.proxy.attestation.gate import Finding, Gate, Proof, QuoteScope, Rejection
 from wisp.proxy.attestation.ledger import Ledger, OriginRecord
@@ -54,7 +55,9 @@ class _Attestation:
 
 class Attestor:
     def __init__(self, config: Config, client: Client, ledger: Ledger, with_login: WithLogin) -> None:
-        self.gate = Gate.at_boot(config.re_attest_transient_grace, ledger.record.rejection)
+        assert config.proxy_url
+        self._origin = Origin.of(config.proxy_url)
+        self.gate = Gate.at_boot(config.re_attest_transient_grace, ledger.record(self._origin).rejection)
         # Called after each attestation, with the cause if it ended without a Finding.
         self.on_attested: Callable[[RunFailure | None], None] = lambda _: None
         self._config = config
@@ -104,6 +107,14 @@ class Attestor:
 
     async def _wait_until_open(self) -> None:
         """Return with the gate open, or raise. After a restart or a sleep, attest first."""
+        if (
+            self.gate.open
+            and not self._save_error
+            and (reason := self._ledger.record(self._origin).rejection)
+        ):
+            # Another channel to this origin has met a bad quote, and a rejection holds for them all.
+            self._set_gate(self.gate.after(Rejection(reason), scheduled=False))
+            self.wake()
         while (
             self.gate.verdict is Verdict.PENDING or self._since_scheduled() > self._interval + OVERDUE_SECONDS
         ):
@@ -195,10 +206,10 @@ class Attestor:
         # cannot lose a verdict that someone has seen.
         if isinstance(finding, Rejection) and self.gate.open:
             self.gate = self.gate.suspended("a verdict is being recorded")
-        quoted = self._ledger.record.quoted or self._verifier.quoted
+        quoted = self._ledger.record(self._origin).quoted or self._verifier.quoted
         try:
             await self._ledger.save(
-                OriginRecord(quoted, self.gate.after(finding, scheduled=scheduled).rejection)
+                self._origin, OriginRecord(quoted, self.gate.after(finding, scheduled=scheduled).rejection)
             )
             self._save_error = None
         except StorageError as error:  # the next attestation tries again

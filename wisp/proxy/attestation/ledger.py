@@ -6,7 +6,11 @@ So neither a restart nor an edit of the config can turn a proxy that failed atte
 
 import ipaddress
 from contextlib import suppress
+from copy import copy
+from functools import cached_property
 from typing import NamedTuple
+
+import anyio
 
 from wisp.config import is_loopback
 from wisp.http.connection import Origin
@@ -21,31 +25,47 @@ class OriginRecord(NamedTuple):
 
 
 class Ledger:
-    """The proxy's record in attestation.json. Those of other origins stay, in case `proxyUrl` goes back."""
+    """A Runtime has one, so that no channel's write can undo another's."""
 
-    def __init__(self, home: str, proxy_url: str) -> None:
-        self._origin = _canonical(Origin.of(proxy_url))
+    def __init__(self, home: str) -> None:
         self._file = SecretFile(home, FILE)
+        self._writing = anyio.Lock()
+        self._is_saved = True
+
+    @cached_property
+    def _records(self) -> dict[str, OriginRecord]:
         try:
             origins = self._file.read().get("origins", {})
-            self._records = {origin: OriginRecord(**fields) for origin, fields in origins.items()}
-            for record in self._records.values():
+            records = {origin: OriginRecord(**fields) for origin, fields in origins.items()}
+            for record in records.values():
                 if not isinstance(record.quoted, bool) or not isinstance(record.rejection, str | None):
                     raise TypeError
         except (TypeError, AttributeError):
             raise self._file.damaged() from None
+        return records
 
-    @property
-    def record(self) -> OriginRecord:
-        """As it is on disk."""
-        return self._records.get(self._origin, OriginRecord())
+    def record(self, origin: Origin) -> OriginRecord:
+        """As it is on disk. The first call reads the file, and may raise ConfigError."""
+        return self._records.get(_canonical(origin), OriginRecord())
 
-    async def save(self, record: OriginRecord) -> None:
+    async def save(self, origin: Origin, record: OriginRecord) -> None:
         """Raises StorageError."""
-        if record != self.record:
-            records = self._records | {self._origin: record}
-            await self._file.write({"origins": {origin: each._asdict() for origin, each in records.items()}})
-            self._records = records
+        with anyio.CancelScope(shield=True):
+            async with self._writing:
+                if record == self.record(origin):
+                    return
+                records = self._records | {_canonical(origin): record}
+                if self._is_saved:
+                    await self._file.write(
+                        {"origins": {name: each._asdict() for name, each in records.items()}}
+                    )
+                self._records = records
+
+    def unsaved(self) -> "Ledger":
+        """A copy whose changes stay in memory."""
+        ledger = copy(self)
+        ledger._is_saved = False
+        return ledger
 
 
 def _canonical(origin: Origin) -> str:

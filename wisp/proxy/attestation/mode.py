@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from wisp.proxy.attestation.verifier import WithLogin
 
 
-def attestor_for(config: Config, client: Client, with_login: "WithLogin") -> "Attestor | None":
+def attestor_for(
+    config: Config, client: Client, ledger: Ledger, with_login: "WithLogin"
+) -> "Attestor | None":
     """None when attestation is off. Raises ConfigError."""
     url = config.proxy_url
     if config.attestation_mode == "off":
-        if url and Ledger(config.wisp_home, url).record.quoted:
+        if url and ledger.record(Origin.of(url)).quoted:
             raise ConfigError(
                 f"attestationMode cannot be off for {Origin.of(url)},"
                 " which has shown this home a quote: set it to enforce"
@@ -34,4 +36,4 @@ def attestor_for(config: Config, client: Client, with_login: "WithLogin") -> "At
         raise ConfigError(f"{needs} the extra `attest`: pip install 'wisp-runtime[attest]'")
     from wisp.proxy.attestation.attestor import Attestor
 
-    return Attestor(config, client, Ledger(config.wisp_home, url), with_login)
+    return Attestor(config, client, ledger, with_login)
