@@ -104,7 +104,7 @@ def test_without_the_key_up_names_its_variable_and_that_advice_works(user):
 
 
 def test_a_key_that_is_malformed_or_refused_fails_and_is_not_printed(user):
-    for key, words in ((f"Bearer {KEY}", "was not stored"), ("sk-wrong", "needs a login")):
+    for key, words in ((f"Bearer {KEY}", "was not stored"), ("sk-wrong", "refuses this key")):
         done = user.cli("up", *ANTHROPIC, env={"ANTHROPIC_API_KEY": key})
         assert done.returncode == 1 and words in done.stderr and key not in done.stderr
     assert user.cli("up", *ANTHROPIC, env=WITH_KEY).returncode == 0

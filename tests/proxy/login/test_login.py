@@ -73,6 +73,10 @@ async def expired(start, issuer, age):
     issuer.asked.clear()
 
 
+async def never_refused(_key):
+    return False
+
+
 def stored(home_dir):
     return json.loads((home_dir / "login.json").read_text())["origins"][str(Origin.of(PROXY))]
 
@@ -94,7 +98,7 @@ async def browse(url):
 async def test_a_key_takes_effect_at_once_and_survives_a_restart(start, tmp_path):
     async with start() as login:
         assert login.missing and await login.token() is None
-        await login.use_key("\ufeff sk-one\r\n")
+        await login.use_key("\ufeff sk-one\r\n", never_refused)
         assert login.changes == [False]
     assert (tmp_path / "login.json").stat().st_mode & 0o777 == 0o600
     async with start(loginIssuer=None) as login:
@@ -107,7 +111,7 @@ async def test_a_key_takes_effect_at_once_and_survives_a_restart(start, tmp_path
 )
 async def test_a_login_goes_only_to_the_origin_it_was_made_for(start, other):
     async with start() as login:
-        await login.use_key("sk-one")
+        await login.use_key("sk-one", never_refused)
     async with start(proxyUrl=other) as login:
         assert login.missing and await login.token() is None
     async with start(proxyUrl="https://PROXY.invalid:443/api") as login:
@@ -117,9 +121,9 @@ async def test_a_login_goes_only_to_the_origin_it_was_made_for(start, other):
 @pytest.mark.parametrize("key", ["", " ", "Bearer sk-MARK", "sk-MARK\nx: y", "sk-MARK…", "MARK" * 5000])
 async def test_a_key_that_cannot_be_sent_is_refused_unquoted_and_the_old_one_stays(start, key):
     async with start() as login:
-        await login.use_key("sk-one")
+        await login.use_key("sk-one", never_refused)
         with pytest.raises(Refusal, match="apiKey") as refusal:
-            await login.use_key(key)
+            await login.use_key(key, never_refused)
         assert "MARK" not in str(refusal.value)
         assert await login.token() == "sk-one"
 
@@ -128,7 +132,7 @@ async def test_the_environments_key_serves_unless_a_login_is_stored(start, monke
     monkeypatch.setenv("WISP_API_KEY", "sk-env\n")
     async with start() as login:
         assert not login.missing and await login.token() == "sk-env"
-        await login.use_key("sk-stored")
+        await login.use_key("sk-stored", never_refused)
         assert await login.token() == "sk-stored"
         await login.logout()
         assert await login.token() == "sk-env"
@@ -140,7 +144,7 @@ async def test_the_embedded_model_gets_no_key_and_needs_no_login(start, monkeypa
     async with start(proxyUrl=None, localModel="tiny", requireLogin=True) as login:
         assert not login.missing and await login.token() is None
         with pytest.raises(Refusal, match="needs no login"):
-            await login.use_key("sk-one")
+            await login.use_key("sk-one", never_refused)
     async with start(proxyUrl=None) as login:
         assert login.missing
         with pytest.raises(Refusal, match="proxyUrl"):
@@ -151,7 +155,7 @@ async def test_a_401_marks_the_key_without_erasing_it_and_an_acceptance_heals_it
     async with start(requireLogin=False) as login:
         assert not login.missing
         assert not await login.refused(None)
-        await login.use_key("sk-one")
+        await login.use_key("sk-one", never_refused)
         assert not await login.refused("sk-one")
         assert not login.status()["loggedIn"] and await login.token() == "sk-one"
         login.accepted()
@@ -161,7 +165,7 @@ async def test_a_401_marks_the_key_without_erasing_it_and_an_acceptance_heals_it
 
 async def test_a_late_401_for_an_old_key_does_not_touch_the_new_one(start):
     async with start() as login:
-        await login.use_key("sk-new")
+        await login.use_key("sk-new", never_refused)
         assert await login.refused("sk-old")
         login.lost("sk-old")
         assert not login.missing
@@ -550,7 +554,7 @@ async def test_a_rotated_token_waits_in_memory_while_the_home_cannot_be_written(
         with pytest.raises(RunFailure, match="cannot be stored"):
             await login.token()
         with pytest.raises(StorageError):
-            await login.use_key("sk-one")
+            await login.use_key("sk-one", never_refused)
         os.rmdir(tmp_path / "login.json.new")
         assert await login.token() == issuer.access_tokens[1]
     assert issuer.grants.count("refresh_token") == 1
@@ -642,7 +646,7 @@ def marked_tokens():
 
 async def test_a_logout_leaves_no_key_in_memory(start):
     async with start() as login:
-        await login.use_key(marker())
+        await login.use_key(marker(), never_refused)
         assert holders()
         await login.logout()
         await until_gone()
