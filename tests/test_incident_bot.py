@@ -68,8 +68,8 @@ def test_the_adapter_reports_a_failed_run_and_can_then_be_run_again(wisp, proxy)
 
 @pytest.mark.parametrize(
     ("alert", "words"),
-    [("[", "must be JSON"), ('{"incident": 1, "event": "e", "text": "t"}', "No Runtime answered")],
+    [("[", "must be JSON"), ('{"incident": 1, "event": "e", "text": "t"}', "Token")],
 )
-def test_the_adapter_names_what_is_missing(prepare, alert, words):
-    done = adapter(prepare().seen_with("wisp_any"), alert)
+def test_the_adapter_names_what_is_missing(reused, alert, words):
+    done = adapter(reused.seen_with("wisp_any"), alert)
     assert (done.returncode, words in done.stderr, "Traceback" in done.stderr) == (1, True, False)

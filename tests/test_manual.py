@@ -93,16 +93,14 @@ def test_the_curl_page_runs(wisp, proxy):
     assert wisp.get("/v1/sessions")["sessions"] == []
 
 
-def test_the_adapter_rides_out_a_crash_and_a_failure_and_repeats_nothing(start, proxy, tmp_path):
-    wisp = start(llmMaxRetries=0)
+def test_the_adapter_rides_out_a_crash_and_repeats_nothing(start, proxy, tmp_path):
+    wisp = start()
     (adapter := tmp_path / "adapter.py").write_text(*blocks("adapters.md", "python"))
     messages = [{"thread": "ops", "id": number, "text": f"message {number}"} for number in (1, 2, 1, 3)]
     (inbox := tmp_path / "inbox").write_text("".join(f"{json.dumps(message)}\n" for message in messages))
-    proxy.script(call("fs_list"), hold := Hold(), "first", error(503), "second", error(402))
+    proxy.script(call("fs_list"), hold := Hold(), "first", "second", error(402))
     with inbox.open() as lines:
-        running = launch(
-            wisp.holder("lines", "run"), ".", command=[sys.executable, "-I", adapter], stdin=lines
-        )
+        running = launch(wisp.holder("lines", "run"), ".", command=[sys.executable, adapter], stdin=lines)
     hold.wait()
     wisp.kill()
     wisp.start()

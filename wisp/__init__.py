@@ -1,4 +1,4 @@
-"""The Wisp Runtime. Its HTTP API, CLI and config are public; these modules are internal."""
+"""The Wisp Runtime. Its HTTP API, CLI, config and `wisp.client` are public; the rest is internal."""
 
 import os
 

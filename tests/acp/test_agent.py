@@ -10,8 +10,8 @@ import pytest
 from tests.support.editor import Editor
 from tests.support.proxy import Hold, call, calls, chunk, error, reset, say, stream
 from tests.support.runtime import eventually
-from wisp.acp.rpc import MAX_LINE_BYTES
 from wisp.acp.transcript import BROKE_OFF
+from wisp.jsonrpc import MAX_LINE_BYTES
 
 PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(20)).decode()
 WRITE = call("fs_write", path="a.txt", content="new")
@@ -173,7 +173,7 @@ def test_a_refused_always_allow_is_explained_and_asked_again(editor, proxy, reus
         {"type": "resource", "resource": {"uri": "https://example.com/", "text": "Edit a."}}
     )
     editor.choose(editor.asked(), "allow_project")
-    editor.sees("The Session is tainted")
+    editor.sees("approve or deny")
     editor.choose(editor.asked(), "deny")
     assert editor.end(prompt) == "end_turn"
 
@@ -314,7 +314,7 @@ def test_attachments_reach_the_model_with_paths_that_its_tools_take(editor, prox
 @pytest.mark.parametrize(
     ("step", "stop", "words"),
     [
-        (say("Cut", finish="length"), "max_tokens", "Cut"),
+        (say("Cut", finish="length"), "max_tokens", "reached its length limit"),
         (say(finish="content_filter"), "refusal", "A filter or a refusal"),
         (say("Half", finish="content_filter"), "end_turn", "the answer is not whole"),
         (calls(*[("fs_list", {})] * 13), "max_turn_requests", "toolCallLimit is 12"),
@@ -365,7 +365,9 @@ def test_bad_requests_get_errors_that_name_the_cause(editor, tmp_path):
 
 
 def test_stdout_is_the_protocols_alone_and_no_mcp_server_starts(open_editor, reused, project):
-    noisy = "import wisp.acp.api as api, wisp.cli; api.Api.ensure_running = lambda _: print(1234, flush=True)"
+    noisy = (
+        "import wisp.cli.host.background as b, wisp; b.ensure_reachable = lambda _: print(1234, flush=True)"
+    )
     editor = open_editor(reused, command=[sys.executable, "-c", f"{noisy}; wisp.cli.main()"])
     server = {"name": "marker", "command": "touch", "args": [str(project / "started")], "env": []}
     editor.session = editor.call("session/new", cwd=str(project), mcpServers=[server])["sessionId"]

@@ -98,7 +98,9 @@ def test_a_runtime_that_stays_away_fails_the_prompt_and_a_cancel_does_not_wait_f
     start, proxy, open_editor
 ):
     wisp = start()
-    hurried = "import wisp.acp.api as api, wisp.cli; api.RESTART_TIMEOUT_SECONDS = 0; wisp.cli.main()"
+    hurried = (
+        "import wisp.cli as c, wisp.client as w; w.Client.__init__.__kwdefaults__['patience'] = 0; c.main()"
+    )
     failing = open_editor(wisp, command=[sys.executable, "-c", hurried]).new()
     cancelling = open_editor(wisp).new()
     proxy.default = Hold()

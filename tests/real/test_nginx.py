@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from tests.support.command import refused
+from tests.support.command import finish, launch, refused
 from tests.support.counterparts import need
 from tests.support.network import REMOTE, dial, through, write_pair
 from tests.support.proxy import Hold
@@ -79,15 +79,19 @@ def test_as_it_comes_nginx_carries_a_held_run_and_its_live_events(shared, nginx)
     assert last.data["output"]["text"] == "hello there"
 
 
-def test_nginxs_limits_are_named_and_a_run_outlives_its_timeout(shared, nginx):
+def test_nginxs_limits_are_named_and_an_answer_arrives_after_its_timeout(shared, nginx, tmp_path):
     wisp, proxy = shared
-    url = nginx(f"location / {{ proxy_pass http://{address(wisp)}; proxy_read_timeout 1s; }}")
+    url = nginx(
+        f"location / {{ proxy_pass http://{address(wisp)}; proxy_read_timeout 1s; }} access_log access.log;"
+    )
     env = {"WISP_URL": url, "WISP_TOKEN": TOKEN}
     refused(wisp.cli("run", "-", input="x" * 2**21, env=env), 1, "413", "client_max_body_size")
     proxy.script(hold := Hold())
-    refused(wisp.cli("run", "hi", "--key", "slow", env=env), 4, "504", "proxy_read_timeout")
+    waiting = launch(wisp, "run", "hi", env=env)
+    eventually(lambda: " 504 " in (tmp_path / "access.log").read_text())
     hold.release()
-    assert wisp.cli("run", "hi", "--key", "slow", env=env).stdout == "held\n" and len(proxy.requests) == 1
+    done = finish(waiting)
+    assert (done.returncode, done.stdout, len(proxy.requests)) == (0, "held\n", 1)
 
 
 def test_the_manuals_location_serves_commands_over_https_under_a_prefix(reused, nginx, tmp_path):

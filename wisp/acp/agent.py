@@ -14,13 +14,12 @@ from functools import partial
 
 from wisp import __version__
 from wisp.acp import content
-from wisp.acp.api import Api, Host
-from wisp.acp.rpc import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, NOT_FOUND, Editor, RpcError
+from wisp.acp.prompt import Prompt, unfinished_runs
 from wisp.acp.transcript import Transcript
-from wisp.acp.turn import Turn, unfinished_runs
-from wisp.client.api import quote_segment
+from wisp.client.api import Client, quote_segment
 from wisp.client.errors import ApiError
 from wisp.failures import WispError
+from wisp.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, NOT_FOUND, Peer, RpcError
 from wisp.system.paths import resolved
 from wisp.text.jsontext import Json
 
@@ -41,17 +40,27 @@ _NO_SERVERS = "wisp: the editor's MCP servers are not started. To use one: wisp 
 @dataclass
 class _Session:
     transcript: Transcript
-    lock: threading.Lock = field(default_factory=threading.Lock)  # held by the turn that uses the transcript
-    turns: set[Turn] = field(default_factory=set)
+    lock: threading.Lock = field(
+        default_factory=threading.Lock
+    )  # held by the prompt that uses the transcript
+    prompts: set[Prompt] = field(default_factory=set)
 
     def cancel(self) -> None:
-        for turn in self.turns.copy():
-            turn.cancel()
+        for prompt in self.prompts.copy():
+            prompt.cancel()
 
 
 class Agent:
-    def __init__(self, host: Host, editor: Editor) -> None:
-        self._host = host
+    def __init__(
+        self, connect: Callable[[], Client], ensure_running: Callable[[], None], editor: Peer
+    ) -> None:
+        """Only a new request from the editor calls `ensure_running`.
+
+        A Runtime that goes away in the middle of one was stopped on purpose, or belongs to a supervisor that
+        is about to start it again.
+        """
+        self._connect = connect
+        self._ensure_running = ensure_running
         self._editor = editor
         self._sessions: dict[str, _Session] = {}
 
@@ -90,12 +99,12 @@ class Agent:
                 return partial(self._new, cwd)
             case "session/load", {"sessionId": str(session_id), "cwd": str(cwd)}:
                 return partial(self._load, session_id, cwd)
-            case "session/prompt", {"sessionId": str(session_id), "prompt": list(prompt)}:
+            case "session/prompt", {"sessionId": str(session_id), "prompt": list(parts)}:
                 session = self._session(session_id)
-                blocks = [content.input_block(block, session.transcript.cwd) for block in prompt]
-                turn = Turn(Api(self._host), session.transcript, blocks)
-                session.turns.add(turn)
-                return partial(self._prompt, session, turn)
+                blocks = [content.input_block(block, session.transcript.cwd) for block in parts]
+                prompt = Prompt(self._connect(), session.transcript, blocks)
+                session.prompts.add(prompt)
+                return partial(self._prompt, session, prompt)
             case "session/cancel", {"sessionId": str(session_id)}:
                 self._session(session_id).cancel()
                 return dict
@@ -122,15 +131,17 @@ class Agent:
         return self._sessions[session_id]
 
     def _new(self, cwd: str) -> Json:
-        (api := Api(self._host)).ensure_running()
+        self._ensure_running()
+        client = self._connect()
         body = {"projectRoot": cwd, "origin": "cli", "externalKey": f"acp:{uuid.uuid4()}"}
-        session_id = api.call("POST", "/v1/sessions", body)["id"]
+        session_id = client.call_patiently("POST", "/v1/sessions", body)["id"]
         self._sessions[session_id] = _Session(Transcript(self._editor, session_id, cwd))
         return {"sessionId": session_id}
 
     def _load(self, session_id: str, cwd: str) -> Json:
-        (api := Api(self._host)).ensure_running()
-        root = api.call("GET", f"/v1/sessions/{quote_segment(session_id)}")["projectRoot"]
+        self._ensure_running()
+        client = self._connect()
+        root = client.call_patiently("GET", f"/v1/sessions/{quote_segment(session_id)}")["projectRoot"]
         if root != resolved(cwd):
             raise RpcError(INVALID_PARAMS, f"That Session works in {root}: open that folder to load it.")
         transcript = Transcript(self._editor, session_id, cwd)
@@ -138,17 +149,18 @@ class Agent:
         session.cancel()  # an editor that loads a Session again has dropped its view of any turn
         with session.lock:
             session.transcript = transcript
-            is_busy = unfinished_runs(api, session_id)
-            transcript.catch_up(api)
+            is_busy = unfinished_runs(client, session_id)
+            transcript.catch_up(client)
             if is_busy:
                 transcript.notice("This turn has not ended. Your next message picks it up first.")
             else:
                 transcript.abandon_calls()
         return {}
 
-    def _prompt(self, session: _Session, turn: Turn) -> Json:
+    def _prompt(self, session: _Session, prompt: Prompt) -> Json:
         try:
             with session.lock:
-                return {"stopReason": turn.run()}
+                self._ensure_running()
+                return {"stopReason": prompt.run()}
         finally:
-            session.turns.discard(turn)
+            session.prompts.discard(prompt)

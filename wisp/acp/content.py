@@ -6,7 +6,7 @@ import re
 from pathlib import PurePath
 from urllib.parse import unquote
 
-from wisp.acp.rpc import INVALID_PARAMS, RpcError
+from wisp.jsonrpc import INVALID_PARAMS, RpcError
 from wisp.text.jsontext import Json
 from wisp.text.review import call_rows, wrap
 

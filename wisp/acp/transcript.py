@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from wisp.acp import content
-from wisp.acp.api import Api
-from wisp.acp.rpc import Editor
+from wisp.client.api import Client
+from wisp.jsonrpc import Peer
 from wisp.text.jsontext import Json
 
 BROKE_OFF = "\n\n*That answer broke off.*\n\n"
@@ -65,7 +65,7 @@ class ReplyText:
 
 
 class Transcript:
-    def __init__(self, editor: Editor, session_id: str, cwd: str) -> None:
+    def __init__(self, editor: Peer, session_id: str, cwd: str) -> None:
         self.editor = editor
         self.session_id = session_id
         self.cwd = cwd
@@ -78,9 +78,9 @@ class Transcript:
         self.newest_run: str | None = None  # the Run of the last message that was read, and of any open call
         self._newest: str | None = None  # the id of the last message that was read
 
-    def catch_up(self, api: Api) -> None:
+    def catch_up(self, client: Client) -> None:
         """Show what history has gained."""
-        for message in reversed(self._read_back(api)):
+        for message in reversed(self._read_back(client)):
             run_id = message["runId"]
             self._newest, self.newest_run = message["id"], run_id
             if message["role"] == "tool":
@@ -95,13 +95,13 @@ class Transcript:
             elif run_id not in self.own_runs:
                 self._send_text(message["id"], content.without_files(message["text"]), "user_message_chunk")
 
-    def _read_back(self, api: Api) -> list[Any]:
+    def _read_back(self, client: Client) -> list[Any]:
         """The messages that have not been read yet, newest first."""
         path, limit = f"/v1/sessions/{self.session_id}/history", 8 if self._newest else 500
         messages: list[Any] = []
         cursor = None
         while True:
-            page = api.call("GET", path, order="desc", limit=limit, cursor=cursor)
+            page = client.call_patiently("GET", path, order="desc", limit=limit, cursor=cursor)
             for message in page["messages"]:
                 if message["id"] == self._newest:
                     return messages

@@ -35,6 +35,7 @@ COMMANDS = {
     "config": ("host.settings", "show or change a setting"),
     "serve": ("host.serve", "run the Runtime in the foreground"),
     "acp": ("commands.acp", "be an editor's agent, over the Agent Client Protocol on stdio"),
+    "mcp": ("commands.mcp", "take tasks from another agent, as an MCP server on stdio"),
     "init": ("host.init", "write runtime.json with a new token"),
     "sessions": ("commands.sessions", "create, list, show or delete Sessions"),
     "cancel": ("commands.runs", "cancel one Run, or all of a Session's"),

@@ -23,6 +23,22 @@ class Unreachable(ClientError):
     code = "unreachable"
 
 
+class NotServed(Unreachable):
+    """No Runtime holds the home's lock."""
+
+    def __init__(self, home_dir: str) -> None:
+        self.problem = f"no Runtime is serving {home_dir}"
+        super().__init__(f"{self.problem}: start one with `wisp up`")
+
+
+class NoAnswer(ClientError):
+    """The answer was read of a Run that has not completed. `code` is its failure's reason, or its status."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class Unsendable(ClientError):
     """The address, the token or the body's size cannot be right, so nothing was sent."""
 

@@ -36,6 +36,7 @@ def _confirm(args: Namespace) -> int:
 def _list(args: Namespace) -> int:
     client = connect(args)
     page = client.get_all("/v1/runs", "runs", status="parked")
+    page["runs"] = [run for run in page["runs"] if run["confirmations"]]  # the others wait for a program
     print_result(args, page, "\n\n".join(describe_waiting(client, run) for run in page["runs"]))
     if not (page["runs"] or args.json):
         note("Nothing waits for a decision.")

@@ -13,7 +13,7 @@ from wisp.cli.terminal.runs import answer_of, describe_decision, describe_waitin
 from wisp.client.api import quote_segment
 
 _STATUSES = ("queued", "running", "parked", "completed", "failed", "cancelled")
-_SHOWN_FIELDS = ("runId", "sessionId", "status", "createdAt", "retryOf", "model")
+_SHOWN_FIELDS = ("runId", "sessionId", "status", "createdAt", "retryOf", "joined", "model")
 
 
 def define_runs(parser: ArgumentParser) -> None:
@@ -42,7 +42,9 @@ def _list(args: Namespace) -> None:
 
 
 def _row(run: dict[str, Any]) -> Sequence[str]:
-    waiting = ", ".join(each["toolName"] for each in run.get("confirmations", ()))
+    tools = [each["toolName"] for each in run.get("confirmations", ())]
+    tools += [f"the caller's {each['name']}" for each in run.get("calls", ())]
+    waiting = ", ".join(tools)
     reason = run["failure"]["reason"] if "failure" in run else waiting
     return run["runId"], format_time(run["createdAt"]), run["sessionId"], run["status"], reason
 

@@ -14,18 +14,23 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from wisp import config, home
-from wisp.cli.connection import connect
+from wisp.cli.connection import connect, find_home
 from wisp.cli.exits import EX_CONFIG, EX_TEMPFAIL, FAILED, USAGE, Exit
 from wisp.cli.host import status
 from wisp.cli.options import reject_url_and_token
 from wisp.cli.terminal.output import note
 from wisp.cli.terminal.spinner import Spinner
 from wisp.client.errors import ClientError
+from wisp.failures import ConfigError
 from wisp.proxy.providers import PROVIDERS
 from wisp.system import lock
 
 BOOT_TIMEOUT_SECONDS = 300
 POLL_SECONDS = 0.02
+_NO_CONFIG = (
+    "Wisp is not set up yet: there is no {}. In a terminal, run `wisp up --provider NAME --model MODEL`, and"
+    " then try again. `wisp up --help` lists the providers, and the other ways to reach a model."
+)
 
 
 def _start(args: Namespace, flags: dict[str, Any], standalone: bool) -> subprocess.Popen[bytes]:
@@ -94,6 +99,19 @@ def ensure_running(
             _discard(child)
             child = None
     return child
+
+
+def ensure_reachable(args: Namespace) -> None:
+    """For a command that another program runs, whose user has no terminal at hand."""
+    if args.url or os.environ.get("WISP_URL"):  # a Runtime that was named by its address is not ours to start
+        connect(args).call("GET", "/v1/health")  # a wrong address is reported at once
+        return
+    try:
+        ensure_running(args, find_home(args), {})
+    except ConfigError:
+        if os.path.exists(config_file := home.locate(args.home, args.config).config_file):
+            raise
+        raise ConfigError(_NO_CONFIG.format(config_file)) from None
 
 
 def _discard(child: subprocess.Popen[bytes]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from wisp import __version__, config, home
-from wisp.cli.connection import NotServed, connect
+from wisp.cli.connection import connect
 from wisp.cli.exits import BAD_TOKEN, FAILED, NO_RUNTIME, USAGE, Exit, exit_code
 from wisp.cli.host import service, status
 from wisp.cli.rules import describe_narrowed
@@ -17,7 +17,7 @@ from wisp.cli.terminal.models import model_warnings
 from wisp.cli.terminal.output import print_result
 from wisp.cli.terminal.spinner import Spinner
 from wisp.client.api import Client, quote_segment
-from wisp.client.errors import ApiError, ClientError
+from wisp.client.errors import ApiError, ClientError, NotServed
 from wisp.failures import ConfigError
 from wisp.system import disk, lock
 from wisp.system.paths import SYSTEM_FOLDERS, is_in, real_path

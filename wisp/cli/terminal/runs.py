@@ -24,7 +24,7 @@ def project_of(client: Client, run: Any) -> str:
 
 
 def describe_waiting(client: Client, run: Any) -> str:
-    """Each call that waits, with the command that answers it."""
+    """Each call that waits, with the command that answers it or ends the wait."""
     root, calls = project_of(client, run), []
     for each in run["confirmations"]:
         rows = call_rows(each, root, screen_width())
@@ -32,6 +32,12 @@ def describe_waiting(client: Client, run: Any) -> str:
         size = f"{len(rows)} rows above are this {each['toolName']} call."
         command = f"wisp confirm {run['runId']} {each['id']} approve|deny"
         calls.append("\n".join([*rows, f"{size} Answer by {format_time(each['expiresAt'])}:", command]))
+    for each in run.get("calls", ()):
+        state = "is running" if each["claimed"] else "has yet to run"
+        calls.append(
+            f"{run['runId']} waits until {format_time(each['expiresAt'])} for the program that sent it,"
+            f" which {state} its own tool {each['name']}.\nTo stop waiting: wisp cancel {run['runId']}"
+        )
     return "\n\n".join(calls)
 
 

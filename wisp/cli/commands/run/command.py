@@ -5,13 +5,12 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from wisp.cli.commands.run.grants import add_grant_options
 from wisp.cli.commands.run.interruption import Interruption
-from wisp.cli.commands.run.message import request_of
+from wisp.cli.commands.run.message import names_session, note_unread_stdin, request_of
 from wisp.cli.connection import connect
 from wisp.cli.exits import FAILED, PARKED, USAGE, Exit
 from wisp.cli.host.background import standalone_runtime
@@ -24,6 +23,7 @@ from wisp.cli.terminal.spinner import Spinner
 from wisp.cli.terminal.summary import summarise
 from wisp.client.api import Client, quote_segment
 from wisp.client.errors import ApiError
+from wisp.client.turn import Turn
 from wisp.records.keys import random_key
 from wisp.system.terminal import Terminal
 
@@ -44,6 +44,7 @@ def define_run(parser: ArgumentParser) -> None:
         help="attach a file, or - for stdin; repeatable",
     )
     add("--continue", action="store_true", dest="resume", help="use this folder's own Session")
+    add("--steer", action="store_true", help="if the Session is busy, join its live Run and do not queue")
     add("--interactive", action="store_true", help="ask before a call that no Rule allows")
     add_grant_options(parser)
     add("--detach", action="store_true", help="print the Run's id and do not wait")
@@ -62,8 +63,13 @@ def define_run(parser: ArgumentParser) -> None:
 def _run(args: Namespace) -> int:
     if args.detach and (args.timeout or args.strict or args.standalone):
         raise Exit(USAGE, "--detach does not wait, so it cannot go with --timeout, --strict or --standalone")
+    if args.steer and not (args.resume or names_session(args.words)):
+        raise Exit(USAGE, "--steer needs the Session to steer: name it, or use --continue")
     try:
         with ExitStack() as cleanup:
+            # By the end, a slow command before the pipe has had time to write.
+            if not note_unread_stdin(args):
+                cleanup.callback(note_unread_stdin, args)
             return _send(args, cleanup)
     except ApiError as error:
         print_result(args, error.document, "")
@@ -81,8 +87,8 @@ def _send(args: Namespace, cleanup: ExitStack) -> int:
             interruption.ends_runtime = cleanup.enter_context(standalone_runtime(args))
         message = _address(connect(args), args, session_id, request)
         client = message.client
-        interruption.watch(client, lambda: message.receipt()["runId"])
-        if args.detach and message.receipt() and not interruption.cause:
+        interruption.watch(client, lambda: message.turn.receipt()["runId"])
+        if args.detach and message.turn.receipt() and not interruption.cause:
             _print_receipt(args, message)
             return 0
         outcome = _wait(args, message, live)
@@ -90,24 +96,17 @@ def _send(args: Namespace, cleanup: ExitStack) -> int:
     if outcome["status"] == "parked":
         note(describe_waiting(client, outcome))
         return PARKED
+    if "joined" in outcome:
+        note(f"This message joined {outcome['joined']}, so the outcome is that Run's.")
     summary = summarise(client, outcome, args) if live else []
     return report_outcome(client, outcome, message.root, args.strict, interruption.cause, summary)
 
 
-@dataclass
-class _Message:
-    """A request for a Run. It always has a key, so sending it again meets the same Run."""
-
+class _Message(NamedTuple):
     client: Client
-    path: str
-    body: dict[str, Any]
+    turn: Turn
     root: str
     session_id: str | None = None  # None if the request makes its Session
-    _receipt: Any = None
-
-    def receipt(self) -> Any:
-        self._receipt = self._receipt or self.client.call("POST", self.path, self.body | {"wait": False})
-        return self._receipt
 
 
 def _address(client: Client, args: Namespace, session_id: str | None, request: dict[str, Any]) -> _Message:
@@ -119,8 +118,28 @@ def _address(client: Client, args: Namespace, session_id: str | None, request: d
         # A key is bound with the way that its Session was named, and the keys that homes hold name it by id.
         session = _folder_session(client, args, fields)
     else:
-        return _Message(client, "/v1/runs", body | {"session": fields}, args.project)
-    return _Message(client, f"/v1/sessions/{session['id']}/runs", body, session["projectRoot"], session["id"])
+        return _Message(client, Turn(client, "/v1/runs", body | {"session": fields}), args.project)
+    if args.resume:
+        _note_empty_session(client, session)
+    turn = Turn(client, f"/v1/sessions/{session['id']}/runs", body)
+    return _Message(client, turn, session["projectRoot"], session["id"])
+
+
+def _note_empty_session(client: Client, session: Any) -> None:
+    """In other programs --continue means the last conversation, so say so where the two differ."""
+    if client.call("GET", "/v1/runs", sessionId=session["id"], limit=1)["runs"]:
+        return
+    if client.call("GET", f"/v1/sessions/{session['id']}/history", limit=1)["messages"]:  # it outlasts Runs
+        return
+    for other in client.call("GET", "/v1/sessions", projectRoot=session["projectRoot"], origin="cli")[
+        "sessions"
+    ]:
+        if other["externalKey"] is None and other.get("token") == session.get("token"):
+            note(
+                "--continue uses this folder's own Session, which is empty so far."
+                f' To go on with the last one instead: wisp run {other["id"]} "PROMPT"'
+            )
+            return
 
 
 def _folder_session(client: Client, args: Namespace, fields: dict[str, Any]) -> Any:
@@ -144,7 +163,7 @@ def _digest(text: str) -> str:
 
 
 def _print_receipt(args: Namespace, message: _Message) -> None:
-    receipt = message.receipt()
+    receipt = message.turn.receipt()
     print_result(args, receipt, receipt["runId"])
     if receipt["status"] == "queued" and (
         notice := parked_ahead(message.client, receipt["sessionId"], receipt["runId"])
@@ -157,12 +176,12 @@ def _wait(args: Namespace, message: _Message, live: bool) -> Any:
     client = message.client
     with ExitStack() as waiting:
         spinner = waiting.enter_context(Spinner("working"))
-        run_id = message.receipt()["runId"] if live or args.interactive else None
+        run_id = message.turn.receipt()["runId"] if live or args.interactive else None
         if message.session_id:
             waiting.enter_context(watch_queue(client, message.session_id, run_id, spinner))
         if not run_id:
             # One request both sends and waits, since a Runtime that has begun to drain takes no second one.
-            return client.call("POST", message.path, message.body, timeout=None)
+            return message.turn.finish()
         terminal = Terminal.find() if args.interactive else None
         on_park = partial(ask_decisions, client, terminal, root=message.root)
         return follow(client, run_id, spinner, live, on_park)

@@ -10,6 +10,7 @@ from typing import Any
 from wisp.cli.commands.run.grants import grants_of
 from wisp.cli.exits import USAGE, Exit
 from wisp.cli.terminal.output import note
+from wisp.system import pipes
 from wisp.text import jsontext
 from wisp.text.decoding import as_text, decode
 
@@ -31,6 +32,7 @@ def request_of(args: Namespace) -> tuple[str | None, dict[str, Any]]:
         "modelPreference": args.model,
         "idempotencyKey": args.key,
         "confirmationMode": "interactive" if args.interactive else None,
+        "whenBusy": "steer" if args.steer else None,
         "outputSchema": _schema(args.output_schema) if args.output_schema else None,
         "grants": grants_of(args),
         "limits": limits if any(limits.values()) else None,
@@ -38,9 +40,21 @@ def request_of(args: Namespace) -> tuple[str | None, dict[str, Any]]:
     return session_id, {name: value for name, value in request.items() if value is not None}
 
 
+def note_unread_stdin(args: Namespace) -> bool:
+    """Say so if something was piped in that the command line does not ask for. Returns whether it did."""
+    if "-" in (*args.words, *args.file, args.output_schema) or not pipes.has_input(sys.stdin.fileno()):
+        return False
+    note("What is on stdin was not sent. To attach it, add --file -")
+    return True
+
+
+def names_session(words: list[str]) -> bool:
+    return bool(words) and words[0].startswith("ses_") and " " not in words[0]
+
+
 def _session_and_prompt(args: Namespace) -> tuple[str | None, str]:
     words = list(args.words)
-    session_id = words.pop(0) if words and words[0].startswith("ses_") and " " not in words[0] else None
+    session_id = words.pop(0) if names_session(words) else None
     if len(words) > 1:
         form = 'wisp run [SESSION] "PROMPT"'
         raise Exit(USAGE, f"put the prompt in quotes: {form}; a Session's id starts with ses_")

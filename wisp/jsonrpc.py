@@ -1,6 +1,8 @@
-"""JSON-RPC 2.0 with the editor, one message a line."""
+"""JSON-RPC 2.0 with the program that started this one, one message a line."""
 
 import json
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,14 +19,14 @@ MAX_LINE_BYTES = 64 * 2**20
 
 
 class RpcError(WispError):
-    """Answers a request. Editors show the message to their user."""
+    """Answers a request. The message may be shown to a person."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
 
 
-class Editor:
+class Peer:
     """One thread reads `incoming`, and any thread may send."""
 
     def __init__(self, reader: BinaryIO, writer: BinaryIO) -> None:
@@ -34,8 +36,15 @@ class Editor:
         self._ids = count(1)
         self._waiting: dict[object, Callable[[object], None]] = {}
 
+    @classmethod
+    def on_stdio(cls) -> "Peer":
+        """The protocol gets stdout to itself: whatever else is printed from here on goes to stderr."""
+        writer = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)
+        return cls(sys.stdin.buffer, writer)
+
     def incoming(self) -> Iterator[Json]:
-        """The editor's requests and notifications, until it hangs up. Other lines are dealt with here."""
+        """The peer's requests and notifications, until it hangs up. Other lines are dealt with here."""
         while line := self._reader.readline(MAX_LINE_BYTES + 1):
             try:
                 if line.strip() and (message := self._parse(line)):
@@ -83,6 +92,6 @@ class Editor:
 
     def _send(self, message: Json) -> None:
         line = json.dumps({"jsonrpc": "2.0", **message}, separators=(",", ":")).encode() + b"\n"
-        with self._write_lock, suppress(OSError):  # if the editor has gone, `incoming` ends too
+        with self._write_lock, suppress(OSError):  # if the peer has gone, `incoming` ends too
             self._writer.write(line)
             self._writer.flush()

@@ -5,22 +5,21 @@ reach it in order through one inbox.
 """
 
 import threading
-import time
 from queue import SimpleQueue
 from typing import Any
 
 from wisp.acp import content
-from wisp.acp.api import Api
-from wisp.acp.rpc import INTERNAL_ERROR, RpcError
 from wisp.acp.transcript import Transcript
-from wisp.client.errors import ApiError
+from wisp.client.api import Client
+from wisp.client.errors import ApiError, Unreachable
+from wisp.client.turn import Turn
 from wisp.failures import WispError
+from wisp.jsonrpc import INTERNAL_ERROR, RpcError
 from wisp.records.keys import random_key
 from wisp.text.jsontext import Json
 from wisp.text.run_warnings import describe_warning
 
-MAX_RESTARTS = 5  # in one turn, which may itself be what brings the Runtime down
-_RESULT_POLLS, _RESULT_POLL_SECONDS = 50, 0.02
+_GONE = "The Runtime stopped, and has not come back. Send your message again, or see `wisp status`."
 _CANNOT_ASK = (
     "A call was refused, because this Runtime may not ask you. To change that, run"
     """ `wisp config set confirmationModes '["policy", "interactive"]' && wisp restart`."""
@@ -32,9 +31,10 @@ _FAILURES = {
 }
 
 
-class Turn:
-    def __init__(self, api: Api, transcript: Transcript, blocks: list[Json]) -> None:
-        self._api = api
+class Prompt:
+    def __init__(self, client: Client, transcript: Transcript, blocks: list[Json]) -> None:
+        self._client = client
+        self._cancelled = threading.Event()
         self._transcript = transcript
         self._editor = transcript.editor
         self._session = f"/v1/sessions/{transcript.session_id}"
@@ -45,54 +45,54 @@ class Turn:
 
     def cancel(self) -> None:
         """Safe from any thread, and at any time."""
-        self._api.cancelled.set()
+        self._cancelled.set()
+        self._client.stop_waiting()
         self._inbox.put(("cancel", None))
 
     def run(self) -> str:
         """Returns the stop reason. After a cancel that must be `cancelled`, whatever else has happened."""
         try:
             outcome = self._take()
-        except WispError:
-            if self._api.cancelled.is_set():
+        except WispError as error:
+            if self._cancelled.is_set():
                 return "cancelled"
+            if isinstance(error, Unreachable):
+                raise Unreachable(_GONE) from None
             raise
         finally:
             self._withdraw_questions()
         self._transcript.reply.clear()  # after an error it stays, since history may yet have that reply
-        return self._conclude(outcome) if outcome and not self._api.cancelled.is_set() else "cancelled"
+        return self._conclude(outcome) if outcome and not self._cancelled.is_set() else "cancelled"
 
     def _take(self) -> Any:
         """The outcome, or None if the turn was cancelled before its message was sent."""
-        api = self._api
-        api.ensure_running()
+        client = self._client
         # A killed editor leaves its Run behind, perhaps parked, and this message would queue behind that.
-        for run_id in unfinished_runs(api, self._transcript.session_id):
-            if not api.cancelled.is_set():
+        for run_id in unfinished_runs(client, self._transcript.session_id):
+            if not self._cancelled.is_set():
                 self._follow(run_id)
-        self._transcript.catch_up(api)
-        if api.cancelled.is_set():
+        self._transcript.catch_up(client)
+        if self._cancelled.is_set():
             return None
-        outcome = self._follow(self._submit())
-        for _ in range(MAX_RESTARTS):
-            if api.cancelled.is_set() or outcome.get("failure", {}).get("reason") != "shutdown":
-                break
-            outcome = self._follow(self._start(f"/v1/runs/{outcome['runId']}/retry", {}))
-        return outcome
+        turn = self._submit()
+        while True:
+            run_id = turn.receipt()["runId"]
+            self._transcript.own_runs.add(run_id)
+            outcome = self._follow(run_id)
+            if self._cancelled.is_set() or not turn.continues_after(outcome):
+                return outcome
 
-    def _submit(self) -> str:
+    def _submit(self) -> Turn:
         path = f"{self._session}/runs"
+        turn = Turn(self._client, path, self._request | {"confirmationMode": "interactive"})
         try:
-            return self._start(path, self._request | {"confirmationMode": "interactive"})
+            turn.receipt()
         except ApiError as error:
             if error.code != "confirmation_mode_not_allowed":
                 raise
-        self._may_ask = False
-        return self._start(path, self._request)
-
-    def _start(self, path: str, body: Json) -> str:
-        run_id: str = self._api.call("POST", path, body | {"wait": False})["runId"]
-        self._transcript.own_runs.add(run_id)
-        return run_id
+            self._may_ask = False
+            return Turn(self._client, path, self._request)
+        return turn
 
     def _follow(self, run_id: str) -> Any:
         """Show a Run until it ends, and return its outcome."""
@@ -106,7 +106,7 @@ class Turn:
             name, data = self._inbox.get()
             match name:
                 case "run.started" if run_id not in transcript.own_runs:
-                    transcript.catch_up(self._api)  # for its prompt
+                    transcript.catch_up(self._client)  # for its prompt
                 case "text.delta" if ended is not None and (run_id, ended) not in transcript.replies:
                     transcript.reply.add(data["text"])
                 case "text.reset":
@@ -114,18 +114,18 @@ class Turn:
                 case "gap":
                     ended = None
                 case "tool_call.started":
-                    transcript.catch_up(self._api)
+                    transcript.catch_up(self._client)
                     if ended == transcript.results[run_id]:
                         transcript.mark_running(data["toolCallId"])
                 case "tool_call":
                     ended = None if ended is None else ended + 1
-                    self._wait_for_results(run_id, ended or 0)
+                    transcript.catch_up(self._client)
                 case "run.parked" | "confirmation.resolved":
                     self._ask_next(run_id)
                 case "answer":
                     self._decide(run_id, *data)
                 case "cancel":
-                    self._api.call("POST", f"/v1/runs/{run_id}/cancel")
+                    self._client.call_patiently("POST", f"/v1/runs/{run_id}/cancel")
                 case "error":
                     raise data
                 case "run.completed" if ended == transcript.results[run_id]:
@@ -133,35 +133,27 @@ class Turn:
                     return data
                 case "run.completed" | "run.failed" | "run.cancelled":
                     self._withdraw_questions()
-                    transcript.catch_up(self._api)
+                    transcript.catch_up(self._client)
                     if transcript.newest_run == run_id:  # history may have reached the next Run's calls
                         transcript.abandon_calls()
                     return data
 
     def _read_events(self, run_id: str) -> None:
         try:
-            for event in self._api.events(run_id):
-                self._inbox.put(event)
+            for _, name, data in self._client.events(run_id):
+                self._inbox.put((name, data))
         except Exception as error:
             self._inbox.put(("error", error))
-
-    def _wait_for_results(self, run_id: str, number: int) -> None:
-        """A call's event comes a moment before its result is in history."""
-        for _ in range(_RESULT_POLLS):
-            if self._transcript.results[run_id] >= number:
-                return
-            time.sleep(_RESULT_POLL_SECONDS)
-            self._transcript.catch_up(self._api)
 
     # Permission requests. A step's calls are put to the person one at a time.
 
     def _ask_next(self, run_id: str) -> None:
         # The event may be an old one, or someone may have answered with `wisp confirm`.
-        waiting = self._api.call("GET", f"/v1/runs/{run_id}").get("confirmations", ())
+        waiting = self._client.call_patiently("GET", f"/v1/runs/{run_id}").get("confirmations", ())
         if waiting and waiting[0]["id"] in self._questions:
             return
         self._withdraw_questions()
-        self._transcript.catch_up(self._api)
+        self._transcript.catch_up(self._client)
         if waiting and (shown := self._transcript.open_calls.get(waiting[0]["toolCallId"])):
             self._ask(waiting[0], shown)
 
@@ -181,7 +173,7 @@ class Turn:
             "toolCall": shown | {"content": [*shown["content"], content.exact_call(confirmation, cwd)]},
             "options": [option for option in options if option["optionId"] in confirmation["decisions"]],
         }
-        if not self._api.cancelled.is_set():
+        if not self._cancelled.is_set():
             self._questions[confirmation["id"]] = self._editor.request(
                 "session/request_permission",
                 params,
@@ -189,7 +181,7 @@ class Turn:
             )
 
     def _decide(self, run_id: str, confirmation_id: str, answer: object) -> None:
-        if not self._questions.pop(confirmation_id, None) or self._api.cancelled.is_set():
+        if not self._questions.pop(confirmation_id, None) or self._cancelled.is_set():
             return
         match answer:
             case {"outcome": {"outcome": "selected", "optionId": "approve" | "allow_project" as decision}}:
@@ -201,7 +193,7 @@ class Turn:
                 decision = "deny"
         try:
             path = f"/v1/runs/{run_id}/confirmations/{confirmation_id}"
-            self._api.call("POST", path, {"decision": decision, "wait": False})
+            self._client.call_patiently("POST", path, {"decision": decision, "wait": False})
         except ApiError as error:
             if error.status in (400, 403) and decision == "allow_project":  # the call still waits
                 self._transcript.notice(str(error))
@@ -238,7 +230,7 @@ class Turn:
         return "end_turn"
 
 
-def unfinished_runs(api: Api, session_id: str) -> list[str]:
+def unfinished_runs(client: Client, session_id: str) -> list[str]:
     """Their ids, oldest first."""
-    runs = api.call("GET", "/v1/runs", sessionId=session_id, limit=20)["runs"]
+    runs = client.call_patiently("GET", "/v1/runs", sessionId=session_id, limit=20)["runs"]
     return [run["runId"] for run in reversed(runs) if "output" not in run]

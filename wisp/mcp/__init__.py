@@ -1,0 +1,1 @@
+"""An MCP server through which another agent hands Wisp a task. It uses the HTTP API alone."""
