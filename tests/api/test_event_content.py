@@ -57,13 +57,6 @@ def test_a_large_diff_is_cut_and_says_so(wisp_and_proxy, lines, is_empty):
     assert ended["diff"] == "" if is_empty else ended["diff"].endswith("+x\n") and len(ended["diff"]) <= 2**16
 
 
-def test_half_a_surrogate_pair_in_an_argument_fails_nothing(wisp_and_proxy):
-    wisp, proxy = wisp_and_proxy
-    proxy.script(calls(("fs_write", r'{"path": "half", "content": "\ud83d"}')))
-    events = all_events(wisp, wisp.run()["runId"], include="content")
-    assert data_of(events, "tool_call.started")[0]["arguments"]["content"] == "\ufffd"
-
-
 def test_each_reader_gets_what_it_asked_for_and_can_resume_from_any_id(wisp_and_proxy):
     wisp, proxy = wisp_and_proxy
     proxy.script(say("<think>ponder</think>", ("bash_run", {"command": "echo printed"})), "Done.")

@@ -52,6 +52,13 @@ async def test_a_call_whose_content_is_gone_still_comes():
     assert ended.name == "tool_call" and "result" not in ended.data
 
 
+async def test_half_a_surrogate_pair_in_an_argument_is_replaced():
+    log = EventLog()
+    log.publish(events.call_started(CALL, {"names": ["\ud83d"]}))
+    (started,) = await read(log, include=["content"])
+    assert started.data["arguments"] == {"names": ["\ufffd"]}
+
+
 async def test_a_plain_reader_gets_keep_alives_while_the_model_only_thinks(monkeypatch):
     monkeypatch.setattr(event_log, "KEEP_ALIVE_SECONDS", 0.2)
     log = EventLog()

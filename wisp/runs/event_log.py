@@ -106,16 +106,18 @@ class EventLog:
         """The stream from the event after id `after` to the final one."""
         lanes = [lane for word in _LANES_OF if word in include for lane in _LANES_OF[word]]
         told = dict.fromkeys(lanes, 0)  # the last id in each lane that a `gap` has covered
+        keep_alive_at = anyio.current_time() + KEEP_ALIVE_SECONDS  # other readers' events do not put this off
         while after + 1 < self.next_id or not self._closed:
-            piece = b""
-            with anyio.move_on_after(KEEP_ALIVE_SECONDS):  # events that are not for this reader are silence
-                while not piece and (after + 1 < self.next_id or not self._closed):
-                    if after + 1 < self.next_id:
-                        piece, after = self._gap(after, told) or self._read(after, lanes)
-                    else:
-                        self._changed = self._changed or anyio.Event()
-                        await self._changed.wait()
-            yield piece or sse.KEEP_ALIVE
+            if after + 1 < self.next_id:
+                piece, after = self._gap(after, told) or self._read(after, lanes)
+            else:
+                self._changed = self._changed or anyio.Event()
+                with anyio.CancelScope(deadline=keep_alive_at) as timeout:
+                    await self._changed.wait()
+                piece = sse.KEEP_ALIVE if timeout.cancelled_caught else b""
+            if piece:
+                yield piece
+                keep_alive_at = anyio.current_time() + KEEP_ALIVE_SECONDS
 
     def _gap(self, after: int, told: dict[Lane, int]) -> tuple[bytes, int] | None:
         """A `gap` event and the id to go on after, if the reader has missed something that it asked for."""

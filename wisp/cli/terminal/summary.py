@@ -19,23 +19,24 @@ def summarise(client: Client, outcome: Any, args: Namespace) -> list[str]:
     """No rows for a Run that ended before it did anything."""
     if not (outcome["usage"]["totalTokens"] or outcome["toolCalls"]):
         return []
-    changes = _changes(client, outcome)
+    run_id = outcome.get("joined", outcome["runId"])  # the Run that did the work, and was charged for it
+    changes = _changes(client, run_id) if outcome["toolCalls"] else []
+    cost = [] if "joined" in outcome else [paint(_cost(outcome["usage"]), Style.DIM)]
     flags = [f"--{flag}" for flag in ("interactive", "standalone") if getattr(args, flag)]
+    flags += ["--model", args.model] if args.model else []
     lines = {"Continue": command_line(args, "run", *flags, outcome["sessionId"], "your next message")}
     if changes:
-        lines["Review"] = command_line(args, "diff", outcome["runId"])
+        lines["Review"] = command_line(args, "diff", run_id)
     if any(change["undoable"] and not change.get("unpinned") for change in changes):
-        lines["Undo"] = command_line(args, "undo", outcome["runId"])
+        lines["Undo"] = command_line(args, "undo", run_id)
     # The terminal wraps these, so that they can be copied whole.
     offers = [paint(f"{verb + ':':10}", Style.DIM) + line for verb, line in lines.items()]
-    return ["", *_file_rows(changes), paint(_cost(outcome["usage"]), Style.DIM), *offers]
+    return ["", *_file_rows(changes), *cost, *offers]
 
 
-def _changes(client: Client, outcome: Any) -> list[Any]:
-    if outcome["toolCalls"]:
-        with suppress(ClientError):  # a Runtime's stop must not hide the outcome
-            path = f"/v1/runs/{outcome['runId']}/changes"
-            return list(client.get_all(path, "changes", _MAX_FILES_COUNTED)["changes"])
+def _changes(client: Client, run_id: str) -> list[Any]:
+    with suppress(ClientError):  # a Runtime's stop must not hide the outcome
+        return list(client.get_all(f"/v1/runs/{run_id}/changes", "changes", _MAX_FILES_COUNTED)["changes"])
     return []
 
 
