@@ -296,6 +296,7 @@ class Journal:
             self._keep_answer()
         elif ending is not Status.COMPLETED:
             self._answer = None
+            self.void_text()
         for call in self.calls.in_state(*calls.MAY_YET_RUN):
             self.calls.move(call, CallState.VOID)
         run, at, outcome = self._ended(ending), now(), self.outcome
