@@ -59,6 +59,39 @@ def test_an_open_silent_stdin_is_read_only_for_a_dash(wisp):
     os.close(held_open)
 
 
+def test_piped_input_that_is_not_asked_for_is_named_and_left_in_the_pipe(wisp, proxy):
+    proxy.script(hold := Hold())
+    reader, writer = os.pipe()
+    waiting = launch(wisp, "run", "Review this.", stdin=reader)
+    hold.wait()
+    os.write(writer, b"a slow diff")
+    hold.release()
+    assert "--file -" in finish(waiting).stderr
+    assert finish(launch(wisp, "run", "Review this.", stdin=reader)).stderr.count("--file -") == 1
+    os.close(writer)
+    assert finish(launch(wisp, "run", "Review this.", "--file", "-", stdin=reader)).stderr == ""
+    assert "a slow diff" in str(proxy.messages[-1])
+    os.close(reader)
+
+
+def test_continue_says_when_it_is_not_the_last_session_that_goes_on(wisp, proxy):
+    first = json.loads(wisp.cli("run", "task", "--json").stdout)
+    assert f"wisp run {first['sessionId']} " in wisp.cli("run", "--continue", "go on").stderr
+    assert wisp.cli("run", "--continue", "go on").stderr == ""
+
+
+def test_steer_joins_the_live_run_and_says_so(wisp, proxy):
+    proxy.script(hold := Hold(call("fs_list")), "Both done.")
+    live = wisp.run("first", session := wisp.session(), wait=False)
+    hold.wait()
+    steering = launch(wisp, "run", session, "and second", "--steer")
+    eventually(lambda: wisp.get("/v1/runs", status="queued")["runs"])
+    hold.release()
+    done = finish(steering)
+    assert (done.returncode, done.stdout) == (0, "Both done.\n")
+    assert f"joined {live['runId']}" in done.stderr
+
+
 def test_an_argument_that_is_not_utf8_is_replaced_with_a_note(wisp, proxy):
     assert "not UTF-8" in finish(launch(wisp, "run", b"caf\xe9")).stderr
     assert "caf\ufffd" in json.dumps(proxy.messages[-1], ensure_ascii=False)
@@ -106,6 +139,7 @@ def test_files_are_attached_and_a_skill_takes_the_prompt_as_arguments(wisp, prox
         (["hello", "--file", "/dev/zero"], "over 23 MiB"),
         (["--skill", "a", "--file", "b"], "cannot go with"),
         (["hello", "--detach", "--strict"], "does not wait"),
+        (["hello", "--steer"], "needs the Session"),
         (["hello", "--key", ""], "must not be empty"),
         (["hello", "--timeout", "nan"], "seconds above 0"),
     ],

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.command import user  # noqa: F401
 from tests.support.editor import check_message, need_acp, story
-from tests.support.proxy import Hold, call
+from tests.support.proxy import THINK, THOUGHT, Hold, call, reply
 from tests.support.runtime import CHECKOUT, WISP
 
 need_acp()
@@ -92,7 +92,11 @@ async def test_the_official_client_streams_edits_cancels_and_loads_after_a_resta
 
         assert await prompt("Fix the typo") == "end_turn"
         diff = client.questions[0].content[0]
-        assert (diff.path, diff.old_text, diff.new_text) == (str(notes), "recieve", "receive")
+        assert (diff.path, diff.old_text, diff.new_text) == (
+            str(notes),
+            "We recieve it.\n",
+            "We receive it.\n",
+        )
         assert notes.read_text() == "We receive it.\n" and (project / "log.md").read_text() == "One typo."
 
         async with anyio.create_task_group() as group:
@@ -116,3 +120,31 @@ async def test_the_official_client_streams_edits_cancels_and_loads_after_a_resta
             ("agent", "Still here."),
         ]
     assert "Fixed." in str(proxy.messages)
+
+
+@pytest.mark.anyio
+async def test_the_official_client_gets_thoughts_and_a_list_of_sessions(wisp, proxy, project, tmp_path):
+    settings = re.findall(r"```json\n(.*?)```", (CHECKOUT / "docs/editors.md").read_text(), re.S)[0]
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    async with connect(wisp, settings) as (agent, client):
+
+        async def prompt(session, text):
+            await agent.prompt(session_id=session, prompt=[schema.TextContentBlock(type="text", text=text)])
+
+        older, newer, _unused, other = [
+            (await agent.new_session(str(folder))).session_id
+            for folder in (project, project, project, elsewhere)
+        ]
+        proxy.script(reply(THINK, "Hello."))
+        await prompt(older, "Greet\nme")
+        *thoughts, answer = client.updates
+        assert {update["sessionUpdate"] for update in thoughts} == {"agent_thought_chunk"}
+        assert THOUGHT.search("".join(update["content"]["text"] for update in thoughts))
+        assert (answer["sessionUpdate"], answer["content"]["text"]) == ("agent_message_chunk", "Hello.")
+
+        for session, text in ((newer, "Second"), (other, "Third"), (older, "Once more")):
+            await prompt(session, text)
+        wisp.cli("run", "Not from an editor")
+        listed = (await agent.list_sessions(cwd=str(project))).sessions
+        assert [(each.session_id, each.title) for each in listed] == [(older, "Greet me"), (newer, "Second")]
+        assert [each.session_id for each in (await agent.list_sessions()).sessions] == [older, other, newer]

@@ -12,9 +12,10 @@ import pytest
 from tests.support.command import finish, launch, refused
 from tests.support.counterparts import need
 from tests.support.network import REMOTE, dial, through, write_pair
-from tests.support.proxy import Hold
+from tests.support.proxy import Hold, call
 from tests.support.runtime import CHECKOUT, TOKEN, eventually, in_background
 from tests.support.wire import Wire, post, watch
+from wisp.client import Client, tool
 
 NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
 need(NGINX, "nginx is not installed")
@@ -89,9 +90,19 @@ def test_nginxs_limits_are_named_and_an_answer_arrives_after_its_timeout(shared,
     proxy.script(hold := Hold())
     waiting = launch(wisp, "run", "hi", env=env)
     eventually(lambda: " 504 " in (tmp_path / "access.log").read_text())
+    run_id = wisp.get("/v1/runs")["runs"][0]["runId"]
+    watching = in_background(list, Client(url, TOKEN).events(run_id))
+    eventually(lambda: "/events" in (tmp_path / "access.log").read_text())  # that stream has been cut too
     hold.release()
+    assert [name for _, name, _ in watching.result()] == ["run.started", "text.delta", "run.completed"]
     done = finish(waiting)
     assert (done.returncode, done.stdout, len(proxy.requests)) == (0, "held\n", 1)
+
+
+def test_a_gateway_that_refuses_streams_still_gives_the_final_event(reused, nginx):
+    passing = f"location / {{ proxy_pass http://{address(reused)}; }}"
+    client, outcome = Client(nginx(passing + "location ~ /events$ { return 502; }"), TOKEN), reused.run()
+    assert list(client.events(outcome["runId"])) == [(None, "run.completed", outcome)]
 
 
 def test_the_manuals_location_serves_commands_over_https_under_a_prefix(reused, nginx, tmp_path):
@@ -124,3 +135,46 @@ def test_the_manuals_hash_keeps_each_key_on_one_runtime_even_while_that_is_down(
     for key, session in [*sessions.items()] * 2:
         answer = open_session(key)
         assert answer.status == 502 if key in on_second else answer.json["id"] == session
+
+
+def test_the_client_drives_two_runtimes_through_a_restart_of_one_and_runs_no_key_twice(start, proxy, nginx):
+    def answer(exchange):
+        """The model asks for its message to be recorded, and then ends the turn."""
+        last = exchange.body["messages"][-1]
+        if last["role"] == "user":
+            exchange.play(call("caller__record", key=re.search(r"thread \S+", last["content"])[0]))
+        else:
+            exchange.play(hold if len(proxy.requests) <= 2 * len(keys) else "Recorded.")
+
+    @tool(trusted=True)
+    def record(key: str) -> str:
+        """Record a key."""
+        recorded.append(key)
+        return "ok"
+
+    def send_all():
+        options = {"project": second.project, "tools": [record]}
+        return [in_background(client.run, key, session=key, key=key, **options) for key in keys]
+
+    first, second = (start(**REMOTE, remoteHosts=["wisps"]) for _ in range(2))
+    upstream = UPSTREAM.replace("10.0.0.1:3010", address(first)).replace("10.0.0.2:3010", address(second))
+    client = Client(nginx(HASHED, upstream), TOKEN)
+    keys, recorded = [f"thread ☀{number}" for number in range(24)], []
+    proxy.default, hold = answer, Hold("Recorded.")
+
+    running = send_all()
+    proxy.wait_for_requests(2 * len(keys))
+    second.configure(remoteListen=address(second))  # so that it comes back on the same port
+    second.kill()
+    while_down = send_all()
+    second.start()
+    hold.release()
+
+    outcomes = [each.result() for each in running]
+    assert {outcome.text for outcome in outcomes} == {"Recorded."}
+    assert [each.result().run_id for each in while_down] == [outcome.run_id for outcome in outcomes]
+    assert sorted(recorded) == sorted(keys)
+    on_first, on_second = (wisp.get("/v1/sessions")["sessions"] for wisp in (first, second))
+    assert sorted(session["externalKey"] for session in on_first + on_second) == sorted(keys)
+    assert 0 < len(on_second) == sum("retryOf" in outcome.document for outcome in outcomes) < len(keys)
+    assert list(client.for_session(keys[0]).events(outcomes[0].run_id))[-1][1] == "run.completed"

@@ -15,6 +15,7 @@ from tests.support.runtime import PATIENCE, WISP
 _MODELS = {
     "initialize": "InitializeResponse",
     "session/new": "NewSessionResponse",
+    "session/list": "ListSessionsResponse",
     "session/load": "LoadSessionResponse",
     "session/prompt": "PromptResponse",
     "session/update": "SessionNotification",

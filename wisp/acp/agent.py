@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from wisp import __version__
-from wisp.acp import content
+from wisp.acp import content, listing
 from wisp.acp.prompt import Prompt, unfinished_runs
 from wisp.acp.transcript import Transcript
 from wisp.client.api import Client, quote_segment
@@ -29,11 +29,12 @@ _INITIALIZED = {
     "agentInfo": {"name": "wisp", "title": "Wisp", "version": __version__},
     "agentCapabilities": {
         "loadSession": True,
+        "sessionCapabilities": {"list": {}},
         "promptCapabilities": {"image": True, "embeddedContext": True},
     },
     "authMethods": [],
 }
-_METHODS = ("initialize", "session/new", "session/load", "session/prompt", "session/cancel")
+_METHODS = ("initialize", "session/new", "session/list", "session/load", "session/prompt", "session/cancel")
 _NO_SERVERS = "wisp: the editor's MCP servers are not started. To use one: wisp connectors add"
 
 
@@ -97,6 +98,10 @@ class Agent:
                 return lambda: _INITIALIZED
             case "session/new", {"cwd": str(cwd)}:
                 return partial(self._new, cwd)
+            case "session/list", dict() | None:
+                cwd_filter, cursor = map((params or {}).get, ("cwd", "cursor"))
+                if isinstance(cwd_filter, str | None) and isinstance(cursor, str | None):
+                    return partial(self._list, cwd_filter, cursor)
             case "session/load", {"sessionId": str(session_id), "cwd": str(cwd)}:
                 return partial(self._load, session_id, cwd)
             case "session/prompt", {"sessionId": str(session_id), "prompt": list(parts)}:
@@ -133,10 +138,14 @@ class Agent:
     def _new(self, cwd: str) -> Json:
         self._ensure_running()
         client = self._connect()
-        body = {"projectRoot": cwd, "origin": "cli", "externalKey": f"acp:{uuid.uuid4()}"}
+        body = {"projectRoot": cwd, "origin": "cli", "externalKey": f"{listing.KEY_PREFIX}{uuid.uuid4()}"}
         session_id = client.call_patiently("POST", "/v1/sessions", body)["id"]
         self._sessions[session_id] = _Session(Transcript(self._editor, session_id, cwd))
         return {"sessionId": session_id}
+
+    def _list(self, cwd: str | None, cursor: str | None) -> Json:
+        self._ensure_running()
+        return listing.page(self._connect(), cwd, cursor)
 
     def _load(self, session_id: str, cwd: str) -> Json:
         self._ensure_running()

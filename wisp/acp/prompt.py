@@ -109,7 +109,10 @@ class Prompt:
                     transcript.catch_up(self._client)  # for its prompt
                 case "text.delta" if ended is not None and (run_id, ended) not in transcript.replies:
                     transcript.reply.add(data["text"])
+                case "reasoning.delta" if ended is not None and (run_id, ended) not in transcript.replies:
+                    transcript.think(data["text"])
                 case "text.reset":
+                    transcript.end_thought()
                     transcript.reply.reset()
                 case "gap":
                     ended = None
@@ -140,7 +143,7 @@ class Prompt:
 
     def _read_events(self, run_id: str) -> None:
         try:
-            for _, name, data in self._client.events(run_id):
+            for _, name, data in self._client.events(run_id, ["reasoning"]):
                 self._inbox.put((name, data))
         except Exception as error:
             self._inbox.put(("error", error))

@@ -16,6 +16,7 @@ from wisp.jsonrpc import Peer
 from wisp.text.jsontext import Json
 
 BROKE_OFF = "\n\n*That answer broke off.*\n\n"
+_THOUGHT = "agent_thought_chunk"
 
 
 class ReplyText:
@@ -77,6 +78,15 @@ class Transcript:
         self.own_runs: set[str] = set()  # the editor shows their prompts itself
         self.newest_run: str | None = None  # the Run of the last message that was read, and of any open call
         self._newest: str | None = None  # the id of the last message that was read
+        self._thought: str | None = None  # the id of the thought that is under way
+
+    def think(self, text: str) -> None:
+        """More of the model's reasoning. History has none, so it is shown only as it streams."""
+        self._thought = thought = self._thought or str(uuid.uuid4())
+        self._send_text(thought, text, _THOUGHT)
+
+    def end_thought(self) -> None:
+        self._thought = None
 
     def catch_up(self, client: Client) -> None:
         """Show what history has gained."""
@@ -147,5 +157,7 @@ class Transcript:
         self._update(kind, messageId=message_id, content={"type": "text", "text": text})
 
     def _update(self, kind: str, /, **fields: object) -> None:
+        if kind != _THOUGHT:
+            self.end_thought()
         update = {"sessionUpdate": kind, **fields}
         self.editor.notify("session/update", {"sessionId": self.session_id, "update": update})

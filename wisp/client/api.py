@@ -104,6 +104,7 @@ class Client(Transport):
         `include` may name `content` and `reasoning`. A stream that breaks off is opened again.
         """
         path, last_id = f"/v1/runs/{quote_segment(run_id)}", 0
+        has_ended = False
         for pause in pauses():
             try:
                 for event_id, name, data in self._stream(f"{path}/events", include):
@@ -118,9 +119,13 @@ class Client(Transport):
                 if not is_passing(error):
                     raise
             try:
-                self.call_patiently("GET", path)
+                run = self.call_patiently("GET", path)
             except Unreachable as error:
                 raise Unreachable(f"{error}; once it is back, see `wisp runs show {run_id}`") from None
+            if has_ended:  # so something lets requests through, and no stream
+                yield None, f"run.{run['status']}", run
+                return
+            has_ended = "output" in run
             time.sleep(pause)
 
     def _stream(self, path: str, include: Sequence[str]) -> Iterator[Event]:

@@ -36,10 +36,13 @@ def _confirm(args: Namespace) -> int:
 def _list(args: Namespace) -> int:
     client = connect(args)
     page = client.get_all("/v1/runs", "runs", status="parked")
-    page["runs"] = [run for run in page["runs"] if run["confirmations"]]  # the others wait for a program
+    parked = page["runs"]
+    page["runs"] = [run for run in parked if run["confirmations"]]
     print_result(args, page, "\n\n".join(describe_waiting(client, run) for run in page["runs"]))
     if not (page["runs"] or args.json):
         note("Nothing waits for a decision.")
+    if len(parked) > len(page["runs"]) and not args.json:
+        note("Some Runs wait for the programs that sent them: see `wisp runs list --status parked`.")
     return 0
 
 

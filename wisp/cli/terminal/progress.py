@@ -35,9 +35,10 @@ def watch_queue(client: Client, session_id: str, run_id: str | None, spinner: Sp
 def parked_ahead(client: Client, session_id: str, run_id: str | None) -> str | None:
     for run in client.call("GET", "/v1/runs", sessionId=session_id, status="parked")["runs"]:
         if run["runId"] != run_id:
-            return (
-                f"This Run is queued behind {run['runId']}, which waits for a decision: see `wisp confirm`."
-            )
+            queued = f"This Run is queued behind {run['runId']}, which waits for"
+            if run["confirmations"]:
+                return f"{queued} a decision: see `wisp confirm`."
+            return f"{queued} the program that sent it: see `wisp runs show {run['runId']}`."
     return None
 
 
