@@ -71,7 +71,7 @@ async def list_runs(wisp: Parts, call: Call) -> Response:
         await resolve_root(call.query["changedIn"], False, "changedIn") if "changedIn" in call.query else None
     )
     filters = call.query.get("sessionId"), call.query.get("status"), root
-    found, cursor = wisp.store.runs.page(call.page(), *filters, call.caller)
+    found, cursor = wisp.store.runs.page(call.page(), *filters, call.caller, call.query.get("parentRunId"))
     # On a full disk, a Run that is parked there may have ended in memory, and then holds its answer.
     visible = (run for run in found if run.status == Status.PARKED or may_read(call.caller, run))
     return listing("runs", [_view(wisp, call, run) for run in visible], cursor)

@@ -73,7 +73,12 @@ async def list_sessions(wisp: Parts, call: Call) -> Response:
     if root is not None:
         root = await resolve_root(root, must_exist=False)
     found, cursor = wisp.store.sessions.page(
-        call.page(), call.query.get("origin"), root, call.caller.id or None, call.query["order"] == "updated"
+        call.page(),
+        call.query.get("origin"),
+        root,
+        call.caller.id or None,
+        call.query["order"] == "updated",
+        call.query.get("parentRunId"),
     )
     return listing("sessions", [_view(session) for session in found], cursor)
 
@@ -126,6 +131,7 @@ def _view(session: Session) -> Json:
         "tainted": bool(session.tainted_by),
         "taintedBy": session.tainted_by._asdict() if session.tainted_by else None,
         "token": name_of(session.creator) if session.creator else None,
+        "parentRunId": session.parent_run_id,
         "instructions": session.instructions or None,
         "metadata": session.metadata,
         "usage": describe_usage(session.usage),

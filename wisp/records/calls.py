@@ -24,6 +24,8 @@ class CallState(StrEnum):
 
 class WaitReason(StrEnum):
     PERSON = "person"  # who decides whether the call may run; the API calls this wait a Confirmation
+    CALLER = "caller"  # who carries out a call to one of its own tools
+    CHILD = "child"  # a Run that carries out a call to `agent_run`
 
 
 class Preview(NamedTuple):
@@ -79,11 +81,12 @@ class Result(NamedTuple):
 
 
 class Handover(NamedTuple):
-    """The wait for the result of a call that has started, and that the Run's caller carries out."""
+    """The wait for the result of a call that has started, and that is carried out elsewhere."""
 
-    id: str
+    id: str  # of a child, that of its turn
+    reason: str
     arguments: str | None = None  # like `result`, kept only until the call is done
-    claimed: bool = False
+    claimed: bool = False  # the caller has taken the call, or the child is on disk
     digest: str | None = None  # of the answer, by which a repeat of it is known
     event_id: int = 0  # of the event that told of the answer
     result: Result | None = None
@@ -110,3 +113,11 @@ class Call(NamedTuple):
     name: str = ""
     arguments: str | None = None  # as in ToolCall; of a call that has waited, exactly those that were shown
     refusal: str | None = None  # why it will not run, if that was known before anyone was asked
+
+    @property
+    def is_handed_over(self) -> bool:
+        return self.state in (CallState.HANDED_OVER, CallState.ANSWERED)
+
+    @property
+    def is_for_a_child(self) -> bool:
+        return self.handover is not None and self.handover.reason == WaitReason.CHILD

@@ -16,3 +16,8 @@ def rfc3339(moment: int) -> str:
 def new_id(prefix: str) -> str:
     """Ids begin with the time, so that an index of them grows at one end."""
     return f"{prefix}_{now():011x}{os.urandom(8).hex()}"
+
+
+def new_call_id() -> str:
+    """In place of a model's. Mistral takes nine letters and digits, and nothing else."""
+    return os.urandom(5).hex()[:9]

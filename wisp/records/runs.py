@@ -38,6 +38,8 @@ class Session(NamedTuple):
     updated_at: int
     tainted_by: Taint | None = None  # the first text its model was shown that the owner does not vouch for
     creator: str = ""  # a Caller's id
+    parent_id: str | None = None  # of a child's Session, that of the Run which made it
+    parent_run_id: str | None = None
     usage: Usage = Usage()  # of its Runs that have ended
     metadata: Mapping[str, str] = {}  # its creator's own labels, which the model never sees
     instructions: str = ""  # for the model, after the Project's
@@ -69,6 +71,7 @@ class Options(NamedTuple):
     grants: Sequence[Grant] = ()
     tools: Sequence[CallerTool] = ()
     steer: bool = False  # a live Run may take the message in
+    only_tools: Sequence[str] | None = None  # the names that a child's parent has narrowed its tools to
 
 
 @dataclass(slots=True)
@@ -96,6 +99,7 @@ class Run(NamedTuple):
     mode: str = Mode.POLICY
     sender: str = ""  # the id of the Caller who started it, whose key it holds and whose tokens it spends
     session_creator: str = ""  # a copy of its Session's `creator`, so that an index can list a token's Runs
+    parent_run_id: str | None = None  # of a child
     joined: str | None = None  # the turn that took its message in, for which it stands from then on
     status: str | None = None  # None until the Run is on disk
     ended_at: int | None = None

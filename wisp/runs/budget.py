@@ -4,6 +4,7 @@ A request's cost is known only once it is answered. So a limit on tokens or cost
 the last one may go past it.
 """
 
+from copy import copy
 from dataclasses import replace
 
 import anyio
@@ -30,7 +31,16 @@ class Budget:
         self._outcome = outcome
         self._service_tokens = tokens
         self._spent = replace(run.spent) if run.spent else Spent()
+        self._own = self._spent  # a child shares all the rest with its parent
         self._began = anyio.current_time() - self._spent.seconds  # as if it had never been parked
+
+    def for_child(self) -> "Budget":
+        """The same budget, less the last of each ceiling, with which the parent can still give its answer."""
+        child = copy(self)
+        child._own = Spent()
+        child._max_calls -= _margin(self._max_calls)
+        child._max_replies -= _margin(self._max_replies)
+        return child
 
     def spent(self) -> Spent:
         """For the Run's row, so that the count goes on after a park."""
@@ -73,8 +83,8 @@ class Budget:
         self._spent.replies += 1
 
     def count_miss(self) -> None:
-        self._spent.misses += 1
-        if self._spent.misses >= MAX_MISSES:
+        self._own.misses += 1
+        if self._own.misses >= MAX_MISSES:
             raise RunFailure(Reason.OUTPUT_SCHEMA_UNSATISFIED, f"it missed {MAX_MISSES} times")
 
     # Tool calls.
@@ -94,7 +104,11 @@ class Budget:
         return near_calls or _near(self._spent.replies, replies, "replies")
 
 
+def _margin(ceiling: int) -> int:
+    return min(NEAR_CEILING, max(ceiling // 3, 1))
+
+
 def _near(spent: int, ceiling: int, what: str) -> str | None:
-    if 0 <= (left := ceiling - spent) <= min(NEAR_CEILING, max(ceiling // 3, 1)):
+    if 0 <= (left := ceiling - spent) <= _margin(ceiling):
         return f"Of the {ceiling} {what} allowed, you have {left} left. Finish, and say what is not done."
     return None

@@ -53,7 +53,10 @@ class Calls:
             self.by_number[number] = self.unsaved[number] = call._replace(refusal=refusal)
 
     def move(self, call: Call, state: CallState) -> None:
-        self.by_number[call.number] = self.unsaved[call.number] = move(call, state)
+        self.update(move(call, state))
+
+    def update(self, call: Call) -> None:
+        self.by_number[call.number] = self.unsaved[call.number] = call
 
     @property
     def step(self) -> list[Call]:

@@ -184,7 +184,8 @@ class RecentLogs:
         asked = self._calls.of_park(run)
         log = EventLog((run.last_event_id or 0) - len(asked))
         log.publish(*events.parked(run, asked))
-        answered = [wait for call in asked if (wait := call.handover or call.wait) and wait.event_id]
+        waits = [call.handover if call.is_handed_over else call.wait for call in asked]
+        answered = [wait for wait in waits if wait and wait.event_id]
         log.publish(*map(events.wait_ended, sorted(answered, key=lambda wait: wait.event_id)))
         return log
 

@@ -85,7 +85,7 @@ def parked(run: Run, waiting: Sequence[Call]) -> list[Event]:
     """One for each wait, and then one for the Run."""
     asked = [
         _event("call.required", describe_handover(run, call))
-        if call.handover
+        if call.is_handed_over
         else _event("confirmation.required", describe_confirmation(run, call))
         for call in waiting
     ]

@@ -5,8 +5,8 @@ A parked Run has no task. It is an entry in `parked`, which holds up its Session
 """
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from weakref import WeakValueDictionary
@@ -17,6 +17,7 @@ from anyio.abc import TaskGroup
 from wisp import log, metrics
 from wisp.failures import Reason, RunFailure, StorageError
 from wisp.project.instructions import Project
+from wisp.proxy.channel import Channel
 from wisp.records.clock import now
 from wisp.records.runs import Run, Status
 from wisp.runs import events, steering
@@ -39,9 +40,11 @@ class Task:
     may_start: asyncio.Event = field(default_factory=asyncio.Event)
     done: asyncio.Event = field(default_factory=asyncio.Event)
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    ending: Ending | None = (
-        None  # the first one to be set stands; `running` if its message has joined another Run
-    )
+    # The first one to be set stands. It is `running` if the Run's message is joining another Run.
+    ending: Ending | None = None
+    # A child has these two from its parent.
+    budget: Budget | None = None
+    channel: Channel | None = None
     keep: bool = False  # a cancel has asked that later Runs see its turn
 
     @property
@@ -95,7 +98,13 @@ class Executor:
     def event_log(self, run: Run) -> EventLog:
         return task.journal.event_log if (task := self.task_of(run)) else self.event_logs.get(run)
 
-    def spawn(self, journal: Journal, ending: Ending | None = None, project: Project | None = None) -> Task:
+    def spawn(
+        self,
+        journal: Journal,
+        ending: Ending | None = None,
+        project: Project | None = None,
+        parent: Task | None = None,
+    ) -> Task:
         """With an `ending`, the Run does nothing but end."""
         run, task = journal.run, Task(journal, project)
         self.tasks[run.turn_id] = task
@@ -104,7 +113,7 @@ class Executor:
         if ending or self.draining:
             task.stop(ending or SHUTDOWN)
         was_parked = run.status is not None
-        self._scheduler.enter(run.session_id, task, first=was_parked)
+        self._scheduler.enter(run.session_id, task, was_parked, run.sender, parent)
         self._group.start_soon(self._work, task, name=run.id)
         return task
 
@@ -125,6 +134,30 @@ class Executor:
             left = self._left_park.setdefault(run.id, asyncio.Event())
             await left.wait()
 
+    # What a turn asks of its host.
+
+    @asynccontextmanager
+    async def without_slot(self, journal: Journal) -> AsyncIterator[None]:
+        task = self.tasks[journal.run.turn_id]
+        self._scheduler.pause(task)
+        yield
+        task.may_start.clear()
+        self._scheduler.resume(task)
+        await task.may_start.wait()
+
+    async def run_child(self, parent: Journal, budget: Budget, channel: Channel, child: Journal) -> Run:
+        """The child ends before its parent does, and if the parent is stopped, then in the same way."""
+        above = self.tasks[parent.run.turn_id]
+        task = self.spawn(child, parent=above)
+        task.budget, task.channel = budget.for_child(), channel
+        try:
+            await task.done.wait()
+        finally:
+            task.stop(above.ending or budget.out_of_time)
+            with anyio.CancelScope(shield=True):
+                await task.done.wait()
+        return task.run
+
     async def take_steers(self, journal: Journal) -> None:
         """Give a live Run the messages that wait to steer it, as far as it can take them in their order."""
         live = journal.run
@@ -141,6 +174,8 @@ class Executor:
             for task in taken:
                 task.ending = task.ending if task.run.joined else UNWRITABLE
                 task.scope.cancel()
+
+    # A Run's task.
 
     async def _work(self, task: Task) -> None:
         run = task.run
@@ -175,9 +210,10 @@ class Executor:
             with task.scope:
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 await self._wait_for_a_slot(task)
-                budget = Budget(config, self._agent.store.tokens, task.run, journal.outcome)
-                task.scope.deadline = budget.deadline
-                with self._agent.channels.lease() as channel:
+                budget = task.budget or Budget(config, self._agent.store.tokens, task.run, journal.outcome)
+                if not task.budget:  # a child is stopped by its parent
+                    task.scope.deadline = budget.deadline
+                with nullcontext(task.channel) if task.channel else self._agent.channels.lease() as channel:
                     status = await Turn(self._agent, channel, journal, budget, task.project, self).take()
             if task.ending:
                 return task.ending

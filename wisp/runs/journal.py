@@ -20,7 +20,7 @@ from wisp import log, metrics
 from wisp.failures import Reason, RunFailure, StorageError
 from wisp.records.callers import name_of
 from wisp.records.calls import Call, CallState
-from wisp.records.clock import now
+from wisp.records.clock import new_call_id, now
 from wisp.records.messages import FROM_USER, Content, Message, Part, Role
 from wisp.records.model import Finish, Reply, Usage
 from wisp.records.runs import Run, Session, Spent, Status
@@ -55,6 +55,7 @@ class Journal:
         message: Content | None = None,
         event_log: EventLog | None = None,
         along: Sequence[Change] = (),
+        parent: "Journal | None" = None,
     ) -> None:
         """`run` is new, was parked, or was unfinished at a crash.
 
@@ -66,6 +67,7 @@ class Journal:
         self.calls = calls.Calls([] if message else store.calls.of_turn(run.turn_id))
         self.event_log = event_log or EventLog(ID_AFTER_CRASH if run.status else 1)
         self._store = store
+        self._parent = parent
         self._message = message  # until it is on disk
         self._deferred = list(along)  # for the next commit
         self._answer: list[Change] | None = None  # for the commit that completes the Run
@@ -131,7 +133,25 @@ class Journal:
             changes.append(self._reopen_turn())
         if changes and last and last.role in FROM_USER:
             changes.append(history.mark_unanswered(run.session_id, last.position))
+        if run.retry_of:
+            changes += self._repeat_calls_to_children()
         await self._commit(self._checkpoint(Status.RUNNING), *changes, then=[events.started(run)])
+
+    def _repeat_calls_to_children(self) -> list[Change]:
+        """Make again the calls whose children were cut off. Each meets its own child once more."""
+        cut = [
+            call
+            for call in self.calls.step
+            if call.is_for_a_child and call.handover and not call.handover.digest
+        ]
+        if not cut:
+            return []
+        written = {call.id: call for call in self._store.history.latest_calls(self.run)}
+        again = [written[call.id]._replace(id=new_call_id()) for call in cut]
+        self.calls.plan(self.run, again, [None] * len(again))
+        for old, new in zip(cut, self.calls.step, strict=True):
+            self.calls.update(new._replace(handover=old.handover))
+        return [self._add(Role.ASSISTANT, "", calls=again)]
 
     async def take_steers(self, steers: Sequence["Journal"]) -> None:
         """Make the messages of queued Runs a part of this turn. Those Runs then stand for it."""
@@ -173,6 +193,9 @@ class Journal:
 
     def count(self, usage: Usage) -> None:
         self.outcome.usage = self.outcome.usage.plus(usage)
+        if self._parent:
+            self._parent.outcome.usage = self._parent.outcome.usage.plus(usage)
+            self._store.db.write_later(runs.save(self._parent._checkpoint()))
         if self.run.sender:  # the charge and the outcome share a commit, so that they agree after a crash
             self._store.tokens.charge(self.run.sender, usage.total_tokens)
             self._store.db.write_later(runs.save(self._checkpoint()))
@@ -232,8 +255,8 @@ class Journal:
         """These have happened, so if the disk refuses their commit, it is retried until the disk takes it."""
         finished, changes, done = [], [], []
         for attempt in attempts:
-            if attempt.call.state == CallState.STARTED and attempt.call.handover:
-                self.calls.move(attempt.call, CallState.HANDED_OVER)  # it is stored with the park
+            if attempt.handover:  # it is stored with the park, or before the child starts
+                self.calls.move(attempt.call._replace(handover=attempt.handover), CallState.HANDED_OVER)
             else:
                 finished.append(attempt)
         if not finished:
@@ -273,13 +296,16 @@ class Journal:
             attempts[-1].add_notice(notice)
         await self.calls_ended(attempts, publish=publish)
 
+    async def save_calls(self) -> None:
+        await self._commit(self._checkpoint())
+
     async def park(self, spent: Spent, timeout_ms: int) -> None:
         waiting = self.calls.waiting
         run = self._checkpoint(Status.PARKED)._replace(
             spent=spent, expires_at=now() + timeout_ms, last_event_id=self.event_log.next_id + len(waiting)
         )
         webhooks = self._webhooks(
-            "call.required" if waiting[0].handover else "confirmation.required", run, waiting
+            "call.required" if waiting[0].is_handed_over else "confirmation.required", run, waiting
         )
         await self._commit(run, *webhooks, then=events.parked(run, waiting))
 
@@ -303,8 +329,10 @@ class Journal:
         changes = [
             sessions.count_run(run.session_id, at, outcome.usage),
             runs.end_joined(run),
-            usage.add(at, outcome.model or "", self.session.project_root, name_of(run.sender), outcome.usage),
         ]
+        if not run.parent_run_id:  # a child's usage is in its parent's
+            root = self.session.project_root
+            changes.append(usage.add(at, outcome.model or "", root, name_of(run.sender), outcome.usage))
         if ending is Status.CANCELLED:
             changes.append(inbox.remove(run.turn_id))
         else:  # a retry will need the message
@@ -344,4 +372,6 @@ class Journal:
 
     def _webhooks(self, event: str, run: Run, waiting: Sequence[Call] = ()) -> list[Change]:
         webhooks = self._store.webhooks
-        return webhooks.announce(event, self.session, describe_run(run, waiting)) if webhooks.all else []
+        if run.parent_run_id or not webhooks.all:
+            return []
+        return webhooks.announce(event, self.session, describe_run(run, waiting))

@@ -76,6 +76,8 @@ class Outcome:
                 outcome["failure"]["final"] = True
         if run.retry_of:
             outcome["retryOf"] = run.retry_of
+        if run.parent_run_id:
+            outcome["parentRunId"] = run.parent_run_id
         return jsontext.dumps(outcome)
 
 
@@ -114,12 +116,16 @@ def describe_run(run: Run, waiting: Sequence[Call] = ()) -> Json:
         return dict(json.loads(run.outcome))
     view: Json = {"runId": run.id, "sessionId": run.session_id, "status": run.status}
     if run.status == Status.PARKED:
-        view["confirmations"] = [describe_confirmation(run, call) for call in waiting if not call.handover]
-        if handed_over := [describe_handover(run, call) for call in waiting if call.handover]:
+        view["confirmations"] = [
+            describe_confirmation(run, call) for call in waiting if not call.is_handed_over
+        ]
+        if handed_over := [describe_handover(run, call) for call in waiting if call.is_handed_over]:
             view["calls"] = handed_over
     view["createdAt"] = rfc3339(run.created_at)
     if run.retry_of:
         view["retryOf"] = run.retry_of
+    if run.parent_run_id:
+        view["parentRunId"] = run.parent_run_id
     return view
 
 

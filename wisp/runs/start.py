@@ -60,6 +60,10 @@ class Starter:
         return receipt
 
     async def _start_in(self, session: Session, request: RunRequest, arrival: Arrival) -> Receipt:
+        if session.parent_id:
+            raise invalid(
+                "This is a sub-agent's Session, which takes no message: fork it, or use its parent's."
+            )
         return await self._start_turn(
             request, session, await self._projects.require(session.project_root), arrival
         )
@@ -166,7 +170,7 @@ class Starter:
     def _may_continue(self, latest: Receipt) -> bool:
         """Not after retention or a restore, when the model could not know what the turn has already done."""
         store, run = self._store, latest.run
-        if latest.task or is_final(run) or store.runs.is_restored(run):
+        if latest.task or run.parent_run_id or is_final(run) or store.runs.is_restored(run):
             return False
         return store.inbox.preview(run.turn_id) is not None or bool(store.history.opening_message(run))
 

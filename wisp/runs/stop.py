@@ -55,15 +55,14 @@ class Stopper:
         self._sessions.being_deleted.add(session_id)
         try:
             await self._cancel(session_id, lambda _: True)
-            await self._store.db.erase(
-                *sessions.delete(session),
-                *history.erase(session_id),
-                *runs.delete_all(session_id),
-                self._store.webhooks.drop_unsent(session_id),
-            )
+            changes = [self._store.webhooks.drop_unsent(session_id)]
+            for each in (doomed := [session, *self._store.sessions.children(session_id)]):
+                changes += [*sessions.delete(each), *history.erase(each.id), *runs.delete_all(each.id)]
+            await self._store.db.erase(*changes)
         finally:
             self._sessions.being_deleted.discard(session_id)
-        self._executor.event_logs.evict(session_id)
+        for each in doomed:
+            self._executor.event_logs.evict(each.id)
         with suppress(StorageError):  # the next sweep does it then
             await self._records.tidy(session.project_root)
         await self._store.db.truncate_wal()

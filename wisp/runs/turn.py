@@ -1,9 +1,11 @@
-"""The agent loop. It has four moves: take the inbox, run the calls that are ready, park, or ask the model.
+"""The agent loop. It has four moves: take the inbox, run the calls that are ready, wait, or ask the model.
 
 The next move is read from the turn's rows and is kept in no variable, so a Run that was parked, even before
 a restart, enters the same loop as a new one.
 """
 
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from wisp import log
@@ -21,9 +23,10 @@ from wisp.proxy.channels import Channels
 from wisp.records.calls import Call, CallState
 from wisp.records.messages import Message, Role, ToolCall
 from wisp.records.model import Finish, Model, ModelRequest, Reply, Usage
-from wisp.records.runs import Status
+from wisp.records.runs import Run, Status
 from wisp.records.taint import Taint, TaintKind
 from wisp.runs.budget import Budget
+from wisp.runs.children import Children
 from wisp.runs.journal import Journal
 from wisp.runs.meter import Meter
 from wisp.store.store import Store
@@ -48,6 +51,10 @@ class Host(Protocol):
     """What a turn needs of the executor, which knows the other Runs."""
 
     async def take_steers(self, journal: Journal) -> None: ...
+
+    def without_slot(self, journal: Journal) -> AbstractAsyncContextManager[None]: ...
+
+    async def run_child(self, parent: Journal, budget: Budget, channel: Channel, child: Journal) -> Run: ...
 
 
 class Turn:
@@ -81,9 +88,13 @@ class Turn:
         journal = self._journal
         while not journal.has_answer:
             await journal.take_inbox()
-            if journal.calls.waiting:
-                return Status.PARKED
-            if journal.calls.in_state(CallState.ANSWERED):
+            if waiting := journal.calls.waiting:
+                if not (
+                    for_children := [call for call in waiting if call.is_handed_over and call.is_for_a_child]
+                ):
+                    return Status.PARKED
+                await self._wait_for_children(for_children)
+            elif journal.calls.in_state(CallState.ANSWERED):
                 await journal.collect_calls(self._budget.notice())
             elif runnable := journal.calls.in_state(CallState.PLANNED, CallState.READY):
                 await self._run_calls(runnable)
@@ -107,6 +118,13 @@ class Turn:
         else:
             self._budget.count_calls(len(calls))
             await toolbox.call(calls, self._journal, self._budget.notice() if calls == wanted else None)
+
+    async def _wait_for_children(self, calls: list[Call]) -> None:
+        """This is no park, since nobody outside has anything to answer."""
+        journal, workspace = self._journal, (await self._open_toolbox()).workspace
+        run_child = partial(self._host.run_child, journal, self._budget, self._channel)
+        async with self._host.without_slot(journal):
+            await Children(self._agent.store, journal, workspace, run_child).answer(calls)
 
     async def _submit(self, toolbox: Toolbox, call: Call) -> None:
         journal, submitted = self._journal, ToolCall(call.id, call.name, call.arguments)
@@ -185,6 +203,8 @@ class Turn:
         self._journal.outcome.warn("tools_omitted", *offer.omitted)
         system = prompt.system_prompt(project, run.mode, {tool.name for tool in tools}, window // 5)
         system += prompt.session_section(self._journal.session.instructions)
+        if run.parent_run_id:
+            system += prompt.CHILD_SECTION
         if instructions := toolbox.instructions(tools):
             system += prompt.connectors_section(instructions, window // 10)
         if toolbox.unavailable:

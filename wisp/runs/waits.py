@@ -177,7 +177,7 @@ class Waits:
     async def _find_handover(self, run: Run, handover_id: str) -> tuple[Run, Call, Handover]:
         run = await self._at_rest(run)
         call = self._store.calls.with_handover(run, handover_id)
-        if not (call and call.handover):
+        if not (call and call.handover and call.handover.reason == WaitReason.CALLER):
             raise not_found("call")
         return run, call, call.handover
 

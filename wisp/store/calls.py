@@ -28,7 +28,8 @@ class CallTable:
     def of_park(self, run: Run) -> list[Call]:
         """The calls that a parked Run has asked about: those that wait, and those that have their answer."""
         asked = [_call(row) for row in self._db.rows(f"{_SELECT} AND {_ASKED} ORDER BY number", run.turn_id)]
-        return [call for call in asked if call.handover] or asked  # decisions came at an earlier park
+        asked = [call for call in asked if not (call.is_handed_over and call.is_for_a_child)]
+        return [call for call in asked if call.is_handed_over] or asked  # decisions came at an earlier park
 
     def waiting(self, run: Run) -> list[Call]:
         return [_call(row) for row in self._db.rows(f"{_SELECT} AND {_WAITING} ORDER BY number", run.turn_id)]

@@ -142,6 +142,8 @@ _NEW_TABLES = """
         updated_at INTEGER NOT NULL,
         tainted_by TEXT,
         creator TEXT NOT NULL DEFAULT '',
+        parent_id TEXT,
+        parent_run_id TEXT,
         recency INTEGER NOT NULL DEFAULT 0,
         input_tokens INTEGER NOT NULL DEFAULT 0,
         output_tokens INTEGER NOT NULL DEFAULT 0,
@@ -165,6 +167,7 @@ _NEW_TABLES = """
         mode TEXT NOT NULL DEFAULT 'policy',
         sender TEXT NOT NULL DEFAULT '',
         session_creator TEXT NOT NULL DEFAULT '',
+        parent_run_id TEXT,
         joined TEXT,
         status TEXT NOT NULL,
         ended_at INTEGER,
@@ -192,6 +195,8 @@ _REPLACE_OLD_TABLES = f"""
     DROP TABLE sessions;
     ALTER TABLE new_sessions RENAME TO sessions;
     CREATE UNIQUE INDEX sessions_by_key ON sessions (external_key, creator) WHERE external_key IS NOT NULL;
+    CREATE INDEX sessions_by_parent ON sessions (parent_id) WHERE parent_id IS NOT NULL;
+    CREATE INDEX sessions_by_parent_run ON sessions (parent_run_id) WHERE parent_run_id IS NOT NULL;
     CREATE INDEX sessions_by_origin ON sessions (origin);
     CREATE INDEX sessions_by_project ON sessions (project_root);
     CREATE INDEX sessions_by_creator ON sessions (creator) WHERE creator != '';
@@ -206,6 +211,7 @@ _REPLACE_OLD_TABLES = f"""
     CREATE INDEX runs_by_status ON runs (status);
     CREATE INDEX runs_by_key ON runs (key) WHERE key IS NOT NULL;
     CREATE INDEX retries_by_turn ON runs (turn_id) WHERE retry_of IS NOT NULL;
+    CREATE INDEX runs_by_parent ON runs (parent_run_id) WHERE parent_run_id IS NOT NULL;
     CREATE INDEX runs_by_joined ON runs (joined) WHERE joined IS NOT NULL;
     CREATE INDEX parked_runs ON runs (session_id, id, expires_at) WHERE status = 'parked';
     CREATE INDEX runs_by_creator ON runs (session_creator) WHERE session_creator != '';

@@ -183,6 +183,8 @@ STEPS: Sequence[Step] = (
     """,
     format3.migrate,
 )
+# An upgrade allows no new tool behind its owner's back.
+_FOR_NEW_HOMES = "INSERT INTO rules VALUES ('', 'agent_run', '', 'allow', NULL)"
 # The Rules of a new home could allow what the lost ones denied, so they are never committed.
 STEPS_AFTER_LOSS: Sequence[Step] = (f"{STEPS[0]} DELETE FROM rules;", *STEPS[1:])
 
@@ -204,4 +206,6 @@ def migrate(connection: sqlite3.Connection, steps: Sequence[Step] = STEPS) -> No
             connection.executescript(f"BEGIN; {step if isinstance(step, str) else ''}")
             if callable(step):
                 step(connection)
+            if version == 0 and number == len(steps) and steps is STEPS:
+                connection.execute(_FOR_NEW_HOMES)
             connection.execute(f"PRAGMA user_version = {number}")

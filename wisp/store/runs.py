@@ -9,7 +9,7 @@ from wisp.records.clock import now
 from wisp.records.keys import RANDOM_KEY_GLOB, key_digest
 from wisp.records.rules import Grant
 from wisp.records.runs import CallerTool, Options, Run, Spent
-from wisp.store import changes, inbox
+from wisp.store import changes, inbox, sessions
 from wisp.store.database import Change, Database, Page, Row
 from wisp.text.jsontext import Json, dumps
 
@@ -89,12 +89,23 @@ class RunTable:
         return {session_id for (session_id,) in self._db.rows(sql, sender)}
 
     def page(
-        self, page: Page, session_id: str | None, status: str | None, changed_in: str | None, reader: Caller
+        self,
+        page: Page,
+        session_id: str | None,
+        status: str | None,
+        changed_in: str | None,
+        reader: Caller,
+        parent_run_id: str | None = None,
     ) -> tuple[list[Run], int | None]:
         # With other filters, `+` keeps SQLite off the status's index, which narrows almost nothing.
         narrowed = session_id or reader is not OWNER
-        where = {"session_id = ?": session_id, "+status = ?" if narrowed else "status = ?": status}
+        where: dict[str, object] = {
+            "session_id = ?": session_id,
+            "+status = ?" if narrowed else "status = ?": status,
+        }
         where[_CHANGED_IN.format("" if reader is OWNER else "AND pinned")] = changed_in
+        if parent_run_id or not session_id:
+            where |= sessions.of_parent(parent_run_id)
         source, values = ("runs", []) if reader is OWNER else _visible_to(reader)
         rows, cursor = self._db.page(f"SELECT seq, {_COLUMNS} FROM {source}", "seq", where, page, *values)
         return list(map(self._run, rows)), cursor

@@ -44,17 +44,23 @@ class SessionTable:
         project_root: str | None,
         creator: str | None,
         by_latest_run: bool = False,
+        parent_run_id: str | None = None,
     ) -> tuple[list[Session], int | None]:
         # `+` keeps SQLite off the index of a filter that narrows less than another one does.
         where = {
             "creator != '' AND creator = ?": creator,
             "+project_root = ?" if creator else "project_root = ?": project_root,
             "+origin = ?" if creator or project_root else "origin = ?": origin,
+            **of_parent(parent_run_id),
         }
         # That index holds each filter's column too. With any other, SQLite would have to sort whole rows.
         key, index = ("recency", "INDEXED BY sessions_by_recency") if by_latest_run else ("seq", "")
         rows, cursor = self._db.page(f"SELECT {key}, {_COLUMNS} FROM sessions {index}", key, where, page)
         return [_session(row) for row in rows], cursor
+
+    def children(self, session_id: str) -> list[Session]:
+        rows = self._db.rows(f"SELECT {_COLUMNS} FROM sessions WHERE parent_id = ?", session_id)
+        return [_session(row) for row in rows]
 
     async def idle_with_history(self, since: int, limit: int) -> list[str]:
         sql = """SELECT id FROM sessions WHERE updated_at < ? AND (
@@ -62,6 +68,11 @@ class SessionTable:
             OR id IN (SELECT session_id FROM inbox))
             AND id NOT IN (SELECT session_id FROM runs WHERE status = 'parked') LIMIT ?"""
         return await self._db.scan_ids(sql, (since, limit))
+
+
+def of_parent(parent_run_id: str | None) -> dict[str, object]:
+    """The condition for a page of Sessions or Runs, which leaves children out unless it asks for them."""
+    return {"parent_run_id = ?": parent_run_id} if parent_run_id else {"(parent_run_id IS NULL) = ?": True}
 
 
 def add(session: Session) -> Change:

@@ -1,7 +1,7 @@
 """The caller's own functions, as tools. Wisp checks a call, and hands it over to be carried out."""
 
 from wisp.failures import Reason, Refusal, RunFailure, ToolError
-from wisp.records.calls import Handover
+from wisp.records.calls import Handover, WaitReason
 from wisp.records.clock import new_id
 from wisp.records.rules import Decision, Rule
 from wisp.records.runs import CALLER_PREFIX, CallerTool
@@ -18,7 +18,7 @@ async def caller_tool(declared: CallerTool, caller_id: str) -> Tool:
 
     async def hand_over(workspace: Workspace, arguments: Json) -> Handover:
         await check(workspace, arguments)
-        return Handover(new_id("call"), dumps(arguments))
+        return Handover(new_id("call"), WaitReason.CALLER, dumps(arguments))
 
     try:
         parameters = await parameters_for(declared.input_schema, caller_id)

@@ -35,9 +35,10 @@ class Permits:
 
     def by_name(self, tool: Tool) -> Decision:
         """For a call with no arguments, which decides only whether the tool is offered."""
-        return (
-            Decision.ALLOW if tool.ends_turn else rule_on(self._rules.all, tool, self._folder.root).decision
-        )
+        if tool.ends_turn:
+            return Decision.ALLOW
+        decision = rule_on(self._rules.all, tool, self._folder.root).decision
+        return Decision.DENY if tool.needs_allow and decision is Decision.ASK else decision
 
     async def permit(
         self, tool: Tool, arguments: Json, taint: Taint | None, held: int | None = None

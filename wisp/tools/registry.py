@@ -15,6 +15,7 @@ from wisp.records.model import ToolSpec
 from wisp.records.runs import Run, Session
 from wisp.records.taint import Taint, TaintKind
 from wisp.store.store import Store
+from wisp.tools.agent import agent_tool, for_child
 from wisp.tools.caller import caller_tool
 from wisp.tools.files.tools import FILE_TOOLS, SKILL_LOAD
 from wisp.tools.output.tool import submit_tool
@@ -40,13 +41,18 @@ class ToolRegistry:
         warn("connector_unavailable", *unavailable)
         if not any(skill.for_model for skill in project.skills):
             tools = [tool for tool in tools if tool is not SKILL_LOAD]
-        if with_tools:
+        if run.parent_run_id:
+            tools = for_child(tools, run.options)
+        elif with_tools:
+            tools.append(agent_tool([*tools], run.sender))
             tools += [await caller_tool(declared, run.sender) for declared in run.options.tools]
         if run.options.output_schema is not None:
             tools.append(await submit_tool(run.options.output_schema, run.sender))
         settings, limit = self._projects.settings(root), self._config.max_tool_result_chars
-        taint = SessionTaint(self._store, run, project.folder)
-        record = TurnRecord(self._projects.records, taint, project.folder, run.turn_id, warn)
+        # What a child changes is a part of its parent's turn, and is undone with that.
+        turn_id = ((run.parent_run_id and self._store.runs.get(run.parent_run_id)) or run).turn_id
+        taint = SessionTaint(self._store, run._replace(turn_id=turn_id), project.folder)
+        record = TurnRecord(self._projects.records, taint, project.folder, turn_id, warn)
         workspace = Workspace(project, settings, limit, self._projects.trust, record, taint, warn)
         if earlier := self._workspaces.get(run.id):  # the Run was parked, and its /tmp has waited for it
             workspace.scratch, workspace.cleanup = earlier.scratch, earlier.cleanup
@@ -75,7 +81,7 @@ class ToolRegistry:
     async def specs(self, project_root: str | None) -> Sequence[ToolSpec]:
         """Every tool, whatever the Rules say of it."""
         tools, _ = await self._find(project_root)
-        return tools
+        return [*tools, agent_tool(tools, "")]
 
     async def probe_sandbox(self) -> str | None:
         """Why there is no shell, or None if there is one."""

@@ -68,6 +68,7 @@ class Attempt:
     refusal: str | None = None  # why it will not run
     approved: Preview | None = None  # the call itself loses this as it starts
     result: Result = INTERRUPTED
+    handover: Handover | None = None  # in place of a result
 
     def add_notice(self, notice: str) -> None:
         self.result = self.result._replace(text=f"{self.result.text}\n[{notice}]")
@@ -216,7 +217,7 @@ class Toolbox:
                 # 4. Run them, and sanitise their results.
                 await self._execute_together(attempts)
                 for call, attempt in zip(batch, attempts, strict=True):
-                    if attempt.call.handover:
+                    if attempt.handover:
                         continue
                     if repeated := self._repeats.notice(call.name, attempt.arguments, attempt.result):
                         attempt.add_notice(repeated)
@@ -325,7 +326,10 @@ class Toolbox:
         finally:
             attempt.call = attempt.call._replace(ok=ok, duration_ms=round(1000 * (time.monotonic() - began)))
         if isinstance(result, Handover):
-            attempt.call = attempt.call._replace(handover=result, ok=False)
+            # A call that is made again goes to the child that it had.
+            earlier = attempt.call.handover
+            attempt.handover = earlier._replace(arguments=result.arguments) if earlier else result
+            attempt.call = attempt.call._replace(ok=False)
             return
         if isinstance(result.seen, Shown) and len(result.text) > self.workspace.max_result_chars:
             result = result._replace(seen=None)

@@ -17,7 +17,7 @@ from wisp.records.model import ToolSpec
 from wisp.records.rules import Rule
 from wisp.tools.rules import rule_on
 
-_TOOLS = ("fs_read", "fs_list", "fs_glob", "fs_grep", "fs_write", "fs_edit", "bash_run")
+_TOOLS = ("fs_read", "fs_list", "fs_glob", "fs_grep", "fs_write", "fs_edit", "bash_run", "agent_run")
 _MAX_HIDDEN = 20
 _LISTS = {"bashPackageHosts": "package host", "bashReadPaths": "read"}
 

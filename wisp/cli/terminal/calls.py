@@ -25,6 +25,7 @@ _HEADINGS = {
     "fs_grep": ("search", "pattern"),
     "fs_write": ("write", "path"),
     "fs_edit": ("edit", "path"),
+    "agent_run": ("hand to a sub-agent:", "task"),
     "skill_load": ("load the skill", "name"),
 }
 _DIFF_STYLES = {"+": Style.GREEN, "-": Style.RED}

@@ -1,10 +1,10 @@
 """Tool calls, from what a model has written to what can be stored and sent back to any provider."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from wisp.records.clock import new_call_id
 from wisp.records.messages import ToolCall
 from wisp.records.model import ToolSpec
 from wisp.text import jsontext
@@ -71,7 +71,7 @@ def finish_calls(drafts: Sequence[Draft], cut_off: bool, tools: Sequence[ToolSpe
     for draft in drafts:
         call_id = jsontext.fix_surrogates(draft.id)
         if not call_id or call_id in calls:
-            call_id = os.urandom(5).hex()[:9]  # Mistral takes nine letters and digits, and nothing else
+            call_id = new_call_id()
         # No arguments means `{}`, unless the model was stopped before it could write them.
         lost = cut_off and draft is drafts[-1] and not "".join(draft.pieces).strip()
         name = draft.name if _NAME.fullmatch(draft.name) else _mend_name(draft.name, tools)

@@ -1,0 +1,51 @@
+"""`agent_run`, which hands a task to a child Run. `runs/children.py` carries the call out."""
+
+from collections.abc import Sequence
+
+from wisp.failures import Refusal, ToolError
+from wisp.records.calls import Handover, WaitReason
+from wisp.records.clock import new_id
+from wisp.records.runs import Options
+from wisp.text.jsontext import Json, dumps
+from wisp.tools.output.bounded import is_bounded
+from wisp.tools.output.checker import parameters_for
+from wisp.tools.tool import Tool, Workspace, parameters
+
+NAME = "agent_run"
+
+_DESCRIPTION = (
+    "Give a task to a sub-agent, and get its answer. It sees only `task`, so say all that it needs. Use it"
+    " for work that would fill your context, such as many files. Calls in one step run side by side."
+)
+_PARAMETERS = parameters(
+    {"task": {"type": "string", "minLength": 1}},
+    tools={"type": "array", "items": {"type": "string"}, "description": "Names. Default: all of yours."},
+    outputSchema={
+        "type": "object",
+        "description": (
+            "JSON Schema of its answer. With only booleans, enums and ranged integers, and"
+            " additionalProperties false, it can only read, and untrusted text costs you no tools."
+        ),
+    },
+)
+
+
+def agent_tool(others: Sequence[Tool], caller_id: str) -> Tool:
+    """`others` are the tools that a child can have."""
+
+    async def hand_over(_: Workspace, arguments: Json) -> Handover:
+        if unknown := set(arguments.get("tools", ())) - {tool.name for tool in others}:
+            raise ToolError(f"not run. A sub-agent cannot have these tools: {', '.join(sorted(unknown))}")
+        if "outputSchema" in arguments:
+            try:
+                await parameters_for(arguments["outputSchema"], caller_id)
+            except Refusal as refusal:
+                raise ToolError(f"not run. {refusal}") from None
+        return Handover(new_id("run"), WaitReason.CHILD, dumps(arguments))
+
+    return Tool(NAME, _DESCRIPTION, _PARAMETERS, hand_over, hands_over=True, needs_allow=True)
+
+
+def for_child(tools: Sequence[Tool], options: Options) -> list[Tool]:
+    may_act, named = not is_bounded(options.output_schema), options.only_tools
+    return [tool for tool in tools if (named is None or tool.name in named) and (may_act or not tool.acts)]
