@@ -17,6 +17,7 @@ from wisp.api.access import Access
 from wisp.api.app import App, Parts
 from wisp.api.updates import Updates
 from wisp.api.upgrade import report_narrowed_rules
+from wisp.concurrency import workers
 from wisp.concurrency.tasks import Job, supervise
 from wisp.config import Config
 from wisp.connectors.registry import Connectors
@@ -118,6 +119,7 @@ def _background_jobs(wisp: Parts) -> dict[str, Job]:
     config = wisp.config
     jobs: dict[str, Job] = {
         "sandbox": wisp.tools.probe_sandbox,  # now, or its trial would hold up the first Run
+        "workers": workers.end_idle,
         "updates": wisp.updates.run,
         "records": wisp.projects.settle_records,
         "retention": partial(sweep, config, wisp.store, wisp.executor, wisp.projects.records),

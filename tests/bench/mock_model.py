@@ -4,7 +4,8 @@ GET /stats says how many chat calls it has had and what the last one carried,
 so a benchmark can check that a server really sends its history. A message that
 ends in "!read PATH" gets a tool call ("!read PATH*N" gets N of them), one that ends in
 "!run WORD" a command, and one that ends in "!say BYTES" a long answer.
- Given WORK, it reads a file three times and
+One that holds "!play"
+has a JSON list of calls, which are made one a step. Given WORK, it reads a file three times and
 then streams an answer a word at a time. That and the plain answer come on all three APIs.
 """
 
@@ -108,11 +109,20 @@ STEPS = {
 ORDER = re.compile(r"!(read|say|run) (\S+)$")
 
 
+def call_reply(name, arguments, number=0):
+    function = {"name": name, "arguments": json.dumps(arguments)}
+    call = {"index": 0, "id": f"call_{number}", "type": "function", "function": function}
+    return stream_reply(event({"role": "assistant", "tool_calls": [call]}), event({}, "tool_calls"))
+
+
+def play(script, messages):
+    calls, made = json.loads(script), sum(message["role"] == "tool" for message in messages)
+    return call_reply(*calls[made], made) if made < len(calls) else STREAM
+
+
 def obey(verb, argument):
     if verb == "run":
-        function = {"name": "bash_run", "arguments": json.dumps({"command": argument})}
-        call = {"index": 0, "id": "call_0", "type": "function", "function": function}
-        return stream_reply(event({"role": "assistant", "tool_calls": [call]}), event({}, "tool_calls"))
+        return call_reply("bash_run", {"command": argument})
     if verb == "say":
         return stream_reply(*[event({"content": "word " * 20})] * (int(argument) // 100), event({}, "stop"))
     path, _, times = argument.partition("*")
@@ -133,6 +143,9 @@ def answer(method, path, body):
             stream=bool(request.get("stream")),
             bytes=len(body),
         )
+        if b"!play " in body:
+            first = next(message for message in request["messages"] if message["role"] == "user")
+            return play(first["content"].partition("!play ")[2], request["messages"])
         last = request["messages"][-1]
         if last["role"] == "user" and (order := ORDER.search(str(last["content"])[-100:])):
             return obey(*order.groups())

@@ -21,6 +21,7 @@ import mock_model
 from aging import age, backlog, backup, ledger, parked
 from harness import Http, milliseconds, report, server, status_field, timed_run, usage
 from record import record
+from tools import tools
 
 MB = 10**6
 ROOMY = {"WISP_CONTEXT_WINDOW_TOKENS": str(10**8), "WISP_MAX_TOOL_RESULT_CHARS": str(10**8)}
@@ -231,7 +232,7 @@ def cli(start, _):
 
 def main():
     every = (age, backup, parked, ledger, backlog, endurance, load, size, stalls, limits, files, project, cli)
-    every += (record,)
+    every += (record, tools)
     phases = {phase.__name__: phase for phase in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=lambda path: Path(path).resolve())

@@ -3,6 +3,7 @@
 import base64
 import os
 import resource
+import signal
 import sqlite3
 from contextlib import closing, suppress
 from http.client import IncompleteRead
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.hub import children
 from tests.support.proxy import call, calls
 from tests.support.runtime import eventually
 from tests.support.wire import watch
@@ -128,6 +130,9 @@ def test_a_validator_that_cannot_start_is_no_miss_of_the_models(wisp, proxy):
     limits = resource.prlimit(wisp.process.pid, resource.RLIMIT_NOFILE)
 
     def run_out_of_descriptors(exchange):
+        [idle] = children(wisp.process.pid, "output.validator")
+        os.kill(int(idle.name), signal.SIGKILL)
+        eventually(lambda: not idle.exists())
         resource.prlimit(wisp.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
         exchange.play(call("submit_output", count=1))
 

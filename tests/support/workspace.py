@@ -51,6 +51,7 @@ def workspace_for(project, settings=None, max_result_chars=100_000):
         NoRecord(),
         NoTaint(),
         lambda *w: warnings.append(w),
+        "owner",
     )
     workspace.warnings = warnings
     workspace.knows = lambda _: True

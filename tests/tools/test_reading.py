@@ -21,7 +21,7 @@ MARKED = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 def found(root, pattern, context=0):
     """`fs_grep` in this process, where its limits can be patched."""
-    request = grep.Request(str(root), [], "", pattern, "", "", context, 10**6)
+    request = grep.Request(str(root), [], [], "", pattern, "", "", context, 10**6)
     return [*grep.Search(request).run()]
 
 

@@ -1,6 +1,7 @@
 """How much of the machine this process may use."""
 
 import os
+import signal
 import sys
 from contextlib import suppress
 
@@ -39,10 +40,12 @@ def limit_memory(max_bytes: int) -> None:
 
 
 def limit_cpu(seconds: int) -> None:
+    """End this process once it has used that much more. Each call replaces the last."""
     if sys.platform == "win32":
         jobs.limit_cpu(seconds)
     else:
-        resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 def disable_core_dumps() -> None:

@@ -53,7 +53,7 @@ class ToolRegistry:
         turn_id = ((run.parent_run_id and self._store.runs.get(run.parent_run_id)) or run).turn_id
         taint = SessionTaint(self._store, run._replace(turn_id=turn_id), project.folder)
         record = TurnRecord(self._projects.records, taint, project.folder, turn_id, warn)
-        workspace = Workspace(project, settings, limit, self._projects.trust, record, taint, warn)
+        workspace = Workspace(project, settings, limit, self._projects.trust, record, taint, warn, run.sender)
         if earlier := self._workspaces.get(run.id):  # the Run was parked, and its /tmp has waited for it
             workspace.scratch, workspace.cleanup = earlier.scratch, earlier.cleanup
         self._workspaces[run.id] = workspace

@@ -30,6 +30,7 @@ class Workspace:
     record: TurnRecord
     taint: SessionTaint
     warn: Callable[[str, str], None]  # adds a warning, by its code and name, to the Run's outcome
+    caller_id: str  # who started the Run
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # closed when the Run ends
     scratch: str | None = None  # the folder behind the shell's /tmp, once a command has needed it
     sighting: Sighting | None = None  # what the record saw just before the present command

@@ -1,8 +1,10 @@
 """Job objects. A process in a job cannot leave it, and whatever it starts is in the job too."""
 
+import os
 import sys
 from ctypes import Structure, byref, c_int64, c_size_t, sizeof
 from ctypes.wintypes import DWORD
+from functools import cache
 
 from wisp.system.windows import api
 
@@ -47,8 +49,15 @@ def limit_memory(max_bytes: int) -> None:
 
 
 def limit_cpu(seconds: int) -> None:
-    limits = _Limits(_BasicLimits(flags=_PROCESS_TIME, process_time=seconds * 10**7))
-    api.AssignProcessToJobObject(_create(limits), api.CURRENT_PROCESS)
+    in_all = int((os.times().user + seconds) * 10**7)
+    _set_limits(_timed_job(), _Limits(_BasicLimits(flags=_PROCESS_TIME, process_time=in_all)))
+
+
+@cache
+def _timed_job() -> int:
+    job = _create(_Limits())
+    api.AssignProcessToJobObject(job, api.CURRENT_PROCESS)
+    return job
 
 
 def lower_priority() -> None:
@@ -57,5 +66,9 @@ def lower_priority() -> None:
 
 def _create(limits: _Limits) -> int:
     job: int = api.CreateJobObject(None, None)
-    api.SetInformationJobObject(job, _EXTENDED_LIMITS, byref(limits), sizeof(limits))
+    _set_limits(job, limits)
     return job
+
+
+def _set_limits(job: int, limits: _Limits) -> None:
+    api.SetInformationJobObject(job, _EXTENDED_LIMITS, byref(limits), sizeof(limits))

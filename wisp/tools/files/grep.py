@@ -1,26 +1,24 @@
-"""The program behind `fs_grep`. A regular expression cannot be interrupted, but a process can be killed.
+"""The worker behind `fs_grep`. A job is a Request.
 
-It reads one JSON request on stdin and writes result lines as it finds them. When it cannot search, it
-writes the reason and exits with EXIT_TOOL_ERROR. It also writes PROGRESS as it gets through the text, so
-that the Runtime can tell a large search from one that is stuck.
+It answers with each result line as it finds it, or with why it cannot search. It also says how much time it
+has earned by getting through the text, so that the Runtime can tell a large search from one that is stuck.
 """
 
-import json
-import sys
 from bisect import bisect
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from wisp.failures import ToolError
 from wisp.project.errors import FolderError
 from wisp.project.folder import Folder
 from wisp.project.hiding import Globs
-from wisp.system import limits
+from wisp.system import limits, worker
 from wisp.text.jsontext import fix_surrogates
 from wisp.tools.files import globs, patterns
 from wisp.tools.files.encodings import codec_named
+from wisp.tools.files.prefilter import prefilter
 from wisp.tools.files.text import TextFile, is_binary
 
 MAX_MATCHES = 500
@@ -30,10 +28,9 @@ MAX_UNDECODED_CHARS = 200  # of the names in a note
 MAX_MEMORY_BYTES = 2**30
 LONG_LINE_CHARS = 2**20  # a longer line is searched in pieces
 OVERLAP_CHARS = 2**12  # of those pieces, so a match up to this long is found wherever it lies
-EXIT_TOOL_ERROR, EXIT_MISSING = 3, 4
-PROGRESS, PROGRESS_CHARS = b"\xff", 2**22  # UTF-8 never has this byte
+PROGRESS_CHARS = 2**22  # each earns a second
 
-Block = tuple[list[str], dict[int, str]]  # some lines, and an excerpt for the index of each that matches
+Block = tuple[str, dict[int, str]]  # some lines, and an excerpt for the index of each that matches
 
 
 class Request(NamedTuple):
@@ -51,7 +48,8 @@ class Request(NamedTuple):
 
 class Search:
     def __init__(self, request: Request) -> None:
-        self._find = patterns.compile_pattern(request.pattern).search
+        pattern = patterns.compile_pattern(request.pattern)
+        self._find, self._may_match = pattern.search, prefilter(pattern)
         self._codec = codec_named(request.encoding)
         self._request = request
         self._matches = self._written = self._unreported = 0
@@ -105,11 +103,12 @@ class Search:
         context = min(self._request.context, MAX_CONTEXT_LINES)
         before: deque[str] = deque(maxlen=context)
         first, last_shown, show_until = 1, -1, 0  # line numbers
-        for lines, hits in self._blocks(text):
+        for block, hits in self._blocks(text):
             if not hits and first > show_until:
-                before.extend(map(_excerpt, lines[max(len(lines) - context, 0) :]))
+                if context:
+                    before.extend(map(_excerpt, _lines(block)[-context:]))
             else:
-                for number, line in enumerate(lines, first):
+                for number, line in enumerate(_lines(block), first):
                     if (hit := hits.get(number - first)) is not None:
                         if context and self._matches and number - len(before) != last_shown + 1:
                             yield "--", False
@@ -122,7 +121,7 @@ class Search:
                         last_shown = number
                     elif context:
                         before.append(_excerpt(line))
-            first += len(lines)
+            first += block.count("\n") + 1
 
     def _blocks(self, text: TextFile) -> Iterator[Block]:
         chunks, rest = self._decode(text), ""
@@ -137,22 +136,19 @@ class Search:
             yield self._search_lines(rest)
 
     def _decode(self, text: TextFile) -> Iterator[str]:
-        for chunk in map(bytes.decode, text.chunks()):
+        for chunk in text.decoded():
             seconds, self._unreported = divmod(self._unreported + len(chunk), PROGRESS_CHARS)
             if seconds:
-                _write(PROGRESS * seconds)
+                worker.answer({"seconds": seconds})
             yield chunk
 
     def _search_lines(self, text: str) -> Block:
-        lines = text.split("\n")
-        if "\r" in text:
-            lines = [line.rstrip("\r") for line in lines]
-        matches = enumerate(map(self._find, lines))
-        return lines, {index: _excerpt(match.string, match.start()) for index, match in matches if match}
+        matches = enumerate(map(self._find, _lines(text))) if self._may_match(text) else ()
+        return text, {index: _excerpt(match.string, match.start()) for index, match in matches if match}
 
     def _search_long_line(self, piece: str, chunks: Iterator[str]) -> tuple[Block, str]:
         """Takes the rest of the line from `chunks`. Also gives the text that came after its end."""
-        lines, start = [piece[: MAX_LINE_CHARS + 1]], 0
+        beginning, start = piece[: MAX_LINE_CHARS + 1], 0
         hits: dict[int, str] = {}
         while True:
             more, line_end, rest = next(chunks, "\n").partition("\n")
@@ -162,9 +158,14 @@ class Search:
             if match and (line_end or match.start() < len(piece) - OVERLAP_CHARS):
                 hits[0] = _excerpt(piece, match.start())
             if line_end:
-                return (lines, hits), rest
+                return (beginning, hits), rest
             # The search starts inside the next piece, where `^` does not match.
             piece, start = piece[-OVERLAP_CHARS - MAX_LINE_CHARS :], MAX_LINE_CHARS
+
+
+def _lines(text: str) -> list[str]:
+    lines = text.split("\n")
+    return [line.rstrip("\r") for line in lines] if "\r" in text else lines
 
 
 def _some(names: list[str]) -> str:
@@ -178,22 +179,15 @@ def _excerpt(line: str, column: int = 0) -> str:
     return ("..." if start else "") + line[start:end] + ("..." if end < len(line) else "")
 
 
-def main() -> int:
-    limits.lower_priority()
-    limits.limit_memory(MAX_MEMORY_BYTES)
+def _work(job: list[Any]) -> None:
     try:
-        for line in Search(Request(*json.load(sys.stdin))).run():
-            _write(fix_surrogates(line).encode() + b"\n")
+        for line in Search(Request(*job)).run():
+            worker.answer({"line": fix_surrogates(line)})
     except ToolError as error:
-        _write(fix_surrogates(str(error)).encode())
-        return EXIT_MISSING if isinstance(error, FolderError) and error.missing else EXIT_TOOL_ERROR
-    return 0
-
-
-def _write(data: bytes) -> None:
-    sys.stdout.buffer.write(data)
-    sys.stdout.buffer.flush()
+        is_missing = isinstance(error, FolderError) and error.missing
+        worker.answer({"error": fix_surrogates(str(error)), "missing": is_missing})
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    limits.lower_priority()
+    worker.serve(_work, MAX_MEMORY_BYTES)

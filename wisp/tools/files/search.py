@@ -1,22 +1,20 @@
 """`fs_list`, `fs_glob` and `fs_grep`, with the limits on their time and output."""
 
-import json
 import os
 import re
 from bisect import bisect
-from contextlib import suppress
 from itertools import accumulate
-from subprocess import DEVNULL, PIPE
 
 import anyio
 from anyio.from_thread import check_cancelled
 
+from wisp.concurrency import workers
 from wisp.concurrency.threads import in_thread, search_in_thread
 from wisp.failures import ToolError
 from wisp.project.errors import FolderError
+from wisp.project.folder import Folder
 from wisp.project.listing import DirEntry, Kind
 from wisp.records.calls import Result
-from wisp.system import process
 from wisp.text.jsontext import Json, fix_surrogates
 from wisp.tools.files import globs, paths
 from wisp.tools.files.read import page_size
@@ -105,8 +103,13 @@ async def _run_grep(workspace: Workspace, arguments: Json) -> Result:
     from wisp.tools.files import grep  # imported late, because most Runtimes never need it
 
     root, path = workspace.project.folder.root, arguments.get("path", "")
-    folder, prefix = await in_thread(root, paths.place_of, workspace.project, path)
-    await in_thread(root, folder.resolve, path)  # refusing here keeps the advice and saves a process
+
+    def find_place() -> tuple[Folder, str]:
+        folder, prefix = paths.place_of(workspace.project, path)
+        folder.resolve(path)  # refusing here keeps the advice
+        return folder, prefix
+
+    folder, prefix = await in_thread(root, find_place)
     request = grep.Request(
         folder.root,
         [*folder.wisp_paths],
@@ -119,33 +122,32 @@ async def _run_grep(workspace: Workspace, arguments: Json) -> Result:
         page_size(workspace),
         arguments.get("encoding"),
     )
-    output, status = bytearray(), None
+    lines: list[str] = []
+    errors: list[ToolError] = []
+
+    def take(answer: Json) -> None:
+        if "line" in answer:
+            lines.append(answer["line"])
+        elif "seconds" in answer:
+            timeout.deadline += answer["seconds"]
+        elif answer["missing"]:
+            errors.append(FolderError(answer["error"], missing=True))
+        else:
+            errors.append(ToolError(answer["error"]))
+
     try:
-        with anyio.move_on_after(TIMEOUT_SECONDS) as timeout:
-            command = process.python(grep.__name__)
-            async with process.spawn(
-                command, env=process.python_environment(), stdin=PIPE, stderr=DEVNULL
-            ) as child:
-                assert child.stdin and child.stdout
-                with suppress(anyio.BrokenResourceError):  # the child died, which its exit status reports
-                    await child.stdin.send(json.dumps(request).encode())
-                    await child.stdin.aclose()
-                async for chunk in child.stdout:
-                    timeout.deadline += chunk.count(grep.PROGRESS)  # a second for each
-                    output += chunk.replace(grep.PROGRESS, b"")
-                status = await child.wait()
+        # By Project too, so that a disk that hangs holds up no other.
+        async with workers.borrow(grep.__name__, (workspace.caller_id, root)) as worker:
+            with anyio.move_on_after(TIMEOUT_SECONDS) as timeout:
+                if not await worker.run(request, take):
+                    raise ToolError("The search broke off. Try a simpler pattern.")
     except OSError as error:
         raise ToolError(f"The search could not start: {error.strerror}. Try again, or use fs_read.") from None
-    text = output.decode(errors="replace").removesuffix("\n")
-    if status is None:
-        raise _timeout_error(text)
-    if status == grep.EXIT_MISSING:
-        raise FolderError(text, missing=True)
-    if status:
-        raise ToolError(
-            text if status == grep.EXIT_TOOL_ERROR else "The search broke off. Try a simpler pattern."
-        )
-    return Result(text)
+    if timeout.cancelled_caught:
+        raise _timeout_error("\n".join(lines))
+    if errors:
+        raise errors[0]
+    return Result("\n".join(lines))
 
 
 def _pattern(pattern: str) -> str:

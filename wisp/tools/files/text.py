@@ -31,6 +31,10 @@ class TextFile:
 
     def chunks(self) -> Iterator[bytes]:
         """Blocks. From the start, without the mark. A byte that does not decode is given as an escape."""
+        return (text.encode() for text in self.decoded())
+
+    def decoded(self) -> Iterator[str]:
+        """As `chunks`."""
         decoder = codecs.getincrementaldecoder(self.encoding.codec)()
         for chunk in chain(self._read_from(len(self.encoding.mark)), [b""]):
             state = decoder.getstate()
@@ -41,7 +45,9 @@ class TextFile:
                 decoder.setstate(state)
                 text = decoder.decode(chunk, final=not chunk)
             if text:
-                yield text.encode(errors="backslashreplace")
+                # Some codecs can give half a surrogate pair, but not UTF-8.
+                is_utf8 = self.encoding.codec == "utf-8"
+                yield text if is_utf8 else text.encode(errors="backslashreplace").decode()
 
     def _read_from(self, position: int) -> Iterator[bytes]:
         self._file.seek(position)

@@ -3,7 +3,7 @@
 import re
 import sys
 import unicodedata
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 
 _TOKEN = re.compile(r"\\[pPu]\{[^}]*\}|\\k<\w+>|\\.|\[\^\]|\(\?<(?=\w)|.", re.DOTALL)
@@ -21,7 +21,7 @@ _LONG_NAMES = {
 }
 
 
-@cache
+@lru_cache(maxsize=1024)
 def compile_pattern(pattern: str) -> re.Pattern[str]:
     """`$` is the very end, and `\\d` and `\\w` are ASCII. Raises re.error, which names `pattern`."""
     pieces, in_class = [], False

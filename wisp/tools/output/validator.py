@@ -1,4 +1,4 @@
-"""The program that checker.py starts. It reads one line of JSON, and prints one.
+"""The worker behind checker.py.
 
 Given a `schema` and a `value`, it answers with the value's `faults`. Given a schema alone, it answers with
 the schema's, and if there are none with its `parameters`.
@@ -6,11 +6,11 @@ the schema's, and if there are none with its `parameters`.
 
 import json
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from fractions import Fraction
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -21,7 +21,7 @@ from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from wisp.system import limits
+from wisp.system import limits, worker
 from wisp.text.jsontext import Json
 from wisp.tools.output.patterns import compile_pattern
 from wisp.tools.output.schema import as_parameters
@@ -79,10 +79,14 @@ def _hashable(value: object) -> object:
     return (bool, value) if isinstance(value, bool) else value
 
 
-def _validator(schema: Json) -> Validator:
-    draft = validators.validator_for(schema, Draft202012Validator)
+@cache
+def _extended(draft: type[Validator]) -> Any:
     keywords = {"pattern": _pattern, "multipleOf": _multiple_of, "uniqueItems": _unique_items}
-    extended = validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
+    return validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
+
+
+def _validator(schema: Json) -> Validator:
+    extended = _extended(validators.validator_for(schema, Draft202012Validator))
     # A `$ref` to a schema that names its draft would go back to the plain validator.
     unnamed = {keyword: value for keyword, value in schema.items() if keyword != "$schema"}
     built: Validator = extended(unnamed, registry=_NOTHING_TO_FETCH, format_checker=_FORMATS)
@@ -176,14 +180,16 @@ def _clip(text: str) -> str:
     return text if len(text) <= MAX_FAULT_CHARS else f"{text[:half]}…{text[-half:]}"
 
 
-if __name__ == "__main__":
-    limits.disable_core_dumps()
+def _work(job: Json) -> None:
     limits.limit_cpu(CPU_SECONDS)
-    limits.limit_memory(MAX_MEMORY_BYTES)
     try:
-        answer = _answer(**json.loads(sys.stdin.buffer.readline()))
+        answer = _answer(**job)
     except Unresolvable:
         answer = {"faults": ["A $ref leads to no schema inside this one, and no other is fetched."]}
     except RecursionError:
         answer = {"faults": ["A $ref in the schema leads back to itself, or it nests too deeply."]}
-    print(json.dumps(answer))
+    worker.answer(answer)
+
+
+if __name__ == "__main__":
+    worker.serve(_work, MAX_MEMORY_BYTES)
