@@ -24,9 +24,10 @@ def test_a_rule_is_narrowed_shown_and_removed(wisp):
 
 
 def test_a_wider_rule_that_taint_ends_is_described_as_such(wisp):
-    allow(wisp, "mcp__web__fetch", "--trusted-only")
-    assert "until the Session is tainted" in allow(wisp, "mcp__web__fetch", "--arg", "url=a").stderr
-    allow(wisp, "mcp__web__fetch")
+    for flags in (["--trusted-only"], []):
+        allow(wisp, "mcp__web__fetch", *flags)
+        assert "until the Session is tainted" in allow(wisp, "mcp__web__fetch", "--arg", "url=a").stderr
+    allow(wisp, "mcp__web__fetch", "--even-if-tainted")
     assert "with any arguments: " in allow(wisp, "mcp__web__fetch", "--arg", "url=a").stderr
 
 
