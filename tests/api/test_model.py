@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.command import finish, launch
 from tests.support.enclave import MODEL
+from tests.support.issuer import Issuer, free_redirect_uri
 from tests.support.proxy import Hold, Proxy, call, error
 from tests.support.runtime import TOKEN, eventually, in_background
 from wisp.config_file import locked
@@ -204,6 +205,21 @@ def test_what_the_environment_would_undo_is_refused(start, proxy, other):
     wisp.url = json.loads(wisp.process.stdout.readline())["url"]
     assert refusal(wisp, model="m") == (409, "config_conflict")
     finish(wisp.process)
+
+
+def test_an_issuers_login_is_refreshed_after_a_change_of_model_and_stays_at_its_origin(start, proxy, other):
+    with Issuer() as issuer:
+        wisp = start(loginIssuer=issuer.url, loginRedirectUri=free_redirect_uri())
+        link = wisp.post("/v1/auth/login", {"manual": True})["url"]
+        wisp.post("/v1/auth/login/complete", {"redirectUrl": issuer.approve(link)})
+        assert put(wisp, model="m").status == 200
+        proxy.script(error(401))
+        assert says(wisp) == "ok"
+        assert issuer.grants == ["authorization_code", "refresh_token"]
+
+        bearers = watch_catalog(other)
+        assert refusal(wisp, proxyUrl=other.url) == (400, "login_required")
+        assert bearers == [None]
 
 
 def forge(enclave):

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import pytest
 
 from tests.support.counterparts import need
 from tests.support.hub import TOOLS_TEMPLATE, Hub, children, miniature
+from tests.support.runtime import eventually
 from wisp import PACKAGE_DIR, config, home
 from wisp.failures import WispError
 from wisp.http.client import Client
@@ -167,3 +169,12 @@ async def test_a_file_that_cannot_be_loaded_is_named(weights, tmp_path, keep, ca
     with pytest.raises(WispError, match=rf"cut\.gguf could not be loaded: {cause}"):
         async with serve(tmp_path / "cut.gguf"):
             pass
+
+
+def test_a_change_to_a_proxy_unloads_the_embedded_model(start, weights, proxy):
+    wisp = start(proxyUrl=None, localModel=str(weights))
+    pid = re.search(r"local\.loaded.* pid=(\d+)", wisp.log)[1]
+    assert wisp.request("PUT", "/v1/model", {"model": "other"}).status == 400
+    assert wisp.request("PUT", "/v1/model", {"proxyUrl": proxy.url}).json["dropped"] == ["localModel"]
+    assert wisp.run()["output"]["text"] == "ok"
+    eventually(lambda: not os.path.exists(f"/proc/{pid}"))
