@@ -10,6 +10,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.collector import Collector  # noqa: E402
 from tests.support.proxy import Proxy  # noqa: E402
 from tests.support.runtime import Runtime, eventually  # noqa: E402
 from tests.support.sites import site  # noqa: E402, F401
@@ -68,6 +69,12 @@ def proxy(api):
     yield server
     server.close()
     assert not server.refusals
+
+
+@pytest.fixture
+def collector():
+    with Collector() as collector:
+        yield collector
 
 
 @pytest.fixture

@@ -22,7 +22,14 @@ _CHECKER = schema.Checker(schema.load("config.schema.json"), "the config")
 KEYS: dict[str, Json] = {key: spec for key, spec in _CHECKER.schema["properties"].items() if key != "$schema"}
 _PARTIAL_CHECKER = schema.Checker(_CHECKER.schema | {"required": []}, "the config")
 MODEL_SOURCES = {"proxyUrl", "localModel"}  # alternatives, so overriding either one drops both
-_URL_KEYS = ("proxyUrl", "loginIssuer", "loginRedirectUri", "attestationCollateralUrl", "updateUrl")
+_URL_KEYS = (
+    "proxyUrl",
+    "loginIssuer",
+    "loginRedirectUri",
+    "attestationCollateralUrl",
+    "updateUrl",
+    "otlpEndpoint",
+)
 # By API, the fields that carry the conversation, or that would have the provider keep it.
 _ALWAYS_RESERVED = {"model", "messages", "tools", "stream"}
 RESERVED_PARAMS = {
@@ -103,6 +110,7 @@ class Config:
     log_level: str
     log_format: str
     update_url: str | None
+    otlp_endpoint: str | None
     timezone: str | None
 
     @property

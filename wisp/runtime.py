@@ -62,7 +62,7 @@ async def serve(
         async with aclosing(client), anyio.create_task_group() as tasks:
             await health.check_at_start(store.db)
             wisp = _build(config, flags, kind, client, store, tasks)
-            jobs = _background_jobs(wisp)
+            jobs = _background_jobs(wisp, client)
             await recover(store, accept_loss)
             await wisp.projects.settle_trust()
             listener = _listen(config)
@@ -115,7 +115,7 @@ def _build(config: Config, flags: Json, kind: str, client: Client, store: Store,
     )
 
 
-def _background_jobs(wisp: Parts) -> dict[str, Job]:
+def _background_jobs(wisp: Parts, client: Client) -> dict[str, Job]:
     config = wisp.config
     jobs: dict[str, Job] = {
         "sandbox": wisp.tools.probe_sandbox,  # now, or its trial would hold up the first Run
@@ -129,6 +129,10 @@ def _background_jobs(wisp: Parts) -> dict[str, Job]:
     }
     if wisp.store.rules.are_upgraded:
         jobs["upgrade"] = partial(report_narrowed_rules, wisp)
+    if endpoint := config.otlp_endpoint or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT"):
+        from wisp.traces.exporter import Exporter
+
+        jobs["traces"] = Exporter(client, endpoint).run
     return jobs
 
 

@@ -12,8 +12,10 @@ MARKER = "zanzibar"
 
 
 @pytest.mark.parametrize("form", ["text", "json"])
-def test_no_metric_log_line_audit_row_tool_event_or_failure_holds_the_marker(start, proxy, project, form):
-    wisp = start(logFormat=form, llmMaxRetries=1)
+def test_no_metric_trace_log_line_audit_row_tool_event_or_failure_holds_the_marker(
+    start, proxy, project, collector, form
+):
+    wisp = start(logFormat=form, llmMaxRetries=1, otlpEndpoint=collector.url)
     wisp.rule("fs_write")
     (project / "AGENTS.md").write_text(MARKER)
     (project / f"{MARKER}.txt").write_text(MARKER)
@@ -56,7 +58,7 @@ def test_no_metric_log_line_audit_row_tool_event_or_failure_holds_the_marker(sta
         "audit": [path.read_text() for path in (wisp.home / "audit").iterdir()],
     }
     assert wisp.stop() == 0
-    for place, said in (public | {"log": wisp.log}).items():
+    for place, said in (public | {"log": wisp.log, "traces": [body for *_, body in collector.posts]}).items():
         assert said and MARKER not in str(said), place
 
     if form == "json":

@@ -59,7 +59,7 @@ def test_a_childs_answer_usage_and_changes_are_its_parents(wisp, proxy, project)
     children = children_of(wisp, outcome)
     assert [each["parentRunId"] for each in children] == [outcome["runId"]] * 2
     assert 0 < sum(each["usage"]["totalTokens"] for each in children) < outcome["usage"]["totalTokens"]
-    (day,) = wisp.get("/v1/usage")["rows"]
+    (day,) = wisp.get("/v1/usage")["usage"]
     assert (day["runs"], day["totalTokens"]) == (1, outcome["usage"]["totalTokens"])
     assert len(wisp.get("/v1/runs")["runs"]) == len(wisp.get("/v1/sessions")["sessions"]) == 1
     assert len(wisp.get("/v1/sessions", parentRunId=outcome["runId"])["sessions"]) == 2

@@ -13,6 +13,7 @@ from wisp.records.rules import Grant
 from wisp.records.runs import CallerTool, Mode, Options
 from wisp.runs.request import Key, RunRequest, SkillCall
 from wisp.text.jsontext import Json, dumps, without_nulls
+from wisp.traces import spans
 
 MAX_OPTION_BYTES = 64 * 2**10
 
@@ -67,6 +68,7 @@ def _options(call: Call, config: Config) -> Options:
         ),
         tools=_tools(given.get("tools", ())),
         steer="whenBusy" in given,
+        traceparent=spans.accept(call.headers.get("traceparent")),
     )
 
 

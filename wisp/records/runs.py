@@ -72,6 +72,7 @@ class Options(NamedTuple):
     tools: Sequence[CallerTool] = ()
     steer: bool = False  # a live Run may take the message in
     only_tools: Sequence[str] | None = None  # the names that a child's parent has narrowed its tools to
+    traceparent: str | None = None  # the trace that its Runs are a part of
 
 
 @dataclass(slots=True)
@@ -83,6 +84,7 @@ class Spent:
     calls: int = 0
     misses: int = 0  # of its outputSchema
     seconds: float = 0
+    until: int = 0  # the time up to which this counts
 
 
 class Run(NamedTuple):

@@ -11,6 +11,7 @@ import anyio
 
 from wisp.config import Config
 from wisp.failures import Reason, RunFailure
+from wisp.records.clock import now
 from wisp.records.model import Price
 from wisp.records.runs import Run, Spent
 from wisp.runs.outcome import Outcome
@@ -44,7 +45,7 @@ class Budget:
 
     def spent(self) -> Spent:
         """For the Run's row, so that the count goes on after a park."""
-        return replace(self._spent, seconds=anyio.current_time() - self._began)
+        return replace(self._spent, seconds=anyio.current_time() - self._began, until=now())
 
     # Time.
 

@@ -27,6 +27,7 @@ from wisp.text.sanitize import defuse
 from wisp.tools.output.bounded import is_bounded, rebuild
 from wisp.tools.tool import Workspace
 from wisp.tools.toolbox import MAX_CONCURRENT_CALLS, clean_result
+from wisp.traces import spans
 
 _NO_VALUE = "Error: the sub-agent gave no answer."
 _GONE = "Error: the sub-agent's record has been erased. It may have acted, so check before you try again."
@@ -61,7 +62,7 @@ class Children:
         async with self._places:
             child = self._store.runs.latest_of_turn(handover.id)
             if child and self._may_continue(child):
-                child = await self._continue(child)
+                child = await self._continue(call, child)
             elif not (child or handover.claimed):
                 call = call._replace(handover=(handover := handover._replace(claimed=True)))
                 self._parent.calls.update(call)
@@ -105,6 +106,7 @@ class Children:
                 output_schema=arguments.get("outputSchema"),
                 model_params=parent.options.model_params,
                 only_tools=arguments.get("tools"),
+                traceparent=spans.traceparent_under(parent, call),
             ),
         )
         along = [sessions.add(session), call_rows.save(call)]
@@ -118,10 +120,11 @@ class Children:
         has_task = store.inbox.preview(child.turn_id) is not None or store.history.opening_message(child)
         return bool(has_task) and not is_final(child)
 
-    async def _continue(self, failed: Run) -> Run:
+    async def _continue(self, call: Call, failed: Run) -> Run:
         parent, session = self._parent.run, self._store.sessions.get(failed.session_id)
         assert session
-        child = next_attempt(failed, parent.sender)._replace(parent_run_id=parent.id)
+        options = failed.options._replace(traceparent=spans.traceparent_under(parent, call))
+        child = next_attempt(failed, parent.sender)._replace(parent_run_id=parent.id, options=options)
         return await self._run(Journal(self._store, child, session, Outcome(), parent=self._parent))
 
     def _report(self, child: Run, outcome: Json) -> tuple[bool, str]:

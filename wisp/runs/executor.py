@@ -18,6 +18,7 @@ from wisp import log, metrics
 from wisp.failures import Reason, RunFailure, StorageError
 from wisp.project.instructions import Project
 from wisp.proxy.channel import Channel
+from wisp.records.calls import WaitReason
 from wisp.records.clock import now
 from wisp.records.runs import Run, Status
 from wisp.runs import events, steering
@@ -29,6 +30,7 @@ from wisp.runs.outcome import Outcome
 from wisp.runs.scheduler import Scheduler
 from wisp.runs.turn import Agent, Turn
 from wisp.store.runs import Park
+from wisp.traces import spans
 
 
 @dataclass(eq=False)
@@ -124,6 +126,12 @@ class Executor:
         assert session
         journal = Journal(store, run, session, Outcome.of(run), event_log=self.event_logs.take(run))
         del self.parked[session.id]
+        reason = (
+            WaitReason.CALLER
+            if any(call.is_handed_over for call in journal.calls.step)
+            else WaitReason.PERSON
+        )
+        spans.wait_ended(run, (run.spent and run.spent.until) or now(), reason)
         if left := self._left_park.pop(run.id, None):
             left.set()
         return self.spawn(journal, ending)
@@ -235,6 +243,8 @@ class Executor:
         if not (was_parked or task.may_start.is_set()):
             task.project = None
             await task.journal.queue()
+            await task.may_start.wait()
+            spans.wait_ended(task.run, task.run.created_at, "queue")
         await task.may_start.wait()
         if was_parked:
             task.journal.event_log.publish(events.resumed(task.run))

@@ -36,6 +36,7 @@ from wisp.store.store import Store
 from wisp.text.jsontext import dumps, fix_surrogates
 from wisp.text.sanitize import frame
 from wisp.tools.toolbox import Attempt
+from wisp.traces import spans
 
 _WARNINGS = {
     Finish.LENGTH: "answer_cut",
@@ -274,6 +275,7 @@ class Journal:
             if result.seen and self._next_position:
                 changes.append(seen.add(self.run.session_id, self._next_position - 1, call, result.seen))
             metrics.TOOL_CALLS.add(call.decision, str(call.ok).lower())
+            spans.call_ended(self.run, call)
             log.debug("tool.called", tool=call.tool, decision=call.decision, ok=call.ok)
         # A parked Run that is being ended has nothing left to wait for, so a crash must not find it parked.
         if (
@@ -353,6 +355,7 @@ class Journal:
             self.run, self._message = run, None
             self._accepted.set()
         self.event_log.close(run)
+        spans.run_ended(run, outcome.usage, ending.reason if isinstance(ending, RunFailure) else None)
         return ending
 
     def _keep_answer(self) -> None:

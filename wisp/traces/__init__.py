@@ -1,0 +1,1 @@
+"""Traces, for an OpenTelemetry collector. They hold no conversation."""
