@@ -164,6 +164,7 @@ class Turn:
             self._budget.count_reply()
             journal.replied(kept)
         made, toolbox = [*kept.calls, submission] if submission else kept.calls, await self._open_toolbox()
+        made = toolbox.unwrap(made)
         refusals = toolbox.screen(made, journal.calls.by_number.values(), self._asker.lacks_history)
         journal.calls.plan(journal.run, made, refusals)
 
@@ -196,11 +197,9 @@ class Turn:
         if cause := toolbox.workspace.project.unreadable:
             log.warning("run.instructions_unreadable", sessionId=run.session_id, cause=cause)
             raise RunFailure(Reason.INTERNAL, f"instructions_unreadable: {cause.removesuffix('.')}")
-        # Tools may take half of the context window, the list of skills a fifth, and Connectors a tenth.
+        # The list of skills may take a fifth of the context window, and Connectors' instructions a tenth.
         project, window = toolbox.workspace.project, model.context_window * BYTES_PER_TOKEN
-        offer = toolbox.offer(window // 2)
-        tools = offer.tools if model.supports_tools else ()
-        self._journal.outcome.warn("tools_omitted", *offer.omitted)
+        tools = toolbox.offer(window) if model.supports_tools else ()
         system = prompt.system_prompt(project, run.mode, {tool.name for tool in tools}, window // 5)
         system += prompt.session_section(self._journal.session.instructions)
         if run.parent_run_id:

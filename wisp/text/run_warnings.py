@@ -2,7 +2,7 @@
 
 _WARNINGS = {
     "connector_unavailable": "The Connector {0} was down: see `wisp connectors show {0}`.",
-    "tools_omitted": "The Connector {0} has tools that do not fit, or that the proxy refuses: deny those.",
+    "tools_omitted": "The Connector {0} has tools that the proxy refuses: deny those.",
     "history_withheld": (
         "The proxy refused earlier {0}, so the Run went without them."
         " If it could not write or send for that, start a new Session."

@@ -44,6 +44,8 @@ class Permits:
         self, tool: Tool, arguments: Json, taint: Taint | None, held: int | None = None
     ) -> Permit:
         """`held` is a grant that the call has taken already. Any other is only found: see `take`."""
+        if tool.always_allowed:
+            return Permit(Decision.ALLOW)
         if tool in FILE_TOOLS and self._names_arguments():
             arguments = arguments | {"path": await self._resolved_path(tool, arguments)}
         ruling = rule_on(self._rules.all, tool, self._folder.root, arguments)

@@ -68,6 +68,7 @@ class Tool(ToolSpec):
     taint: Callable[[], Taint | None] = lambda: None
     checks_arguments: bool = False  # itself; otherwise `run` gets only those that `parameters` accepts
     needs_allow: bool = False  # where the Rules say `ask`, it is not offered
+    always_allowed: bool = False  # whatever the Rules say, since it only tells of other tools
     hands_over: bool = False  # `run` gives a Handover, so its calls come after the others of their step
     ends_turn: bool = False  # it acts on nothing, and its Result holds the turn's answer
     # Runs before a person is asked, and changes nothing. It raises ToolError if the call could not run. If it

@@ -25,7 +25,7 @@ from wisp.text import jsontext
 from wisp.text.jsontext import Json
 from wisp.text.sanitize import clip, defuse, sanitize
 from wisp.tools import slips
-from wisp.tools.offer import Offer, make_offer
+from wisp.tools.offer import CALL, make_offer, search_tool, unwrap
 from wisp.tools.permits import Permit, Permits
 from wisp.tools.tool import Draft, Rehearsal, Tool, Workspace
 
@@ -99,6 +99,8 @@ class Toolbox:
         self.workspace = workspace
         self.unavailable = unavailable  # the Project's Connectors that are down
         self._tools = {tool.name: tool for tool in tools}
+        if any(tool.connector for tool in tools):  # offered or not: a park may outlast the offer
+            self._tools |= {tool.name: tool for tool in (search_tool(self._findable), CALL)}
         self._root = workspace.project.folder.root
         self._run = run
         self._store = store
@@ -111,8 +113,18 @@ class Toolbox:
     def allows(self, name: str) -> bool:
         return name in self._tools and self._permits.by_name(self._tools[name]) is Decision.ALLOW
 
-    def offer(self, max_chars: int) -> Offer:
-        return make_offer({tool: self._permits.by_name(tool) for tool in self._tools.values()}, max_chars)
+    def offer(self, window_chars: int) -> Sequence[ToolSpec]:
+        return make_offer(self._not_denied(), window_chars)
+
+    def _not_denied(self) -> list[Tool]:
+        tools = (tool for tool in self._tools.values() if not tool.always_allowed)
+        return [tool for tool in tools if self._permits.by_name(tool) is not Decision.DENY]
+
+    def _findable(self) -> list[Tool]:
+        is_enabled = self._connectors.is_enabled
+        return [
+            tool for tool in self._not_denied() if tool.connector and is_enabled(tool.connector, self._root)
+        ]
 
     def instructions(self, offered: Sequence[ToolSpec]) -> dict[str, str]:
         """What each Connector with an offered tool says about its tools, for the model to be shown."""
@@ -127,6 +139,10 @@ class Toolbox:
     def ends_turn(self, call: Call) -> bool:
         return call.name in self._tools and self._tools[call.name].ends_turn
 
+    def unwrap(self, made: Iterable[ToolCall]) -> list[ToolCall]:
+        """History keeps a `tool_call` as it was written. All else sees the call inside it."""
+        return [unwrap(call, self._tools) for call in made]
+
     def screen(
         self, made: Sequence[ToolCall], earlier: Iterable[Call], lacks_history: bool
     ) -> list[str | None]:
@@ -140,7 +156,7 @@ class Toolbox:
         if not any(tool and tool.sends for tool in tools):
             return [None] * len(made)
         done = {call.id for call in earlier if call.state == CallState.DONE}
-        before = [call for call in self._store.history.latest_calls(self._run) if call.id in done]
+        before = self.unwrap(call for call in self._store.history.latest_calls(self._run) if call.id in done)
         return [_LOOPING if looping else None for looping in slips.looping(before, made, self._tools)]
 
     async def plan(self, calls: Sequence[Call]) -> list[Call]:
