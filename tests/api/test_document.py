@@ -62,7 +62,8 @@ def test_every_error_in_the_source_is_documented_under_its_status():
 
 
 def test_the_documented_events_are_those_in_the_source():
-    emitted = {arguments[0] for arguments in literal_arguments(("_event",)) if arguments}
+    calls = literal_arguments(("Event", "_event", "_with_content"))
+    emitted = {arguments[0] for arguments in calls if arguments and isinstance(arguments[0], str)}
     assert EVENTS.keys() == emitted | {"gap", "run.completed", "run.failed", "run.cancelled"}
 
 
@@ -193,7 +194,8 @@ def test_every_request_of_every_client_command_is_in_the_document(wisp, relay, p
         sessions delete {session}""".splitlines():
         cli(*line.split())
     on_a_home = {"up", "stop", "restart", "use", "config", "serve", "init", "install", "uninstall"}
-    assert COMMANDS.keys() - tried == on_a_home | {"restore", "acp"}  # tests/acp has the latter's
+    checked_elsewhere = {"acp", "mcp"}  # in tests/acp and tests/cli
+    assert COMMANDS.keys() - tried == on_a_home | {"restore"} | checked_elsewhere
 
     for method, target, body, answer in relay.seen:
         check_request(method, target, body)
