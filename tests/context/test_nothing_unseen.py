@@ -30,7 +30,10 @@ def is_summary(request):
 
 
 class Reader:
-    """A model that knows only what each request holds, and takes notes only while one tells it to."""
+    """A model that knows only what each request holds, and takes notes only while one tells it to.
+
+    It takes no order from a result, so the system prompt must have told it to heed the reminder.
+    """
 
     def __init__(self, count, at_once):
         self.count, self.at_once = count, at_once
@@ -45,7 +48,8 @@ class Reader:
         if "make fewer calls at once" in sent:
             self.at_once //= 2
         reads = [("fs_read", {"path": str(number)}) for number in unread[: self.at_once]]
-        exchange.play(calls(*reads, text=written(known) if REMINDER in sent else None))
+        is_told = REMINDER in sent and "context is filling up" in exchange.body["messages"][0]["content"]
+        exchange.play(calls(*reads, text=written(known) if is_told else None))
 
 
 @pytest.fixture

@@ -118,6 +118,36 @@ def test_a_count_that_fills_ollamas_window_is_an_overflow(start, server):
     assert start(proxyUrl=server.url).run()["failure"]["reason"] == "context_overflow"
 
 
+def dropping_old_messages(bytes_per_token):
+    """As Ollama does, so that the count is always less than the window."""
+
+    def step(exchange):
+        tokens = [len(each["content"].encode()) // bytes_per_token for each in exchange.body["messages"]]
+        while sum(tokens) > 4096:
+            del tokens[1]
+        exchange.play(
+            counting(sum(tokens), "whole" if len(tokens) == len(exchange.body["messages"]) else "cut")
+        )
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("answer", "bytes_per_token", "is_cut"),
+    [("ሰላም" * 130, 1, True), (PROSE * 16, 4, False)],
+    ids=["rare", "usual"],
+)
+def test_a_count_shows_whether_ollama_has_dropped_messages(start, server, answer, bytes_per_token, is_cut):
+    wisp = start(proxyUrl=server.url)
+    wisp.rule("*", "deny")
+    session, server.default = wisp.session(), counting(100, answer)
+    for _ in range(6):
+        wisp.run("More.", session)
+    server.default = dropping_old_messages(bytes_per_token)
+    assert wisp.run("And then?", session)["output"]["text"] == "whole"
+    assert (len(server.requests) > 7) is is_cut
+
+
 @pytest.mark.parametrize(
     ("entries", "expected"),
     [

@@ -14,7 +14,7 @@ import pytest
 from anyio.from_thread import start_blocking_portal
 
 from tests.support.counterparts import need
-from tests.support.runtime import TOKEN, eventually
+from tests.support.runtime import CHECKOUT, TOKEN, eventually
 from wisp import config, home
 from wisp.failures import WispError
 from wisp.proxy.local import model as local
@@ -25,6 +25,8 @@ pytestmark = pytest.mark.timeout(300)
 WINDOW = 1024
 PROSE = "The ferry leaves the north pier at dawn and comes back before the evening tide. "
 DIGITS = "1234567890"  # a token each, which is three times Wisp's estimate
+# This model takes a token for about two bytes of it.
+FINNISH = "Lautta lähtee pohjoislaiturilta aamunkoitteessa ja palaa ennen iltavuorovettä. "
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +49,8 @@ def llama_cpp(weights):
 
 @pytest.fixture(scope="module")
 def ollama(weights, tmp_path_factory):
-    need(shutil.which("ollama"), "ollama is not installed")
+    program = shutil.which("ollama", path=CHECKOUT / ".counterparts/ollama/bin") or shutil.which("ollama")
+    need(program, "ollama is not installed: run .ci/ollama")
     folder = tmp_path_factory.mktemp("ollama")
     with socket.create_server(("127.0.0.1", 0)) as spare:
         host = f"127.0.0.1:{spare.getsockname()[1]}"
@@ -57,11 +60,11 @@ def ollama(weights, tmp_path_factory):
         with suppress(OSError), urlopen(f"http://{host}/api/version") as answer:
             return json.load(answer)
 
-    with subprocess.Popen(["ollama", "serve"], env=env | {"OLLAMA_CONTEXT_LENGTH": str(WINDOW)}) as server:
+    with subprocess.Popen([program, "serve"], env=env | {"OLLAMA_CONTEXT_LENGTH": str(WINDOW)}) as server:
         try:
             eventually(is_up)
             (folder / "Modelfile").write_text(f"FROM {weights}\nPARAMETER num_thread 1\n")
-            subprocess.run(["ollama", "create", "tiny"], env=env, cwd=folder, check=True)
+            subprocess.run([program, "create", "tiny"], env=env, cwd=folder, check=True)
             yield {"proxyUrl": f"http://{host}/v1"}
         finally:
             server.terminate()
@@ -83,11 +86,11 @@ def test_the_window_is_learnt_and_a_message_that_passes_it_is_an_overflow(start,
         assert wisp.run(text)["failure"]["reason"] == "context_overflow"
 
 
-@pytest.mark.parametrize("answer", [PROSE * 8, DIGITS * 25], ids=["prose", "digits"])
-def test_a_history_that_passes_the_window_is_compacted_and_not_cut(wisp, proxy, server, answer):
+def test_a_history_that_passes_the_window_is_compacted_and_not_cut(wisp, proxy, server):
+    """By Wisp's estimate it fits, so only the server's answer can show that it does not."""
     wisp.rule("*", "deny")
-    session, proxy.default = wisp.session(), answer
-    for day in range(6 if PROSE in answer else 4):
+    session, proxy.default = wisp.session(), FINNISH * 6
+    for day in range(4):
         wisp.run(f"Day {day}?", session)
     wisp.env |= server.pop("env", {})
     outcome = wisp.restart(**server).run("What is the capital of France?", session)

@@ -154,7 +154,7 @@ class Context:
         summary, sections = self.compaction.summary, []
         if summary:
             summary = clip(summary, OLD_RESULT_CHARS) if self.summary_is_cut else summary
-            sections.append(frame("summary", summary, of="the conversation before this message"))
+            sections.append(frame("summary", summary, of="the conversation and your work so far"))
         if self.compaction.kept:
             sections.append(_KEPT)
         for kept in self.compaction.kept:

@@ -25,6 +25,8 @@ CHILD_SECTION = """
 
 Another agent has handed you a part of its work. It will see your final answer and nothing else, so make \
 that complete, and no longer than it needs to be."""
+# The note itself cannot give this order, since it stands among the results, where nothing is obeyed.
+_TAKE_NOTES = "Once a wisp:note says that your context is filling up, note what you need in each reply."
 WITHHELD_SECTION = """
 
 # Part of this conversation is withheld
@@ -41,6 +43,7 @@ def system_prompt(project: Project, mode: str, tools: Set[str], max_skill_chars:
     sections = [(unattended if mode == Mode.POLICY else _ATTENDED) + _WHOM_TO_OBEY]
     if tools:
         sections.append(f"You work in the folder {project.folder.root}. Give paths relative to it.")
+        sections.append(_TAKE_NOTES)
     if "skill_load" in tools:
         listing = _list_skills([skill for skill in project.skills if skill.for_model], max_skill_chars)
         sections.append(

@@ -127,12 +127,16 @@ def test_a_damaged_stream_gives_the_true_reply_or_none(api, script):
         check(api, scripted(api, SCRIPTS[script]), seed)
 
 
-@pytest.mark.parametrize(("api", "recording"), list(recordings()))
-def test_a_damaged_recording_gives_the_true_reply_or_none(api, recording):
+def is_whole_stream(api, recording):
     body = recording["response"]
-    events = events_of(body) if recording["status"] == 200 and isinstance(body, str) else []
-    if not read(api, events):
-        pytest.skip("it is no whole stream")
+    return recording["status"] == 200 and isinstance(body, str) and read(api, events_of(body))
+
+
+@pytest.mark.parametrize(
+    ("api", "recording"), [each for each in recordings() if is_whole_stream(*each.values)]
+)
+def test_a_damaged_recording_gives_the_true_reply_or_none(api, recording):
+    events = events_of(recording["response"])
     ends = (index for index, event in enumerate(events) if '"response.completed"' in event)
     events = events[: next(ends, len(events)) + 1]  # a few go on with the next request's answer
     check(api, events if len(events) < 80 else events[:40] + events[-40:], recording["source"])

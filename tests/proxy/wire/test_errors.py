@@ -138,7 +138,7 @@ def test_an_unknown_model_is_known_in_any_words(status, message):
     ],
 )
 def test_a_server_that_takes_no_tools_is_named_as_the_cause(message):
-    assert refusal(400, message).detail == "HTTP 400: this model, or its server, takes no tools"
+    assert refusal(400, message).detail.startswith("HTTP 400: this model, or its server, takes no tools; ")
 
 
 @pytest.mark.parametrize("field", ["code", "type"])

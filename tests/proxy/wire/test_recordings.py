@@ -16,7 +16,7 @@ from tests.support.recordings import FOLDER, recordings
 from wisp.failures import Blame, ProxyError
 from wisp.proxy.wire import api as wire
 from wisp.proxy.wire import errors
-from wisp.records.model import Finish, ModelRequest
+from wisp.records.model import Finish, ModelRequest, Usage
 
 if not FOLDER.is_dir():
     pytest.skip("the recordings are not beside the checkout", allow_module_level=True)
@@ -146,7 +146,7 @@ def test_a_recording_is_read_as_the_providers_package_reads_it(replay, api, reco
     text, calls, usage, *thinking = ORACLES[api](replay(body))
     assert reply.text == text.lstrip()
     assert [(call.id, call.name, json.loads(call.arguments)) for call in reply.calls] == calls
-    assert reply.usage == usage
+    assert reply.usage == Usage(*usage)
     assert reply.finish is (Finish.FILTERED if "anthropic-refusal" in source else Finish.COMPLETE)
     if thinking:
         assert [

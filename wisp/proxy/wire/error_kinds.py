@@ -123,7 +123,7 @@ KINDS = (
         r"not support tools|that support tool use|--enable-auto-tool-choice|requires --jinja",
         blame=Blame.SETTINGS,
         statuses=_ANY,
-        advice="this model, or its server, takes no tools",
+        advice="this model, or its server, takes no tools; change it, or run: wisp permissions set '*' deny",
     ),
     Kind(
         r"(?<!POST /)v1/responses|responses API",

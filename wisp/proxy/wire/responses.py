@@ -174,9 +174,8 @@ class ResponsesParser(AnswerParser):
         texts = [_text_of(message) for message in messages if not _is_commentary(message)]
         self._whole_text = _BETWEEN_MESSAGES.join(filter(None, texts))
         arguments = sum(len(str(item.get("arguments", ""))) for item in output)
-        self._received = max(
-            self._received, len(self._whole_text) + arguments
-        )  # there may have been no deltas
+        # There may have been no deltas.
+        self._received = max(self._received, len(self._whole_text) + arguments)
 
     def _drafts_and_items(self) -> tuple[list[Draft], list[Any]]:
         drafts: list[Draft] = []
