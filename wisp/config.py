@@ -100,6 +100,8 @@ class Config:
     confirmation_modes: list[str]
     confirm_timeout_ms: int
     bash_timeout_ms: int
+    bash_max_memory_bytes: int
+    bash_max_processes: int
     bash_sandbox: str
     bash_network: bool
     bash_read_paths: list[str]

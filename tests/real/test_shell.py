@@ -9,7 +9,8 @@ import pytest
 
 from tests.support.shell import Bench, write
 from tests.support.sleepers import Sleepers
-from wisp.tools.shell import capture
+from wisp.records.rules import ProjectSettings
+from wisp.tools.shell import capture, network
 from wisp.tools.shell.command import MAX_COMMAND_BYTES
 
 pytestmark = pytest.mark.anyio
@@ -43,7 +44,7 @@ async def test_the_environment_holds_nothing_of_the_runtimes(bench, monkeypatch)
     monkeypatch.setenv("WISP_API_KEY", "hush")
     monkeypatch.setenv("TZ", "UTC")
     names = {line.partition("=")[0] for line in (await bench.run("env")).splitlines()}
-    names -= {"GIT_CONFIG_SYSTEM", "PWD", "SHLVL", "_"}
+    names -= {"GIT_CONFIG_SYSTEM", "PWD", "SHLVL", "_", *network.environment(ProjectSettings())}
     assert names == {"PATH", "HOME", "LANG", "TERM", "TZ", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"}
     bench.settings["timezone"] = "Asia/Tokyo"
     assert await bench.run("date +%z") == "+0900\n"

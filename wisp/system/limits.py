@@ -1,9 +1,10 @@
-"""How much of the machine this process may use."""
+"""How much of the machine this process, or a command, may use."""
 
 import os
 import signal
 import sys
 from contextlib import suppress
+from typing import NamedTuple
 
 if sys.platform == "win32":
     from wisp.system.windows import jobs, selector
@@ -11,6 +12,27 @@ else:
     import resource
 
 _OPEN_MAX = 10240  # what every macOS allows, though it may report that there is no limit
+
+
+class Caps(NamedTuple):
+    memory_bytes: int  # of each process
+    processes: int | None  # with their threads. Outside a user namespace, all of the user's would count.
+
+
+def cap_command(pid: int, caps: Caps) -> None:
+    """Cap a process that has started no other yet, and make it the first to be killed for lack of memory."""
+    if sys.platform != "linux":
+        return
+    # Its data and not its address space, of which Java and WebAssembly reserve far more than they use.
+    wanted = {resource.RLIMIT_DATA: caps.memory_bytes, resource.RLIMIT_NPROC: caps.processes}
+    with suppress(ProcessLookupError, FileNotFoundError):  # it has ended already
+        for kind, cap in wanted.items():
+            present = resource.getrlimit(kind)[0]
+            if cap is not None:
+                lowest = cap if present == resource.RLIM_INFINITY else min(cap, present)
+                resource.prlimit(pid, kind, (lowest, lowest))
+        with open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as score:
+            score.write(b"1000")
 
 
 def raise_descriptor_limit() -> None:

@@ -1,7 +1,8 @@
 """Starting other processes.
 
 The Runtime's children come from `spawn`: each ends with its whole tree, and never outlives the Runtime.
-keeper.py explains how, and on Windows a job does it. The rest of this file is for starting Wisp itself.
+keeper.py explains how, and on Windows a job does it. Only a sandbox comes from bubblewrap.py instead. The
+rest of this file is for starting Wisp itself.
 """
 
 import errno
@@ -64,7 +65,7 @@ else:
 _KEEPER = [sys.executable, "-I", "-S", os.path.join(PACKAGE_DIR, "system", "keeper.py")]
 _NETNS = [sys.executable, "-I", "-S", os.path.join(PACKAGE_DIR, "system", "netns.py")]
 # A process that is stuck in the kernel, as on a dead network share, survives SIGKILL, so waits are bounded.
-_EXIT_TIMEOUT_SECONDS = 5
+EXIT_TIMEOUT_SECONDS = 5
 
 _PYTHON_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONUTF8", "LANG", "LC_ALL", "LC_CTYPE", "HOME")
 
@@ -87,7 +88,6 @@ async def spawn(
     cwd: str = "/",
     stdin: int = DEVNULL,
     stderr: int = PIPE,
-    pass_fds: Sequence[int] = (),
 ) -> AsyncIterator[Child]:
     """Run `argv`. It and all it started are killed when it exits or the block ends. Stdout is a pipe.
 
@@ -110,7 +110,7 @@ async def spawn(
                 env=_script_env(),
                 cwd="/",
                 start_new_session=True,
-                pass_fds=[keeper_end.fileno(), *pass_fds],
+                pass_fds=[keeper_end.fileno()],
             )
         try:
             pid, start_errno = await _request_start(control, marshal.dumps(request))
@@ -119,7 +119,7 @@ async def spawn(
             yield Child(pid, keeper, control)
         finally:
             control.close()
-            with anyio.move_on_after(_EXIT_TIMEOUT_SECONDS, shield=True):
+            with anyio.move_on_after(EXIT_TIMEOUT_SECONDS, shield=True):
                 await keeper.aclose()
 
 

@@ -20,6 +20,7 @@ from wisp.tools.caller import caller_tool
 from wisp.tools.files.tools import FILE_TOOLS, SKILL_LOAD
 from wisp.tools.output.tool import submit_tool
 from wisp.tools.rules import has_trusted_only_rule
+from wisp.tools.shell import parked
 from wisp.tools.shell.tool import Shell
 from wisp.tools.tool import Tool, Workspace
 from wisp.tools.toolbox import Toolbox
@@ -33,6 +34,7 @@ class ToolRegistry:
         self._connectors = connectors
         self._shell = Shell(config)
         self._workspaces: dict[str, Workspace] = {}  # by Run, from `open` until it ends or parks
+        self._parked: dict[str, Workspace] = {}  # those of parked Runs that have used the shell's /tmp
 
     async def open(self, run: Run, project: Project, with_tools: bool, warn: Callable[..., None]) -> Toolbox:
         """Follow it with `park` or `close`."""
@@ -54,18 +56,21 @@ class ToolRegistry:
         taint = SessionTaint(self._store, run._replace(turn_id=turn_id), project.folder)
         record = TurnRecord(self._projects.records, taint, project.folder, turn_id, warn)
         workspace = Workspace(project, settings, limit, self._projects.trust, record, taint, warn, run.sender)
-        if earlier := self._workspaces.get(run.id):  # the Run was parked, and its /tmp has waited for it
+        if earlier := self._parked.pop(run.id, None):
             workspace.scratch, workspace.cleanup = earlier.scratch, earlier.cleanup
+            workspace.scratch_bytes, workspace.lost_scratch = earlier.scratch_bytes, earlier.lost_scratch
         self._workspaces[run.id] = workspace
         return Toolbox(tools, workspace, run, self._store, self._connectors, unavailable)
 
     def park(self, run: Run) -> None:
         """A parked Run takes no memory, unless it has a /tmp to come back to."""
-        if (workspace := self._workspaces.get(run.id)) and not workspace.scratch:
-            del self._workspaces[run.id]
+        workspace = self._workspaces.pop(run.id, None)
+        if workspace and (workspace.scratch or workspace.lost_scratch):
+            self._parked[run.id] = workspace
+            parked.make_room(self._parked.values())
 
     async def close(self, run: Run) -> None:
-        if workspace := self._workspaces.pop(run.id, None):
+        if workspace := self._workspaces.pop(run.id, None) or self._parked.pop(run.id, None):
             await contain("cleanup", workspace.cleanup.aclose)
 
     def check_may_allow(self, tool: str, session: Session) -> None:

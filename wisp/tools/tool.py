@@ -33,6 +33,8 @@ class Workspace:
     caller_id: str  # who started the Run
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # closed when the Run ends
     scratch: str | None = None  # the folder behind the shell's /tmp, once a command has needed it
+    scratch_bytes: int = 0  # what it held after the last command
+    lost_scratch: bool = False  # it was removed while the Run was parked, and the model has yet to be told
     sighting: Sighting | None = None  # what the record saw just before the present command
     masked: Sequence[str] = ()  # the secrets that its sandbox hides
     # Gives watchers the present command's latest output, and the number of characters skipped before it.

@@ -25,6 +25,10 @@ class Capture:
         self.chars = 0
         self.sample = ""  # all of the output, or at least what the model will see of it
 
+    @property
+    def saved_bytes(self) -> int:
+        return min(self._bytes, MAX_SAVED_BYTES)
+
     def close(self) -> None:
         with suppress(OSError):
             self._whole.close()

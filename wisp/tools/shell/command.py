@@ -15,7 +15,8 @@ from wisp.failures import ToolError
 from wisp.records.calls import Result
 from wisp.records.rules import ProjectSettings
 from wisp.records.taint import Taint, TaintKind
-from wisp.system import process
+from wisp.system import bubblewrap, limits, process
+from wisp.system.bubblewrap import Sandboxed
 from wisp.system.paths import SYSTEM_BIN
 from wisp.system.process import Child
 from wisp.text.jsontext import Json, fix_surrogates
@@ -29,13 +30,15 @@ from wisp.tools.tool import Workspace
 MAX_COMMAND_BYTES = 2**20
 MEASURE_SECONDS = 1.0  # how often /tmp is measured while a command runs
 
-# The command arrives on stdin, because every user of a machine can read a process's arguments. It ends in
-# NUL, so that half a command, from a Runtime that died while sending it, is never run.
+# The command arrives on stdin, because every user of a machine can read a process's arguments. The shell
+# asks for it with a NUL, by when it is sure to die with the Runtime. The command ends in a NUL too, so that
+# half of one, from a Runtime that died while sending it, is never run.
 _BASH = (
     "bash",
     "--norc",
     "-c",
-    'IFS= read -rd "" BASH_EXECUTION_STRING && exec </dev/null && eval -- "$BASH_EXECUTION_STRING"',
+    r'printf "\0" && IFS= read -rd "" BASH_EXECUTION_STRING && exec </dev/null && '
+    'eval -- "$BASH_EXECUTION_STRING"',
 )
 _WITHHELD = (
     "The command ran, but its output is withheld: a hidden file was replaced from outside meanwhile, and so "
@@ -73,6 +76,7 @@ class Runner:
                 text = output.sample
                 if text and output.chars > room:
                     text = output.cut(room, await run_sync(output.save, HOME if self._bwrap else tmp))
+                    workspace.scratch_bytes += output.saved_bytes
         except OSError as error:
             raise ToolError(fix_surrogates(f"The shell could not be started: {error}")) from None
         text = text + notes if text else notes.removeprefix("\n")
@@ -111,10 +115,13 @@ class Runner:
                 problems.append(f"timed out after {timeout_ms} ms")
         relay.add(output.add(b"", final=True))
         relay.finish()
-        if await run_sync(_empty_if_full, tmp):
+        if await run_sync(_empty_if_full, workspace, tmp):
             problems.append(f"/tmp held more than {scratch.MAX_BYTES >> 20} MiB, and has been emptied")
 
         hints: list[str | None] = []
+        if workspace.lost_scratch:
+            workspace.lost_scratch = False
+            hints.append("/tmp was emptied before this command, to make room while the Run was waiting.")
         versions = await in_thread(root, _versions, root, untrusted)
         if changed := versions.items() - earlier.items():
             hints.append(wording.untrusted(sorted(path for path, _ in changed), root, home))
@@ -133,19 +140,23 @@ class Runner:
     @asynccontextmanager
     async def _start(
         self, workspace: Workspace, egress: Egress, problems: list[str]
-    ) -> AsyncIterator[tuple[Child, Callable[[], bool]]]:
+    ) -> AsyncIterator[tuple[Child | Sandboxed, Callable[[], bool]]]:
         """Gives the shell, and a blocking check of whether it can now read something that is hidden."""
-        spawn = partial(process.spawn, stdin=PIPE, stderr=STDOUT, env=self._env(workspace.settings))
-        root = workspace.project.folder.root
+        root, env = workspace.project.folder.root, self._env(workspace.settings)
+        caps = limits.Caps(self._config.bash_max_memory_bytes, self._config.bash_max_processes)
         if not self._bwrap:
-            async with spawn(_BASH, cwd=root) as shell:
-                yield shell, lambda: False
+            async with process.spawn(_BASH, env=env, cwd=root, stdin=PIPE, stderr=STDOUT) as child:
+                limits.cap_command(child.pid, caps._replace(processes=None))
+                yield child, lambda: False
             return
         box = await in_thread(root, sandbox.Sandbox, self._bwrap, self._config)
         mounts = box.mounts
         try:
             prefix = await in_thread(root, box.prepare, workspace)
-            async with network.start(spawn, [*prefix, *_BASH], mounts.descriptors, egress, problems) as shell:
+            async with (
+                bubblewrap.spawn(prefix, _BASH, env, mounts.descriptors, caps) as shell,
+                network.serve(shell.pid, egress, problems),
+            ):
                 yield shell, mounts.is_leaking
         finally:
             try:
@@ -178,26 +189,32 @@ class Runner:
         return env | {"PATH": os.pathsep.join(path), "HOME": HOME, "GIT_CONFIG_SYSTEM": sandbox.GIT_CONFIG}
 
 
-async def _communicate(shell: Child, command: bytes, output: Capture, relay: Relay) -> int:
+async def _communicate(shell: Child | Sandboxed, command: bytes, output: Capture, relay: Relay) -> int:
     assert shell.stdin and shell.stdout
-    with suppress(anyio.BrokenResourceError, OSError):  # the shell has exited, and its output says why
-        await shell.stdin.send(command + b"\0")
+    async for chunk in shell.stdout:  # what comes before the shell's NUL is a complaint about its start
+        relay.add(output.add(chunk.removesuffix(b"\0")))
+        if chunk.endswith(b"\0"):
+            with suppress(anyio.BrokenResourceError, OSError):  # it has been killed
+                await shell.stdin.send(command + b"\0")
+            break
     async for chunk in shell.stdout:
         relay.add(output.add(chunk))
     return await shell.wait()
 
 
-async def _kill_when_full(shell: Child, tmp: str) -> None:
+async def _kill_when_full(shell: Child | Sandboxed, tmp: str) -> None:
     while True:
         await anyio.sleep(MEASURE_SECONDS)
         with suppress(OSError):
-            if await run_abandonable(scratch.is_full, tmp):
+            if await run_abandonable(scratch.size, tmp) > scratch.MAX_BYTES:
                 return shell.kill()
 
 
-def _empty_if_full(tmp: str) -> bool:
+def _empty_if_full(workspace: Workspace, tmp: str) -> bool:
     with suppress(OSError):  # the command has run, and its result matters more
-        if scratch.is_full(tmp, idle=True):
+        workspace.scratch_bytes = scratch.size(tmp, idle=True)
+        if workspace.scratch_bytes > scratch.MAX_BYTES:
+            workspace.scratch_bytes = 0
             scratch.remove(tmp)
             os.mkdir(tmp, 0o700)
             return True

@@ -4,11 +4,9 @@ Most hosts are reached through the proxy. Programs are told to bypass that for l
 the sandbox answers. A named port of the owner's loopback therefore gets a listener of its own.
 """
 
-import os
-import re
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import partial
 from itertools import count
 
@@ -20,7 +18,6 @@ from wisp.http.stream import TcpStream
 from wisp.records.hosts import Host
 from wisp.records.rules import ProjectSettings
 from wisp.system import process
-from wisp.system.process import Child
 from wisp.tools.shell import proxy
 from wisp.tools.shell.egress import Egress
 
@@ -37,7 +34,6 @@ _IMPATIENCE = {
     "CARGO_NET_RETRY": "1",
 }
 
-_Spawn = Callable[..., AbstractAsyncContextManager[Child]]  # `process.spawn`, less its argv and descriptors
 _Handler = Callable[[ByteStream], Awaitable[None]]
 
 
@@ -81,29 +77,19 @@ def environment(settings: ProjectSettings) -> dict[str, str]:
 
 
 @asynccontextmanager
-async def start(
-    spawn: _Spawn, bwrap: Sequence[str], descriptors: Sequence[int], egress: Egress, problems: list[str]
-) -> AsyncIterator[Child]:
-    """Start the command line `bwrap`, and serve the sandbox's network until the block ends."""
+async def serve(pid: int | None, egress: Egress, problems: list[str]) -> AsyncIterator[None]:
+    """Serve the network of the sandbox that `pid` is in, if it has started, until the block ends."""
     settings = egress.settings
-    if not has_proxy(settings):
-        async with spawn(bwrap, pass_fds=descriptors) as child:
-            yield child
+    if not (pid and has_proxy(settings)):
+        yield
         return
     handlers: dict[int, _Handler] = {proxy_port(settings): partial(proxy.serve, egress)}
     handlers |= {port: partial(proxy.forward, egress, host) for port, host in forwarded(settings).items()}
     async with AsyncExitStack() as stack:
-        info, their_info = os.pipe()
-        stack.callback(os.close, info)
-        try:
-            argv = [bwrap[0], "--info-fd", str(their_info), *bwrap[1:]]
-            child = await stack.enter_async_context(spawn(argv, pass_fds=[*descriptors, their_info]))
-        finally:
-            os.close(their_info)
         listeners = []
         try:  # meanwhile the shell waits to be sent its command
             with anyio.fail_after(_START_SECONDS):
-                listeners = await process.listen_inside(await _sandbox_pid(info), [*handlers])
+                listeners = await process.listen_inside(pid, [*handlers])
         except OSError as error:  # if the sandbox itself has failed, its output says why
             problems.append(f"no host could be reached, since the proxy did not start ({error})")
         for listener in listeners:
@@ -113,19 +99,7 @@ async def start(
         slots = anyio.Semaphore(MAX_CONNECTIONS)
         for listener, handler in zip(listeners, handlers.values(), strict=False):
             tasks.start_soon(_accept, listener, handler, slots, tasks)
-        yield child
-
-
-async def _sandbox_pid(info: int) -> int:
-    said = b""
-    while b"}" not in said:  # bubblewrap dies if the pipe is closed before it has said everything
-        await anyio.wait_readable(info)
-        if not (more := os.read(info, 4096)):
-            break
-        said += more
-    if not (found := re.search(rb'"child-pid": *(\d+)', said)):
-        raise OSError("the sandbox did not start")
-    return int(found[1])
+        yield
 
 
 async def _accept(

@@ -2,13 +2,14 @@
 
 It lies in Wisp's home, where no other Run and no other user can look. A command may leave links in it, closed
 folders, and trees deeper than Python can recurse. The system's `du`, `chmod` and `rm` cope with any depth and
-follow no link, so they do the walking. Only `is_full` may be called while a command of the Run is running.
+follow no link, so they do the walking. Only `size` may be called while a command of the Run is running.
 """
 
 import glob
 import os
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from wisp import log
@@ -28,6 +29,8 @@ def find_all(home: str) -> list[str]:
 
 
 def remove(folder: str) -> None:
+    with suppress(OSError):  # most are empty, and then no program need be started
+        return os.rmdir(folder)
     try:
         if _run("rm", "-rf", folder).returncode:
             _open_up(folder)
@@ -36,13 +39,16 @@ def remove(folder: str) -> None:
         log.warning("sandbox.tmp_not_removed")  # the next start tries again
 
 
-def is_full(folder: str, *, idle: bool = False) -> bool:
-    """A closed folder hides its size. If no command is running it is opened, and counted too."""
+def size(folder: str, *, idle: bool = False) -> int:
+    """In bytes. A closed folder hides its size. If no command is running it is opened, and counted too."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        if not any(entries):
+            return 0
     usage = _run("du", "-sk", folder)
     if usage.returncode and idle:
         _open_up(folder)
-        return is_full(folder)
-    return int(usage.stdout.partition(b"\t")[0] or 0) * 1024 > MAX_BYTES
+        return size(folder)
+    return int(usage.stdout.partition(b"\t")[0] or 0) * 1024
 
 
 def clear_way(folder: str, relative: Path) -> bool:
