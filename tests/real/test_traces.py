@@ -47,7 +47,7 @@ def test_a_run_with_a_child_a_park_and_a_restart_is_one_tree_under_its_callers_s
     wisp.stop()
 
     spans = spans_in(collector)
-    names = {span.span_id.hex(): span.name.removesuffix(f" {outcome['model']}") for span in spans}
+    names = {span.span_id.hex(): span.name.removesuffix(" scripted") for span in spans}
     assert Counter(
         (names.get(span.parent_span_id.hex(), span.parent_span_id.hex()), names[span.span_id.hex()])
         for span in spans
