@@ -30,7 +30,7 @@ OPEN = {
         ),
         *("create_run", "create_run_and_session", "cancel_runs", "cancel_run", "list_runs", "get_run"),
         *("retry_run", "get_artifact", "stream_events", "list_skills", "list_models", "get_key_root"),
-        *("list_changes", "get_diff"),
+        *("list_changes", "get_diff", "claim_call", "answer_call"),
     ],
     "files": ["get_file", "put_file", "undo_run", "redo_run"],
     "confirm": ["list_runs", "get_run", "confirm_call"],
@@ -94,7 +94,9 @@ def test_a_token_reaches_and_learns_nothing_beyond_its_scopes(team, scopes):
     def attempt(method, template, run):
         asked = run.get("confirmations", [{"id": "cfm_0"}])[0]["id"]
         own_id = run["sessionId" if template.startswith("/v1/sessions") else "runId"]
-        path = template.format(id=own_id, confirmationId=asked, index=0, path="made", name="other")
+        path = template.format(
+            id=own_id, confirmationId=asked, callId="call_0", index=0, path="made", name="other"
+        )
         return token.request(
             method, path, None if method in ("GET", "DELETE") else {"idempotencyKey": owner.project.name}
         )

@@ -7,6 +7,7 @@ from wisp.records.calls import Handover, WaitReason
 from wisp.records.clock import new_id
 from wisp.records.runs import Options
 from wisp.text.jsontext import Json, dumps
+from wisp.tools.offer import SEARCH_TOOLS
 from wisp.tools.output.bounded import is_bounded
 from wisp.tools.output.checker import parameters_for
 from wisp.tools.tool import Tool, Workspace, parameters
@@ -34,6 +35,9 @@ def agent_tool(others: Sequence[Tool], caller_id: str) -> Tool:
     """`others` are the tools that a child can have."""
 
     async def hand_over(_: Workspace, arguments: Json) -> Handover:
+        if SEARCH_TOOLS & set(arguments.get("tools", ())):  # the model knows its Connectors' tools by these
+            named = [name for name in arguments["tools"] if name not in SEARCH_TOOLS]
+            arguments = arguments | {"tools": named + [tool.name for tool in others if tool.connector]}
         if unknown := set(arguments.get("tools", ())) - {tool.name for tool in others}:
             raise ToolError(f"not run. A sub-agent cannot have these tools: {', '.join(sorted(unknown))}")
         if "outputSchema" in arguments:

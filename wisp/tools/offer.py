@@ -74,6 +74,7 @@ CALL = Tool(
     read_only=True,
     always_allowed=True,
 )
+SEARCH_TOOLS = frozenset({_SEARCH_NAME, CALL.name})
 
 
 def unwrap(call: ToolCall, tools: Mapping[str, Tool]) -> ToolCall:
