@@ -94,7 +94,8 @@ def test_nginxs_limits_are_named_and_an_answer_arrives_after_its_timeout(shared,
     watching = in_background(list, Client(url, TOKEN).events(run_id))
     eventually(lambda: "/events" in (tmp_path / "access.log").read_text())  # that stream has been cut too
     hold.release()
-    assert [name for _, name, _ in watching.result()] == ["run.started", "text.delta", "run.completed"]
+    names = [name for _, name, _ in watching.result()]
+    assert names == ["run.queued", "run.started", "text.delta", "run.completed"]
     done = finish(waiting)
     assert (done.returncode, done.stdout, len(proxy.requests)) == (0, "held\n", 1)
 

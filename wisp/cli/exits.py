@@ -1,6 +1,5 @@
 """How a command ends: its exit code, and the error that sets it."""
 
-from wisp.client.errors import ApiError, Unreachable, Unsendable
 from wisp.failures import ConfigError, NoRoomError, WispError
 
 FAILED, USAGE, PARKED, NO_RUNTIME, BAD_TOKEN, EX_TEMPFAIL, EX_CONFIG = 1, 2, 3, 4, 5, 75, 78
@@ -15,6 +14,9 @@ class Exit(WispError):
 
 
 def exit_code(error: WispError) -> int:
+    # Here, so that `wisp serve` does not load the client.
+    from wisp.client.errors import ApiError, Unreachable, Unsendable
+
     match error:
         case Exit():
             return error.code
