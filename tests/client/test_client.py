@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import wait
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import pytest
@@ -230,6 +231,24 @@ def test_a_turn_rides_out_a_kill_during_its_tool_and_a_stop_during_the_model(sta
         "assistant",
     ]
     assert "Paid." in proxy.results[0]
+
+
+def test_a_steer_and_the_turn_that_it_joined_both_ride_out_a_kill(start, proxy, project):
+    wisp = start()
+    proxy.script(before := Hold(call("fs_list")), after := Hold(), "Both done.")
+    send = partial(in_background, Client(home=str(wisp.home)).run, project=project, session="s")
+    first = send("First.")
+    before.wait()
+    steer = send("Second.", whenBusy="steer")
+    eventually(lambda: wisp.get("/v1/runs", status="queued")["runs"])
+    before.release()
+    after.wait()
+    wisp.kill()
+    wisp.start()
+    outcome, joined = first.result(PATIENCE), steer.result(PATIENCE)
+    assert (outcome.text, outcome.joined) == ("Both done.", None)
+    assert (joined.text, joined.joined) == ("Both done.", outcome.run_id)
+    assert len(proxy.requests) == 3
 
 
 def test_no_token_goes_to_the_address_that_a_dead_runtime_left(reused, tmp_path):

@@ -10,9 +10,8 @@ from wisp.system import lock
 
 class Address:
     def __init__(self, url: str | None, token: str | None, home_dir: str | None, config: str | None) -> None:
-        if (
-            token is not None and not token.strip()
-        ):  # or a program that meant to be confined would be the owner
+        # An empty token must not fall back to the owner's.
+        if token is not None and not token.strip():
             raise Unsendable("the token is empty")
         self.url = self.given_url = (url or os.environ.get("WISP_URL", "")).rstrip("/")
         self.token = self._given_token = (token or os.environ.get("WISP_TOKEN", "")).strip()
