@@ -30,11 +30,19 @@ OPEN = {
         ),
         *("create_run", "create_run_and_session", "cancel_runs", "cancel_run", "list_runs", "get_run"),
         *("retry_run", "get_artifact", "stream_events", "list_skills", "list_models", "get_key_root"),
-        *("list_changes", "get_diff", "claim_call", "answer_call"),
+        *("list_changes", "get_diff", "claim_call", "answer_call", "get_own_token"),
     ],
     "files": ["get_file", "put_file", "undo_run", "redo_run"],
-    "confirm": ["list_runs", "get_run", "confirm_call"],
-    "monitor": ["get_ready", "get_metrics", "get_attestation", "get_usage", "verify_audit"],
+    "confirm": ["list_runs", "get_run", "confirm_call", "get_own_token"],
+    "monitor": [
+        "get_ready",
+        "get_metrics",
+        "get_attestation",
+        "get_usage",
+        "verify_audit",
+        "list_runs",
+        "get_own_token",
+    ],
 }
 OPERATIONS = [
     (method.upper(), path, spec["operationId"])
@@ -141,7 +149,12 @@ def test_a_token_reaches_and_learns_nothing_beyond_its_scopes(team, scopes):
     ]
     if "list_runs" in opened:
         pages = [token.get("/v1/runs", **cursor, **only) for cursor in cursors for only in filters]
-        assert {run["runId"] for page in pages for run in page["runs"]} == confirmable
+        listed = [run for page in pages for run in page["runs"]]
+        assert {run["runId"] for run in listed if "confirmations" in run} == confirmable
+        assert {run["runId"] for run in listed} == (
+            {run["runId"] for run in runs} if "monitor" in scopes else confirmable
+        )
+        assert "zanzibar" not in json.dumps(pages)
     if "list_sessions" in opened:
         for cursor, only in itertools.product(
             cursors, ({}, {"projectRoot": owner.project}, {"origin": "desktop"}, {"order": "updated"})

@@ -172,7 +172,7 @@ def test_runs_are_listed_followed_and_cancelled(wisp, proxy):
     following = launch(wisp, "runs", "events", run["runId"])
     while "so far" not in (line := following.stdout.readline()):
         assert line
-    assert wisp.cli("runs", "list", "--status", "running").stdout.split()[::3] == [run["runId"], "running"]
+    assert wisp.cli("runs", "list", "--status", "running").stdout.split()[:4:3] == [run["runId"], "running"]
     assert "running" in wisp.cli("runs", "show", run["runId"]).stdout
     assert wisp.cli("cancel", run["sessionId"]).stdout == f"cancelled {run['runId']}\n"
     assert "run.cancelled" in finish(following).stdout

@@ -230,7 +230,9 @@ def test_confirm_lists_what_waits_and_answers_it(wisp, proxy, project):
     listed = wisp.cli("confirm").stdout
     assert f"wisp confirm {run} {second} " in listed and "  | b\n" in listed
     assert wisp.cli("runs", "show", run).stdout.endswith(listed)
-    assert wisp.cli("runs", "list", "--status", "parked").stdout.endswith("parked  fs_write, fs_write\n")
+    assert wisp.cli("runs", "list", "--status", "parked").stdout.endswith(
+        "parked  -  owner  -  fs_write, fs_write\n"
+    )
 
     for words in [run], [run, first], [run, first, "yes"], [run, first, "approve", "--reason", "why"]:
         refused(wisp.cli("confirm", *words), 2)

@@ -127,6 +127,15 @@ def test_a_sessions_usage_and_rank_come_from_what_the_home_held(wisp):
         )
 
 
+@in_every_home
+def test_old_runs_show_their_end_their_sender_and_their_sessions_key(wisp, home):
+    runs = wisp.everything("/v1/runs", "runs")
+    keys = {session["id"]: session["externalKey"] for session in wisp.get("/v1/sessions")["sessions"]}
+    assert [run["externalKey"] for run in runs] == [keys[run["sessionId"]] for run in runs]
+    assert all(run["endedAt"] >= run["createdAt"] for run in runs if "output" in run)
+    assert {run["token"] for run in runs} == ({"owner", "bot"} if home == "2" else {"owner"})
+
+
 def test_a_compacted_session_goes_on_from_its_summary(wisp, proxy):
     wisp.run("and now?", sessions(wisp)["long"])
     assert "The owner likes plums." in proxy.messages[1]["content"]

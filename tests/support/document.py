@@ -38,10 +38,10 @@ def resolve(node):
 
 def operation(method, path):
     for template, item in DOCUMENT["paths"].items():
-        if re.fullmatch(
+        if method.lower() in item and re.fullmatch(
             re.sub(r"\{\w+\}", "[^/]*", template.replace("{path}", ".+")), path.partition("?")[0]
         ):
-            return item.get(method.lower())
+            return item[method.lower()]
     return None
 
 

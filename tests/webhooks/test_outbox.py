@@ -44,7 +44,7 @@ async def test_a_commit_alone_wakes_the_idle_sender(store, receiver):
     assert not store.webhooks.hears(EVENT, "/other")
     assert not store.webhooks.hears("run.failed", "/project")
     await send_until(store, lambda: receiver.deliveries)
-    assert receiver.deliveries[0].data == {"runId": "run_1", "externalKey": "key"}
+    assert receiver.deliveries[0].data == {"runId": "run_1"}
 
 
 async def test_nothing_is_stored_for_a_webhook_that_was_removed_before_the_commit(store):

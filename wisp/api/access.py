@@ -80,12 +80,15 @@ class Access:
             return False
         if granted & {Scope.RUN, Scope.FILES} and may_read(token, run):
             return True
+        return Scope.CONFIRM in granted and self.may_decide(token, run, path.get("confirmationId"))
+
+    def may_decide(self, token: Caller, run: Run, wait_id: str | None = None) -> bool:
         session = self._store.sessions.get(run.session_id)
-        if Scope.CONFIRM not in granted or not session or session.project_root not in token.projects:
+        if Scope.CONFIRM not in token.scopes or not session or session.project_root not in token.projects:
             return False
         # A decision may be sent again after the Run has gone on.
         awaits_a_person = run.status == Status.PARKED and not self._store.calls.has_handover(run)
-        return awaits_a_person or bool(self._store.calls.with_wait(run, path.get("confirmationId", "")))
+        return awaits_a_person or bool(wait_id and self._store.calls.with_wait(run, wait_id))
 
     # Revoking. A handler is never interrupted, only what waits before or after it.
 

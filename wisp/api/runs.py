@@ -3,14 +3,18 @@
 from wisp.api import run_requests
 from wisp.api.access import may_read
 from wisp.api.app import Call, Parts, listing
-from wisp.failures import Refusal, not_found
+from wisp.failures import Refusal, invalid, not_found
 from wisp.http.server import Deferred, Response, json_response
 from wisp.project.roots import resolve_root
+from wisp.records.callers import Scope
+from wisp.records.clock import parse_rfc3339
 from wisp.records.runs import Mode, Run, Status
-from wisp.runs.outcome import as_joined, describe_run
+from wisp.runs.outcome import as_joined, describe_run, for_monitor
 from wisp.runs.sessions import Arrival
 from wisp.runs.waits import Receipt
 from wisp.store.inbox import PREVIEW_CHARS
+from wisp.store.runs import RunFilter
+from wisp.store.tokens import DAY_MS
 from wisp.text.jsontext import Json
 from wisp.text.sanitize import clip
 
@@ -70,11 +74,36 @@ async def list_runs(wisp: Parts, call: Call) -> Response:
     root = (
         await resolve_root(call.query["changedIn"], False, "changedIn") if "changedIn" in call.query else None
     )
-    filters = call.query.get("sessionId"), call.query.get("status"), root
-    found, cursor = wisp.store.runs.page(call.page(), *filters, call.caller, call.query.get("parentRunId"))
-    # On a full disk, a Run that is parked there may have ended in memory, and then holds its answer.
-    visible = (run for run in found if run.status == Status.PARKED or may_read(call.caller, run))
-    return listing("runs", [_view(wisp, call, run) for run in visible], cursor)
+    wanted = RunFilter(
+        session_id=call.query.get("sessionId"),
+        status=call.query.get("status"),
+        parent_run_id=call.query.get("parentRunId"),
+        changed_in=root,
+        token=call.query.get("token"),
+        since=_bound(call, "since"),
+        before=_bound(call, "until", whole_day=True),
+    )
+    if wanted.since is not None and wanted.before is not None and wanted.since > wanted.before:
+        raise invalid("since must not be after until.")
+    found, cursor = await wisp.store.runs.page(call.page(), wanted, call.caller)
+    views = []
+    for run in found:
+        # Asked again of each: on a full disk, a Run that is parked there may have ended in memory.
+        if may_read(call.caller, run) or wisp.access.may_decide(call.caller, run):
+            views.append(_view(wisp, call, run))
+        elif Scope.MONITOR in call.caller.scopes:
+            views.append(for_monitor(_view(wisp, call, run)))
+    return listing("runs", views, cursor)
+
+
+def _bound(call: Call, name: str, whole_day: bool = False) -> int | None:
+    """A time, or a UTC day's start. With `whole_day`, a day's end."""
+    if (text := call.query.get(name)) is None:
+        return None
+    is_day = len(text) == len("2026-01-31")
+    if (moment := parse_rfc3339(f"{text}T00:00:00Z" if is_day else text)) is None:
+        raise invalid(f"{name} must be a UTC day like 2026-01-31, or a time like 2026-01-31T18:00:00Z.")
+    return moment + DAY_MS if is_day and whole_day else moment
 
 
 async def get_run(wisp: Parts, call: Call) -> Response:
@@ -92,6 +121,7 @@ def _view(wisp: Parts, call: Call, run: Run) -> Json:
     if not may_read(call.caller, run):  # it may decide, but cannot look up where the calls would run
         session = store.sessions.get(run.session_id)
         view["projectRoot"] = session.project_root if session else ""
+        view["externalKey"] = None  # it may name a person
     elif run.status == Status.QUEUED:
         if preview := store.inbox.preview(run.turn_id):
             view["input"] = preview

@@ -1,15 +1,14 @@
 """Making, listing, rotating, enabling and revoking Service Tokens."""
 
 import secrets
-from datetime import datetime
 
 from wisp.api.access import SECRET_PREFIX
 from wisp.api.app import Call, Parts, listing_by
-from wisp.failures import Refusal, invalid, not_found
+from wisp.failures import Refusal, invalid, not_found, unauthorized
 from wisp.http.server import Response, json_response
 from wisp.project.roots import resolve_root
 from wisp.records.callers import OWNER, Caller, Scope
-from wisp.records.clock import now, rfc3339
+from wisp.records.clock import now, parse_rfc3339, rfc3339
 from wisp.store.tokens import Token, digest
 from wisp.text.jsontext import Json
 
@@ -40,6 +39,14 @@ async def list_tokens(wisp: Parts, call: Call) -> Response:
     return listing_by(
         "name", call, "tokens", [_view(wisp, each) for each in wisp.store.tokens.by_id.values()]
     )
+
+
+async def get_own_token(wisp: Parts, call: Call) -> Response:
+    if call.caller is OWNER:
+        return json_response({"name": OWNER.name, "scopes": sorted(Scope), "projects": None, "trusted": True})
+    if not (token := wisp.store.tokens.by_id.get(call.caller.id)):
+        raise unauthorized("The Service Token has been revoked.")
+    return json_response(_view(wisp, token))
 
 
 async def rotate_token(wisp: Parts, call: Call) -> Response:
@@ -78,13 +85,9 @@ def _new_secret() -> str:
 
 
 def _future_time(text: str) -> int:
-    try:
-        moment = datetime.fromisoformat(text.upper())
-    except ValueError:
-        moment = None
-    if not (moment and moment.tzinfo):
+    if (at := parse_rfc3339(text)) is None:
         raise invalid("expiresAt must be a time with its zone, like 2030-01-31T00:00:00Z.")
-    if not now() < (at := int(moment.timestamp() * 1000)) or moment.year > 9000:
+    if at <= now() or int(text[:4]) > 9000:
         raise invalid("expiresAt must be in the future, and before the year 9000.")
     return at
 

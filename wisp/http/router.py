@@ -1,6 +1,7 @@
 """Routes and request checks, taken from an OpenAPI document so that the two cannot drift apart."""
 
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 from urllib.parse import parse_qsl, unquote
@@ -96,24 +97,28 @@ class Router:
 
     def match(self, method: str, path: str) -> tuple[Operation, dict[str, str]]:
         """The operation and its path parameters. Raises a 404 or a 405."""
-        methods, parameters = self._find(path)
-        if method not in methods:
-            allowed = ", ".join(methods)
-            raise Refusal(405, "method_not_allowed", f"This route takes {allowed}.", ("Allow", allowed))
-        return methods[method], parameters
+        allowed: list[str] = []
+        for methods, parameters in self._routes(path):
+            if method in methods:
+                return methods[method], parameters
+            allowed += methods
+        if not allowed:
+            raise not_found("route")
+        names = ", ".join(allowed)
+        raise Refusal(405, "method_not_allowed", f"This route takes {names}.", ("Allow", names))
 
-    def _find(self, path: str) -> tuple[dict[str, Operation], dict[str, str]]:
+    def _routes(self, path: str) -> Iterator[tuple[dict[str, Operation], dict[str, str]]]:
+        """A path can fit several: /v1/tokens/self is also the address of a token that is named `self`."""
         if path in self._fixed:
-            return self._fixed[path], {}
+            yield self._fixed[path], {}
         given = path.split("/")
         for steps, methods in self._templates.get(len(given), ()):
             if (parameters := _match(steps, given)) is not None:
-                return methods, parameters
+                yield methods, parameters
         for steps, methods in self._open_ended:
             rest = "/".join(given[len(steps) :])
             if rest and (parameters := _match(steps, given[: len(steps)])) is not None:
-                return methods, parameters | {"path": unquote(rest, errors="surrogateescape")}
-        raise not_found("route")
+                yield methods, parameters | {"path": unquote(rest, errors="surrogateescape")}
 
 
 def _match(steps: list[str], given: list[str]) -> dict[str, str] | None:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from datetime import datetime
 
 
 def now() -> int:
@@ -11,6 +12,15 @@ def now() -> int:
 def rfc3339(moment: int) -> str:
     seconds, milliseconds = divmod(moment, 1000)
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{milliseconds:03}Z"
+
+
+def parse_rfc3339(text: str) -> int | None:
+    """None unless it is a time with its zone."""
+    try:
+        moment = datetime.fromisoformat(text.upper())
+    except ValueError:
+        return None
+    return round(moment.timestamp() * 1000) if moment.tzinfo else None
 
 
 def new_id(prefix: str) -> str:

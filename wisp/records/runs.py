@@ -101,6 +101,7 @@ class Run(NamedTuple):
     mode: str = Mode.POLICY
     sender: str = ""  # the id of the Caller who started it, whose key it holds and whose tokens it spends
     session_creator: str = ""  # a copy of its Session's `creator`, so that an index can list a token's Runs
+    external_key: str | None = None  # a copy of its Session's
     parent_run_id: str | None = None  # of a child
     joined: str | None = None  # the turn that took its message in, for which it stands from then on
     status: str | None = None  # None until the Run is on disk

@@ -365,13 +365,13 @@ class Journal:
             self._answer = [self._add(Role.ASSISTANT, text, failed=True)]
 
     def _ended(self, ending: Ending) -> Run:
-        run = move(self.run, status_of(ending))
+        run = move(self.run, status_of(ending))._replace(ended_at=now())
         if isinstance(ending, RunFailure) and ending.diagnostics:
             run = run._replace(diagnostics=dumps(ending.diagnostics._asdict()))
         made = self.calls.by_number.values()
         changed = self._store.changes.artifacts(run.turn_id) if made else ()
         outcome = self.outcome.to_json(run, ending, made, [fix_surrogates(each.path) for each in changed])
-        return run._replace(ended_at=now(), last_event_id=self.event_log.next_id, outcome=outcome)
+        return run._replace(last_event_id=self.event_log.next_id, outcome=outcome)
 
     def _webhooks(self, event: str, run: Run, waiting: Sequence[Call] = ()) -> list[Change]:
         webhooks = self._store.webhooks

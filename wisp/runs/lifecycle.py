@@ -49,6 +49,7 @@ def next_attempt(failed: Run, sender: str) -> Run:
         mode=failed.mode,
         sender=sender,
         session_creator=failed.session_creator,
+        external_key=failed.external_key,
         options=failed.options,
     )
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from wisp.failures import RunFailure
+from wisp.records.callers import name_of
 from wisp.records.calls import Call, CallState
 from wisp.records.clock import rfc3339
 from wisp.records.model import Usage
@@ -12,6 +13,11 @@ from wisp.records.runs import CALLER_PREFIX, Run, Status
 from wisp.runs.lifecycle import Ending, status_of
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
+
+_MONITORED = (
+    "runId", "sessionId", "status", "createdAt", "endedAt", "token", "retryOf", "parentRunId", "joined",
+    "model", "usage",
+)  # fmt: skip
 
 
 @dataclass(slots=True)
@@ -63,7 +69,7 @@ class Outcome:
             "artifacts": artifacts,
             "model": self.model,
             "warnings": self.warnings,
-            "createdAt": rfc3339(run.created_at),
+            **_describe_origin(run),
         }
         if ending is Status.COMPLETED and self.structured is not None:
             outcome["output"]["structured"] = self.structured
@@ -74,11 +80,22 @@ class Outcome:
             outcome["failure"] = {"reason": ending.reason, "message": message}
             if ending.final:
                 outcome["failure"]["final"] = True
-        if run.retry_of:
-            outcome["retryOf"] = run.retry_of
-        if run.parent_run_id:
-            outcome["parentRunId"] = run.parent_run_id
+        if run.ended_at:
+            outcome["endedAt"] = rfc3339(run.ended_at)
         return jsontext.dumps(outcome)
+
+
+def _describe_origin(run: Run) -> Json:
+    origin = {
+        "createdAt": rfc3339(run.created_at),
+        "token": name_of(run.sender),
+        "externalKey": run.external_key,
+    }
+    if run.retry_of:
+        origin["retryOf"] = run.retry_of
+    if run.parent_run_id:
+        origin["parentRunId"] = run.parent_run_id
+    return origin
 
 
 def describe_usage(usage: Usage) -> Json:
@@ -121,17 +138,28 @@ def describe_run(run: Run, waiting: Sequence[Call] = ()) -> Json:
         ]
         if handed_over := [describe_handover(run, call) for call in waiting if call.is_handed_over]:
             view["calls"] = handed_over
-    view["createdAt"] = rfc3339(run.created_at)
-    if run.retry_of:
-        view["retryOf"] = run.retry_of
-    if run.parent_run_id:
-        view["parentRunId"] = run.parent_run_id
-    return view
+    return view | _describe_origin(run)
+
+
+def for_monitor(view: Json) -> Json:
+    """What the `monitor` scope sees of a Run's view. A field that is added there stays hidden here."""
+    shown = {name: view[name] for name in _MONITORED if name in view}
+    if failure := view.get("failure"):
+        shown["failure"] = {name: failure[name] for name in ("reason", "message", "final") if name in failure}
+    if "warnings" in view:  # a warning's name may be a file's
+        codes = dict.fromkeys(warning["code"] for warning in view["warnings"])
+        shown["warnings"] = [{"code": code, "name": ""} for code in codes]
+    return shown
 
 
 def as_joined(view: Json, steer: Run) -> Json:
     """A Run's view, as shown for one that has joined it. Its usage is told once, and so not here."""
-    own: Json = {"runId": steer.id, "joined": view["runId"], "createdAt": rfc3339(steer.created_at)}
+    own: Json = {
+        "runId": steer.id,
+        "joined": view["runId"],
+        "createdAt": rfc3339(steer.created_at),
+        "token": name_of(steer.sender),
+    }
     return view | own | ({"usage": describe_usage(Usage())} if "usage" in view else {})
 
 

@@ -93,6 +93,7 @@ class Starter:
             mode=request.mode,
             sender=request.caller.id,
             session_creator=session.creator,
+            external_key=session.external_key,
             options=request.options,
         )
         if is_new:

@@ -48,6 +48,36 @@ def check_integrity(connection: sqlite3.Connection) -> None:
         raise Damage("the integrity check failed")
 
 
+def read_page(
+    connection: sqlite3.Connection,
+    select: str,
+    key: str,
+    where: Mapping[str, object],
+    page: Page,
+    *values: object,
+) -> tuple[list[Row], int | None]:
+    """Rows in the order of `key`, which `select` names first, and the cursor to go on from.
+
+    `values` are for `select`. `where` maps a condition to its value, and None drops the condition.
+    Large rows end a page early.
+    """
+    beyond, order = ("<", "DESC") if page.descending else (">", "ASC")
+    where = {**where, f"{key} {beyond} ?": page.cursor}
+    where = {condition: value for condition, value in where.items() if value is not None}
+    sql = f"{select} WHERE {' AND '.join(where) or 1} ORDER BY {key} {order}"
+    rows: list[Row] = []
+    cursor = None
+    size = 0
+    with closing(connection.execute(sql, (*values, *where.values()))) as found:
+        for row in found:
+            if len(rows) == page.limit or size > MAX_PAGE_CHARS:
+                return rows, cursor
+            cursor = row[0]
+            rows.append(row[1:])
+            size += sum(len(value) for value in row if isinstance(value, str))
+    return rows, None
+
+
 def lost_commits(home_dir: str, evidence: str) -> ConfigError:
     return ConfigError(
         f"{FILE} in {home_dir} has lost commits ({evidence}), and keys and Rules may have gone with them:"
@@ -151,30 +181,12 @@ class Database:
     def page(
         self, select: str, key: str, where: Mapping[str, object], page: Page, *values: object
     ) -> tuple[list[Row], int | None]:
-        """Rows in the order of `key`, which `select` names first, and the cursor to go on from.
-
-        `values` are for `select`. `where` maps a condition to its value, and None drops the condition.
-        Large rows end a page early.
-        """
-        beyond, order = ("<", "DESC") if page.descending else (">", "ASC")
-        where = {**where, f"{key} {beyond} ?": page.cursor}
-        where = {condition: value for condition, value in where.items() if value is not None}
-        sql = f"{select} WHERE {' AND '.join(where) or 1} ORDER BY {key} {order}"
-        rows: list[Row] = []
-        cursor = None
-        size = 0
+        """`read_page`, where an index serves each condition."""
         try:
-            with closing(self._reader.execute(sql, (*values, *where.values()))) as found:
-                for row in found:
-                    if len(rows) == page.limit or size > MAX_PAGE_CHARS:
-                        return rows, cursor
-                    cursor = row[0]
-                    rows.append(row[1:])
-                    size += sum(len(value) for value in row if isinstance(value, str))
+            return read_page(self._reader, select, key, where, page, *values)
         except sqlite3.DatabaseError as error:
             self._note_damage(error)
             raise
-        return rows, None
 
     async def scan(self, read: Callable[[sqlite3.Connection], T]) -> T:
         """Run a long read in a thread, on a new connection. A cancel interrupts it. Raises StorageError."""

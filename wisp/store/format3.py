@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from wisp.records.clock import rfc3339
 from wisp.text.jsontext import Json, dumps
 from wisp.text.sanitize import clip
 
@@ -167,6 +168,7 @@ _NEW_TABLES = """
         mode TEXT NOT NULL DEFAULT 'policy',
         sender TEXT NOT NULL DEFAULT '',
         session_creator TEXT NOT NULL DEFAULT '',
+        external_key TEXT,
         parent_run_id TEXT,
         joined TEXT,
         status TEXT NOT NULL,
@@ -200,7 +202,8 @@ _REPLACE_OLD_TABLES = f"""
     CREATE INDEX sessions_by_origin ON sessions (origin);
     CREATE INDEX sessions_by_project ON sessions (project_root);
     CREATE INDEX sessions_by_creator ON sessions (creator) WHERE creator != '';
-    INSERT INTO new_runs ({_RUN_COLUMNS}) SELECT {_RUN_COLUMNS} FROM runs;
+    INSERT INTO new_runs (external_key, {_RUN_COLUMNS})
+        SELECT (SELECT external_key FROM sessions WHERE id = session_id), {_RUN_COLUMNS} FROM runs;
     DROP TABLE runs;
     DROP TABLE open_calls;
     ALTER TABLE usage ADD COLUMN unpriced INTEGER NOT NULL DEFAULT 0;
@@ -245,6 +248,7 @@ def migrate(db: sqlite3.Connection) -> None:
     _execute_each(db, _REPLACE_OLD_TABLES)
     _rank_sessions(db)
     _sum_usage(db)
+    _extend_outcomes(db)
 
 
 def _execute_each(db: sqlite3.Connection, script: str) -> None:
@@ -299,6 +303,17 @@ def _sum_usage(db: sqlite3.Connection) -> None:
         db.execute(sql, (*counts, usage.get("cost"), usage.get("estimated", False), session_id))
 
 
+def _extend_outcomes(db: sqlite3.Connection) -> None:
+    for run in _each_row(db, "runs", "ended_at NOT NULL"):
+        added = {
+            "token": run["sender"].partition("/")[0] or "owner",
+            "externalKey": run["external_key"],
+            "endedAt": rfc3339(run["ended_at"]),
+        }
+        outcome = dumps(json.loads(run["outcome"]) | added)
+        db.execute("UPDATE runs SET outcome = ? WHERE seq = ?", (outcome, run["seq"]))
+
+
 def _fill_inbox(db: sqlite3.Connection) -> None:
     for waiting in _each_row(db, "waiting_messages"):
         content = json.loads(waiting["content"])
@@ -315,7 +330,7 @@ def _fill_inbox(db: sqlite3.Connection) -> None:
 
 def _rewrite_run(db: sqlite3.Connection, run: sqlite3.Row) -> None:
     outcome, last_event_id, spent, options = run["outcome"], run["last_event_id"], None, None
-    if run["ended_at"] is None:  # an outcome that has been given stays as it is, byte for byte
+    if run["ended_at"] is None:  # in an outcome that has been given, no value changes
         so_far = json.loads(outcome)
         usage = {"cachedInputTokens": 0, "reasoningTokens": 0} | so_far["usage"]
         outcome = dumps(so_far | {"usage": usage, "toolCalls": [], "artifacts": []})

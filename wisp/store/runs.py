@@ -10,7 +10,7 @@ from wisp.records.keys import RANDOM_KEY_GLOB, key_digest
 from wisp.records.rules import Grant
 from wisp.records.runs import CallerTool, Options, Run, Spent
 from wisp.store import changes, inbox, sessions
-from wisp.store.database import Change, Database, Page, Row
+from wisp.store.database import Change, Database, Page, Row, read_page
 from wisp.text.jsontext import Json, dumps
 
 _COLUMNS = ", ".join(Run._fields)
@@ -44,6 +44,16 @@ _CHANGED_IN = """session_id IN (SELECT id FROM sessions WHERE project_root = ?)
 class Park(NamedTuple):
     run_id: str
     expires_at: int
+
+
+class RunFilter(NamedTuple):
+    session_id: str | None
+    status: str | None
+    parent_run_id: str | None
+    changed_in: str | None  # a Project's root
+    token: str | None  # the sender's name
+    since: int | None
+    before: int | None
 
 
 class RunTable:
@@ -88,26 +98,30 @@ class RunTable:
         sql = "SELECT session_id FROM runs WHERE status IN ('queued', 'running', 'parked') AND sender = ?"
         return {session_id for (session_id,) in self._db.rows(sql, sender)}
 
-    def page(
-        self,
-        page: Page,
-        session_id: str | None,
-        status: str | None,
-        changed_in: str | None,
-        reader: Caller,
-        parent_run_id: str | None = None,
-    ) -> tuple[list[Run], int | None]:
+    async def page(self, page: Page, wanted: RunFilter, reader: Caller) -> tuple[list[Run], int | None]:
+        # Which files a Run changed is not for `monitor` to find out.
+        sees_all = reader is OWNER or (Scope.MONITOR in reader.scopes and not wanted.changed_in)
         # With other filters, `+` keeps SQLite off the status's index, which narrows almost nothing.
-        narrowed = session_id or reader is not OWNER
-        where: dict[str, object] = {
-            "session_id = ?": session_id,
-            "+status = ?" if narrowed else "status = ?": status,
+        narrowed = wanted.session_id or not sees_all
+        unindexed = {
+            "created_at >= ?": wanted.since,
+            "created_at < ?": wanted.before,
+            "coalesce(nullif(substr(sender, 1, instr(sender, '/') - 1), ''), 'owner') = ?": wanted.token,
         }
-        where[_CHANGED_IN.format("" if reader is OWNER else "AND pinned")] = changed_in
-        if parent_run_id or not session_id:
-            where |= sessions.of_parent(parent_run_id)
-        source, values = ("runs", []) if reader is OWNER else _visible_to(reader)
-        rows, cursor = self._db.page(f"SELECT seq, {_COLUMNS} FROM {source}", "seq", where, page, *values)
+        where: dict[str, object] = {
+            "session_id = ?": wanted.session_id,
+            "+status = ?" if narrowed else "status = ?": wanted.status,
+            _CHANGED_IN.format("" if reader is OWNER else "AND pinned"): wanted.changed_in,
+            **unindexed,
+        }
+        if wanted.parent_run_id or not wanted.session_id:
+            where |= sessions.of_parent(wanted.parent_run_id)
+        source, values = ("runs", []) if sees_all else _visible_to(reader)
+        select = f"SELECT seq, {_COLUMNS} FROM {source}"
+        if any(value is not None for value in unindexed.values()):
+            rows, cursor = await self._db.scan(lambda db: read_page(db, select, "seq", where, page, *values))
+        else:
+            rows, cursor = self._db.page(select, "seq", where, page, *values)
         return list(map(self._run, rows)), cursor
 
     def save_with_retry(self, run: Run, *along: Change) -> None:

@@ -110,7 +110,7 @@ class Webhooks:
         hearing = [webhook for webhook in self.all if webhook.hears(event, session.project_root)]
         if not hearing:
             return []
-        body = payload(event, data | {"externalKey": session.external_key})
+        body = payload(event, data)
         return [(_ENQUEUE, (webhook.id, new_id("msg"), session.id, now(), body)) for webhook in hearing]
 
     def drop_unsent(self, session_id: str) -> Change:

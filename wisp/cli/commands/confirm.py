@@ -36,7 +36,7 @@ def _confirm(args: Namespace) -> int:
 def _list(args: Namespace) -> int:
     client = connect(args)
     page = client.get_all("/v1/runs", "runs", status="parked")
-    parked = page["runs"]
+    parked = [run for run in page["runs"] if "confirmations" in run]  # `monitor` lists others too
     page["runs"] = [run for run in parked if run["confirmations"]]
     print_result(args, page, "\n\n".join(describe_waiting(client, run) for run in page["runs"]))
     if not (page["runs"] or args.json):
