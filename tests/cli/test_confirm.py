@@ -91,7 +91,10 @@ def test_a_rule_is_no_answer_to_taint_and_the_question_comes_again(wisp, proxy, 
     session = wisp.run(THIRD_PARTY)["sessionId"]
     proxy.script(calls(write()), "drafted", calls(write()))
     advice = wisp.cli("run", session, "go").stderr
-    assert "--interactive" in advice and "permissions set" not in advice
+    assert "--interactive" in advice
+    offered = [line for line in advice.splitlines() if "permissions set" in line]
+    assert offered
+    assert all("--arg" in line or "--even-if-tainted" in line for line in offered)
     terminal = answer(ask(wisp, session, "go"), "p")
     assert "tainted" in terminal.expect(QUESTION, 2)
     assert answer(terminal, "y").finish().returncode == 0 and made(project) == ["a"]

@@ -135,12 +135,14 @@ def test_a_run_that_is_cancelled_in_mid_answer_leaves_nothing_half_signed(wisp, 
 
 
 @on_every_api
-@pytest.mark.parametrize("finish", ["length", "content_filter"])
-def test_an_answer_that_is_not_whole_says_so(wisp, proxy, finish):
+@pytest.mark.parametrize(
+    ("finish", "code"), [("length", "answer_cut"), ("content_filter", "answer_filtered")]
+)
+def test_an_answer_that_is_not_whole_says_so(wisp, proxy, finish, code):
     proxy.script(say("Part", finish=finish))
     outcome = wisp.run()
     assert outcome["output"] == {"text": "Part", "truncated": True}
-    assert [warning["code"] for warning in outcome["warnings"]] == ["answer_filtered"] * (finish != "length")
+    assert [warning["code"] for warning in outcome["warnings"]] == [code]
 
 
 @on_every_api

@@ -87,7 +87,9 @@ def test_a_whole_completion_is_accepted(shared):
     wisp, proxy = shared
     proxy.script(lambda exchange: exchange.answer(200, {"choices": [{"message": {"content": "whole"}}]}))
     outcome = wisp.run()
-    assert (outcome["output"]["text"], outcome["usage"]["totalTokens"]) == ("whole", 0)
+    assert outcome["output"]["text"] == "whole"
+    assert outcome["usage"]["estimated"]
+    assert outcome["usage"]["outputTokens"] == 2  # one for every three bytes
 
 
 def test_silence_completes_and_no_empty_message_goes_back(shared):

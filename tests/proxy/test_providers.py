@@ -140,7 +140,7 @@ def test_a_leading_thought_is_not_in_the_answer(shared):
     [
         ({"usage": {"prompt_tokens": 35, "completion_tokens": 12, "total_tokens": 109}}, (35, 74, 0, 62)),
         ({"x_groq": {"usage": {"prompt_tokens": 7, "completion_tokens": 2}}}, (7, 2, 0, 0)),
-        ({"usage": {"prompt_tokens": 7, "prompt_cache_hit_tokens": 9}}, (7, 0, 7, 0)),
+        ({"usage": {"prompt_tokens": 7, "prompt_cache_hit_tokens": 9}}, (7, 1, 7, 0)),  # the 1 is estimated
     ],
 )
 def test_usage_counts_what_is_paid_for(shared, stated, counts):

@@ -18,7 +18,7 @@ EVERYTHING = [str(REAL / "node/bin/node"), str(REAL / "npm/node_modules/.bin/mcp
 
 def connect(wisp, **fields):
     wisp.post("/v1/connectors", {"name": "real", "projects": [str(wisp.project)], **fields})
-    wisp.rule("mcp__real__*")
+    wisp.rule("mcp__real__*", trustedOnly=False)  # a server's instructions taint the Session
     return wisp.everything("/v1/connectors/real/tools", "tools")
 
 

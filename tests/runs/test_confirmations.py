@@ -118,9 +118,8 @@ def test_the_rules_are_read_again_when_the_step_runs(wisp, proxy, project):
 def test_a_decision_can_write_the_rule(wisp, proxy, project, decision, elsewhere):
     decide(wisp, park(wisp, proxy), decision)
     for root, expected in (project, "allow"), (project.parent, elsewhere):
-        assert {"name": "fs_write", "decision": expected} in wisp.get("/v1/permissions", projectRoot=root)[
-            "tools"
-        ]
+        tools = wisp.get("/v1/permissions", projectRoot=root)["tools"]
+        assert [tool["decision"] for tool in tools if tool["name"] == "fs_write"] == [expected]
 
 
 def test_a_parked_run_holds_no_slot_and_keeps_its_place(start, proxy):
