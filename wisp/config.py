@@ -86,6 +86,10 @@ class Config:
     re_attest_transient_grace: int
     max_concurrent_runs: int
     max_queued_runs_per_session: int
+    max_runs_per_token: int
+    max_connections_per_token: int
+    max_bytes_per_token: int
+    max_fork_bytes_per_token: int
     idempotency_ttl_ms: int | None
     run_record_retention_ms: int
     history_retention_ms: int | None

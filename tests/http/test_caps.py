@@ -1,11 +1,10 @@
-"""Connections that have shown no token cannot crowd out those that have."""
+"""No kind of connection can crowd out the callers of a listener."""
 
 import os
 import resource
 import select
 import sys
 from contextlib import ExitStack
-from urllib.parse import urlsplit
 
 import anyio
 import pytest
@@ -13,8 +12,8 @@ import pytest
 from tests.support.counterparts import need
 from tests.support.network import REMOTE, dial, through, write_pair
 from tests.support.proxy import Hold
-from tests.support.runtime import eventually, in_background
-from tests.support.wire import Wire, head, post
+from tests.support.runtime import in_background
+from tests.support.wire import Wire, head
 from wisp.http import acceptor, server, tcp
 from wisp.system import limits
 
@@ -35,16 +34,6 @@ def limited(descriptors):
 
 def descriptors(wisp):
     return len(os.listdir(f"/proc/{wisp.process.pid}/fd"))
-
-
-def accepted(wisp, url):
-    """How many connections the Runtime holds on that listener. One in the backlog has no inode yet."""
-    with open(f"/proc/{wisp.process.pid}/net/tcp") as table:
-        rows = {(row[1], row[2], row[3], row[9]) for row in map(str.split, table)}
-    port, listening = f":{urlsplit(url).port:04X}", "0A"
-    return sum(
-        local.endswith(port) and state != listening and inode != "0" for local, _, state, inode in rows
-    )
 
 
 def has_ended(connection):
@@ -82,23 +71,65 @@ def test_no_kind_of_stranger_uses_up_the_descriptors_or_displaces_a_caller(prepa
     assert "http.accept_failed" not in wisp.log
 
 
-def test_callers_past_the_cap_wait_and_are_served_and_the_other_listener_stays_free(prepare, proxy):
+def test_a_full_listener_refuses_at_once_and_still_answers_what_is_urgent(prepare, proxy):
     far = through(wisp := prepare(**REMOTE).start(**limited(128)))
+    wisp.holder("bot", "run")
     proxy.script(hold := Hold())
-    request = post(f"/v1/sessions/{wisp.session()}/runs", {"input": "hi", "idempotencyKey": "k"})
+    run = wisp.run(wait=False)["runId"]
+    hold.wait()
     with ExitStack() as stack:
-        callers = []
-        for _ in range(150):
-            callers.append(stack.enter_context(Wire(far.url)).send(request))
-            if len(callers) <= 32:
-                wisp.get("/v1/health")  # so that none is still a stranger when the next comes
-        hold.wait()
-        assert eventually(lambda: accepted(wisp, far.url) >= 32) and wisp.run()["status"] == "completed"
-        assert accepted(wisp, far.url) < 50
-        hold.release()
-        # None of them closes its connection, so the later ones are served only if the Runtime does.
-        assert {caller.answer().json["output"]["text"] for caller in callers} == {"held"}
+        watchers = []
+        for _ in range(32):
+            watchers.append(stack.enter_context(Wire(far.url)).send(head("GET", f"/v1/runs/{run}/events")))
+            assert watchers[-1].answer(with_body=False).status == 200
+        refused = far.request("GET", "/v1/sessions")
+        assert (refused.status, refused.json["code"]) == (429, "too_many_connections")
+        assert wisp.run()["status"] == "completed"  # on the other listener
+        assert far.state == "ready"
+        assert far.request("DELETE", "/v1/tokens/bot").status == 204
+        assert far.request("POST", f"/v1/runs/{run}/cancel").status == 202
     assert "http.accept_failed" not in wisp.log
+
+
+def test_idle_connections_give_way_and_a_token_leaves_half_of_a_small_listener(prepare, proxy):
+    wisp = prepare().start(**limited(128))
+    token = wisp.holder("bot", "run")
+    proxy.script(Hold())
+    watch = head("GET", f"/v1/runs/{token.run(wait=False)['runId']}/events", token=token.token)
+    with ExitStack() as stack:
+        idle = []
+        for _ in range(70):
+            idle.append(stack.enter_context(Wire(wisp.url)).send(head("GET", "/v1/sessions")))
+            assert idle[-1].answer().status == 200
+        assert idle[0].is_closed()
+        statuses = [
+            stack.enter_context(Wire(wisp.url)).send(watch).answer(with_body=False).status for _ in range(40)
+        ]
+        assert statuses == [200] * 32 + [429] * 8
+        assert wisp.get("/v1/sessions")["sessions"]
+
+
+@pytest.mark.anyio
+async def test_a_request_without_a_place_is_never_displaced_while_it_is_acted_on(monkeypatch):
+    monkeypatch.setattr(acceptor, "MAX_STRANGERS", 1)
+    begun, go_on, listener = anyio.Event(), anyio.Event(), tcp.listen("127.0.0.1", 0)
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+    async def handler(request):
+        await request.body()
+        if request.path == "/first":
+            begun.set()
+            await go_on.wait()
+        go_on.set()
+        return server.Response(204)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(acceptor.Acceptor(handler).serve, listener)
+        with Wire(url).send(head("POST", "/first")) as first:
+            await begun.wait()
+            with Wire(url).send(head("POST", "/second")):
+                assert (await anyio.to_thread.run_sync(first.answer)).status == 204
+        tasks.cancel_scope.cancel()
 
 
 @pytest.mark.anyio

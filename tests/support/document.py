@@ -70,6 +70,9 @@ def check_answer(method, path, answer):
     if not (found := operation(method, path)):
         validate(answer.json, {"$ref": "#/components/schemas/Error"})
         return
+    if answer.status == 429 and f"429 `{answer.json['code']}`" in DOCUMENT["info"]["description"]:
+        validate(answer.json, {"$ref": "#/components/schemas/Error"})
+        return
     assert str(answer.status) in found["responses"], f"{method} {path}: undocumented {answer}"
     described = resolve(found["responses"][str(answer.status)])
     if "content" not in described:

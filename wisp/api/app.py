@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from wisp.api.access import Access
+from wisp.api.caps import URGENT, RequestCaps
 from wisp.api.updates import Updates
 from wisp.config import Config, is_loopback
 from wisp.connectors.registry import Connectors
@@ -23,6 +24,7 @@ from wisp.proxy.channels import Channels
 from wisp.proxy.login import Login
 from wisp.proxy.switch import Switcher
 from wisp.records.callers import ANONYMOUS, OWNER, Caller
+from wisp.runs.caps import RETRY_SOON
 from wisp.runs.executor import Executor
 from wisp.runs.sessions import Sessions
 from wisp.runs.start import Starter
@@ -96,6 +98,7 @@ class App:
         self._parts = parts
         self._owner_tokens = parts.config.agent_token.encode(), lock_token.encode()
         self._remote_hosts = {name.lower().strip("[].") for name in parts.config.remote_hosts}
+        self._caps = RequestCaps(parts.executor.caps)
         self._router = Router(parts.document)
         modules = [import_module(f"wisp.api.{resource}") for resource in RESOURCES]
         functions = {name: value for module in modules for name, value in vars(module).items()}
@@ -111,13 +114,16 @@ class App:
         if remote and caller is OWNER and not self._parts.config.remote_owner_token:
             advice = "The remote listener takes only Service Tokens, unless remoteOwnerToken is set."
             raise unauthorized(advice)
-        if not public:
-            request.mark_authenticated()
+        cap = None if caller is OWNER else self._parts.config.max_connections_per_token
+        has_place = public or request.claim_place(caller.id, cap)
         operation, path = self._router.match(request.method, request.path)
+        if not has_place and operation.id not in URGENT:
+            raise _too_many_connections(caller)
         dispatch = partial(self._dispatch, caller, operation, path, remote)
         if public or caller is OWNER:
             return await dispatch(request)
-        return await self._parts.access.serve(caller, operation, path, request, dispatch)
+        checked = partial(self._parts.access.serve, caller, operation, path, dispatch=dispatch)
+        return await self._caps.serve(caller.id, operation, request, checked)
 
     async def _dispatch(
         self, caller: Caller, operation: Operation, path: dict[str, str], remote: bool, request: Request
@@ -149,6 +155,13 @@ class App:
         if any(hmac.compare_digest(secret.encode("latin-1"), token) for token in self._owner_tokens):
             return OWNER
         return self._parts.access.authenticate(secret)
+
+
+def _too_many_connections(caller: Caller) -> Refusal:
+    advice = "The Runtime has as many connections open as its limit on descriptors allows."
+    if caller is not OWNER:
+        advice = "The Service Token has as many connections open as it may (maxConnectionsPerToken)."
+    return Refusal(429, "too_many_connections", advice, RETRY_SOON)
 
 
 @lru_cache(maxsize=16)

@@ -3,6 +3,7 @@
 from wisp.api import run_requests
 from wisp.api.access import may_read
 from wisp.api.app import Call, Parts, listing
+from wisp.api.caps import REPLAYED
 from wisp.failures import Refusal, invalid, not_found
 from wisp.http.server import Deferred, Response, json_response
 from wisp.project.roots import resolve_root
@@ -39,7 +40,7 @@ async def retry_run(wisp: Parts, call: Call) -> Response | Deferred:
 
 
 async def answer(wisp: Parts, receipt: Receipt, body: Json, decider: bool = False) -> Response | Deferred:
-    headers = (("Idempotent-Replayed", "true"),) if receipt.replayed else ()
+    headers = (REPLAYED,) if receipt.replayed else ()
     if body.get("wait") is False:
         run = await receipt.accepted()
         view = {"runId": run.id, "sessionId": run.session_id, "status": run.status}

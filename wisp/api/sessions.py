@@ -50,7 +50,9 @@ async def _fork(wisp: Parts, caller: Caller, fields: Json, fork_of: Json) -> Ses
         "metadata": source.metadata,
     }
     fork = session_name(inherited | fields).new_session(caller, source.project_root)
-    return await wisp.sessions.add_fork(fork, source.id, fork_of.get("beforeRunId"))
+    # One at a time for each caller, or many would share a commit, and all other writes would wait for that.
+    async with wisp.sessions.lock(f"forks of {caller.id}", Arrival()):
+        return await wisp.sessions.add_fork(fork, source.id, fork_of.get("beforeRunId"), wisp.executor.caps)
 
 
 def session_name(fields: Json) -> SessionName:

@@ -21,6 +21,7 @@ from wisp.system import shutdown
 MAX_BODY_BYTES = 32 * 2**20
 _CONNECT_TIMEOUT_SECONDS = 10
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
+_BUSY = ("queue_full", "too_many_runs", "too_many_connections", "too_many_bytes")
 _GATEWAY_FAULTS = {  # what a reverse proxy means by a status of its own
     413: "the request is over its limit, which in nginx is client_max_body_size",
     502: "it cannot reach the Runtime",
@@ -151,7 +152,7 @@ _tls = cache(tls_context)
 def is_passing(error: ClientError) -> bool:
     """Whether the same request may succeed after a pause."""
     if isinstance(error, ApiError):
-        return error.status == 503 or error.code == "queue_full"
+        return error.status == 503 or error.code in _BUSY
     return isinstance(error, Unreachable)
 
 

@@ -1,12 +1,16 @@
-"""Accepts a listener's connections, as many as there is room for, and serves each in a task of its own.
+"""Accepts a listener's connections, and serves each in a task of its own. It never stops accepting.
 
-A connection is a stranger's until the handler has seen a valid token on it, and then a caller's. Each kind
-has its own cap, so strangers cannot use up the callers' room. A new connection always starts as a stranger's,
-so at that cap it takes the place of the oldest. At the callers' cap it waits in the listener's backlog.
+A connection is a stranger's until the handler has seen a valid token on it and claimed a place for that
+caller. Strangers and callers have separate caps, so strangers cannot use up the callers' room. A new
+connection always starts as a stranger's, and at that cap it takes the place of the oldest.
+
+At the callers' cap, a claim takes the place of an idle connection, or else fails. The connection is then
+still a stranger's, and the handler can refuse its request or answer it all the same.
 """
 
 import socket
 from collections import OrderedDict
+from collections.abc import Iterable
 
 import anyio
 
@@ -31,21 +35,19 @@ class Acceptor:
         descriptors = limits.descriptor_limit() // listeners
         # Of this listener's share of the descriptors, callers may have half, and strangers a quarter.
         self._max_callers, self._max_strangers = descriptors // 2, min(descriptors // 4, MAX_STRANGERS)
-        self._callers: set[ServerConnection] = set()
-        self._strangers: OrderedDict[ServerConnection, None] = OrderedDict()  # the oldest is first
-        self._caller_left: anyio.Event | None = None
+        # In each of these, the connection whose last request is the oldest comes first.
+        self._strangers: OrderedDict[ServerConnection, None] = OrderedDict()
+        self._callers: dict[ServerConnection, str] = {}
+        self._by_caller: dict[str, dict[ServerConnection, None]] = {}
 
     async def serve(self, listener: socket.socket) -> None:
         """Serve until `close`, then return once the requests in hand are answered."""
         async with anyio.create_task_group() as tasks:
             with listener, self._accepting:
                 while True:
-                    await self._make_room_for_caller()
                     accepted = await tcp.accept(listener)
-                    if len(self._strangers) >= self._max_strangers:
-                        self._strangers.popitem(last=False)[0].abort()
-                    connection = ServerConnection(accepted, self._handler, self._handshake, self._promote)
-                    self._strangers[connection] = None
+                    connection = ServerConnection(accepted, self._handler, self._handshake, self._claim_place)
+                    self._add_stranger(connection)
                     if self._accepting.cancel_called:
                         connection.close_when_idle()
                     tasks.start_soon(self._serve_connection, connection)
@@ -61,18 +63,46 @@ class Acceptor:
         except Exception as error:
             log.error("http.connection_failed", error)
         finally:
-            self._strangers.pop(connection, None)
-            self._callers.discard(connection)
-            if self._caller_left and len(self._callers) < self._max_callers:
-                self._caller_left.set()
+            self._forget(connection)
 
-    def _promote(self, connection: ServerConnection) -> None:
+    def _add_stranger(self, connection: ServerConnection) -> None:
+        while len(self._strangers) >= self._max_strangers:
+            if not (oldest := next((each for each in self._strangers if not each.is_acting), None)):
+                break
+            self._forget(oldest)
+            oldest.abort()
+        self._strangers[connection] = None
+
+    def _claim_place(self, connection: ServerConnection, caller: str, cap: int | None) -> bool:
+        """A caller with a `cap` also leaves as many places free as it holds, however few there are."""
+        had_place = self._callers.get(connection) == caller
+        self._forget(connection)
+        if not (had_place or self._make_room(caller, cap)):
+            self._add_stranger(connection)
+            return False
+        self._callers[connection] = caller
+        self._by_caller.setdefault(caller, {})[connection] = None
+        return True
+
+    def _make_room(self, caller: str, cap: int | None) -> bool:
+        own = self._by_caller.get(caller, {})
+        if cap is not None and len(own) >= cap:
+            return self._close_an_idle_one(own)
+        must_stay_free = 0 if cap is None else len(own)
+        while self._max_callers - len(self._callers) <= must_stay_free:
+            if not (self._close_an_idle_one(own) or self._close_an_idle_one(self._callers)):
+                return False
+        return True
+
+    def _close_an_idle_one(self, connections: Iterable[ServerConnection]) -> bool:
+        if idle := next((each for each in connections if each.is_idle), None):
+            self._forget(idle)
+            idle.close_when_idle()
+        return idle is not None
+
+    def _forget(self, connection: ServerConnection) -> None:
         self._strangers.pop(connection, None)
-        self._callers.add(connection)
-
-    async def _make_room_for_caller(self) -> None:
-        while len(self._callers) >= self._max_callers:
-            for connection in self._callers:  # none may keep its place between requests while others wait
-                connection.close_when_idle()
-            self._caller_left = anyio.Event()
-            await self._caller_left.wait()
+        if (caller := self._callers.pop(connection, None)) is not None:
+            del self._by_caller[caller][connection]
+            if not self._by_caller[caller]:
+                del self._by_caller[caller]

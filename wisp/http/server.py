@@ -52,7 +52,8 @@ class Request(NamedTuple):
     headers: dict[str, str]
     body: Callable[[], Awaitable[bytes]]
     piece: Callable[[int], Awaitable[bytes]]  # the next of a body of at most so many bytes; empty at its end
-    mark_authenticated: Callable[[], None]  # makes its connection a caller's
+    claim_place: Callable[[str, int | None], bool]  # for a caller, who may hold so many: see `acceptor.py`
+    at_end: Callable[[Callable[[], None]], None]  # has a function called once the answer is sent or given up
 
 
 class Stream(NamedTuple):
@@ -99,21 +100,32 @@ class ServerConnection:
         accepted: socket.socket,
         handler: Handler,
         handshake: Handshake | None,
-        promote: Callable[["ServerConnection"], None],
+        claim_place: Callable[["ServerConnection", str, int | None], bool],
     ) -> None:
         self._stream: ByteStream = TcpStream(accepted, PROGRESS_SECONDS)
         self._handler = handler
         self._handshake = handshake  # until it is done
-        self._promote = promote
+        self._claim_place = claim_place
         self._http = _new_parser()
         self._scope = anyio.CancelScope()
         self._closing = False  # the request in hand, if there is one, is the last
         # The rest describes the request in hand.
         self._busy = False
+        self._in_handler = False
+        self._at_end: list[Callable[[], None]] = []
         self._head_only = False
         self._declared_length = 0
         self._length_read = 0
         self._probes_sent = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._busy
+
+    @property
+    def is_acting(self) -> bool:
+        """Whether the handler has a whole request, so that `abort` might leave it half done."""
+        return self._in_handler and self._http.their_state is not h11.SEND_BODY
 
     def close_when_idle(self) -> None:
         self._closing = True
@@ -127,7 +139,11 @@ class ServerConnection:
         async with self._stream:
             with self._scope, suppress(_Disconnected):
                 while not self._closing:
-                    await self._exchange()
+                    try:
+                        await self._exchange()
+                    finally:
+                        while self._at_end:
+                            self._at_end.pop()()
                     ahead, self._http = self._http.trailing_data[0].lstrip(_BLANK_LINES), _new_parser()
                     if ahead:
                         self._http.receive_data(ahead)
@@ -155,8 +171,11 @@ class ServerConnection:
         request = await self._read_head()
         if self._scope.cancel_called:  # just as the head came: the handler would be cancelled part way
             raise _Disconnected
-        self._busy = True
-        return await self._handler(request)
+        self._busy = self._in_handler = True
+        try:
+            return await self._handler(request)
+        finally:
+            self._in_handler = False
 
     # Reading.
 
@@ -183,9 +202,15 @@ class ServerConnection:
         if absolute := _ABSOLUTE_FORM.fullmatch(target):  # its host replaces the header (RFC 9112, 3.2.2)
             headers["host"], target = absolute.groups()
         path, _, query = target.partition("?")
-        promote = partial(self._promote, self)
         return Request(
-            head.method.decode(), path or "/", query, headers, self._read_body, self._read_piece, promote
+            head.method.decode(),
+            path or "/",
+            query,
+            headers,
+            body=self._read_body,
+            piece=self._read_piece,
+            claim_place=partial(self._claim_place, self),
+            at_end=self._at_end.append,
         )
 
     async def _read_body(self) -> bytes:
@@ -253,8 +278,9 @@ class ServerConnection:
         if isinstance(body, Stream):
             await self._send(head)
             await self._send_stream(body, chunked and body.length is None)
-        else:
-            await self._send(head + body)
+        else:  # a small body shares a packet with its head, and a large one is never copied whole
+            await self._send(head + body[:_SEND_BYTES])
+            await self._send(body, start=_SEND_BYTES)
 
     async def _send_stream(self, body: Stream, chunked: bool) -> None:
         sending = anyio.Lock(fast_acquire=True)  # so that a probe never lands inside a piece
@@ -279,10 +305,10 @@ class ServerConnection:
         if chunked:
             await self._send(b"0\r\n\r\n")
 
-    async def _send(self, data: bytes) -> None:
+    async def _send(self, data: bytes, start: int = 0) -> None:
         try:
-            for start in range(0, len(data), _SEND_BYTES):  # TLS copies all that it is given
-                await self._stream.send(data[start : start + _SEND_BYTES])
+            for at in range(start, len(data), _SEND_BYTES):  # TLS copies all that it is given
+                await self._stream.send(data[at : at + _SEND_BYTES])
         except tcp.ERRORS:
             raise _Disconnected from None
 

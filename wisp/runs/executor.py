@@ -23,6 +23,7 @@ from wisp.records.clock import now
 from wisp.records.runs import Run, Status
 from wisp.runs import events, steering
 from wisp.runs.budget import Budget
+from wisp.runs.caps import Caps
 from wisp.runs.event_log import EventLog, RecentLogs
 from wisp.runs.journal import Journal
 from wisp.runs.lifecycle import SHUTDOWN, UNWRITABLE, Ending
@@ -67,6 +68,7 @@ class Executor:
         self.parked = agent.store.runs.parked()  # by Session
         self.tasks: dict[str, Task] = {}  # by turn, which has at most one Run under way
         self.keyed: dict[tuple[str, str | None], Run] = {}  # by sender and key; these may not be on disk yet
+        self.caps = Caps(agent.config, agent.store.runs.parked_by_tokens())
         self.event_logs = RecentLogs(agent.store.calls)
         self.draining = False
         self._agent = agent
@@ -208,6 +210,7 @@ class Executor:
         finally:
             del self.tasks[run.turn_id]
             self.keyed.pop((run.sender, run.key), None)
+            self.caps.leave(run, self.is_parked(run))
             self._scheduler.leave(run.session_id, task)
             self.event_logs.add(task.run, task.journal.event_log)
             task.done.set()

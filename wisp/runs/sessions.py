@@ -13,6 +13,7 @@ from wisp.records.clock import new_id, now
 from wisp.records.moves import Move
 from wisp.records.runs import Session
 from wisp.records.taint import Taint, TaintKind
+from wisp.runs.caps import MAX_FORK_BYTES, Caps
 from wisp.store import forks, sessions
 from wisp.store.store import Store
 
@@ -94,10 +95,12 @@ class Sessions:
             raise Refusal(410, "session_deleted", "This externalKey's Session was deleted: use a new key.")
         return session
 
-    async def add_fork(self, fork: Session, source_id: str, before_run_id: str | None) -> Session:
+    async def add_fork(self, fork: Session, source_id: str, before_run_id: str | None, caps: Caps) -> Session:
         """Store a new Session with the source's history and taint, in one commit."""
         store = self._store
         stop = await forks.fork_point(store.db, source_id, before_run_id)
+        if fork.creator and stop is not None:
+            caps.admit_fork(fork.creator, await forks.size_of_copy(store.db, source_id, stop, MAX_FORK_BYTES))
         # Read only now, so that its taint covers all that is copied, and no delete or move can come between.
         source = self.get(source_id)
         self.check_root(source, fork.project_root)

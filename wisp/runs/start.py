@@ -10,6 +10,7 @@ from wisp.failures import Refusal, StorageError, invalid, unauthorized
 from wisp.project.instructions import Project
 from wisp.records.callers import Caller
 from wisp.records.clock import new_id, now
+from wisp.records.messages import Content
 from wisp.records.runs import Mode, Run, Session, Status
 from wisp.runs.executor import Executor
 from wisp.runs.journal import Journal
@@ -102,7 +103,7 @@ class Starter:
             )
         else:  # it may have been deleted meanwhile
             journal = Journal(self._store, run, self._sessions.get(session.id), Outcome(), message=message)
-        return self._admit(journal, arrival, project)
+        return self._admit(journal, arrival, project, message)
 
     # A turn that exists.
 
@@ -177,7 +178,13 @@ class Starter:
 
     # Admission.
 
-    def _admit(self, journal: Journal, arrival: Arrival, project: Project | None = None) -> Receipt:
+    def _admit(
+        self,
+        journal: Journal,
+        arrival: Arrival,
+        project: Project | None = None,
+        message: Content | None = None,
+    ) -> Receipt:
         run, session = journal.run, journal.session
         self._sessions.check_root(session, project.folder.root if project else session.project_root)
         if run.sender:
@@ -185,6 +192,8 @@ class Starter:
         self._check_mode(run.mode, session)
         if self._executor.count_unfinished(session.id) > self._config.max_queued_runs_per_session:
             raise Refusal(409, "queue_full", "This Session's queue is full: send the message again later.")
+        if run.sender:  # last, since it counts the Run
+            self._executor.caps.admit(run, message)
         return Receipt(
             run, self._executor.spawn(journal, Status.CANCELLED if arrival.cancelled else None, project)
         )

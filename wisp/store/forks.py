@@ -31,6 +31,10 @@ _COPIES = (
 _ADD_COMPACTION = """INSERT INTO memories SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7
     WHERE EXISTS (SELECT 1 FROM messages WHERE session_id = ?1)"""
 
+_ROW_BYTES = 256  # a message's ids, and its entry in the index
+_SIZES = """SELECT length(CAST(text AS BLOB)) + coalesce(length(CAST(rest AS BLOB)), 0)
+    + coalesce(length(attachments), 0) FROM messages WHERE session_id = ? AND position < ?"""
+
 _END = "SELECT coalesce(max(position) + 1, 0) FROM messages WHERE session_id = ?1"
 _FIRST = "SELECT position FROM messages WHERE session_id = ?1 AND {} ORDER BY position LIMIT 1"
 _FIRST_UNFINISHED = _FIRST.format(
@@ -64,6 +68,19 @@ async def fork_point(database: Database, session_id: str, before_run_id: str | N
         return int(min(position for (position,) in stops))
 
     await database.flush()
+    return await database.scan(read)
+
+
+async def size_of_copy(database: Database, session_id: str, stop: int, limit: int) -> int:
+    """About how many bytes a copy would take. The count stops once it is past `limit`."""
+
+    def read(db: sqlite3.Connection) -> int:
+        total = 0
+        for (size,) in db.execute(_SIZES, (session_id, stop)):
+            if (total := total + size + _ROW_BYTES) > limit:
+                break
+        return total
+
     return await database.scan(read)
 
 

@@ -89,6 +89,12 @@ class RunTable:
         sql = "SELECT session_id, id, expires_at FROM runs INDEXED BY parked_runs WHERE status = 'parked'"
         return {session_id: Park(run_id, expires_at) for session_id, run_id, expires_at in self._db.rows(sql)}
 
+    def parked_by_tokens(self) -> list[tuple[str, str]]:
+        """Each one's sender and id. With no token, none is read."""
+        sql = """SELECT sender, runs.id FROM runs WHERE (SELECT count(*) FROM tokens) AND status = 'parked'
+            AND sender != '' AND parent_run_id IS NULL"""
+        return [(sender, run_id) for sender, run_id in self._db.rows(sql)]
+
     def parked_for_revoked_tokens(self) -> list[Run]:
         sql = f"""SELECT {_COLUMNS} FROM runs WHERE status = 'parked'
             AND sender != '' AND sender NOT IN (SELECT id FROM tokens)"""
