@@ -112,6 +112,7 @@ def _build(config: Config, flags: Json, kind: str, client: Client, store: Store,
         tools=tools,
         updates=Updates(config.update_url, client),
         access=Access(store),
+        tasks=tasks,
     )
 
 

@@ -11,7 +11,15 @@ from tests.support.wire import Wire, head, post
 
 MIB = 2**20
 WRITE = call("fs_write", path="a", content="b")
-TOOLS = [{"name": "ask", "description": "Ask.", "inputSchema": {"type": "object"}, "trusted": True, "readOnly": True}]
+TOOLS = [
+    {
+        "name": "ask",
+        "description": "Ask.",
+        "inputSchema": {"type": "object"},
+        "trusted": True,
+        "readOnly": True,
+    }
+]
 MODES = ["policy", "interactive"]
 
 
@@ -189,3 +197,16 @@ def test_a_tokens_forks_are_bounded_in_size_and_by_the_hour(start):
     assert 600 < int(refused.headers["retry-after"]) < 900
     assert fork(wisp).status == 201
     assert len(token.get("/v1/sessions")["sessions"]) == 3
+
+
+def test_revoking_a_token_with_a_backlog_ends_all_of_it_and_starts_none(start, proxy):
+    wisp = start(maxConcurrentRuns=2)
+    token = wisp.holder("bot", "run")
+    proxy.script(call("caller__ask"), hold := Hold())
+    token.run(tools=TOOLS)
+    for _ in range(40):
+        token.run(wait=False)
+    hold.wait()
+    assert wisp.request("DELETE", "/v1/tokens/bot").status == 204
+    eventually(lambda: len(wisp.everything("/v1/runs", "runs", status="cancelled")) == 41)
+    assert len(proxy.requests) == 2

@@ -239,7 +239,8 @@ def main():
     parser.add_argument("--model", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.model:
-        return serve_model(arguments.model)
+        serve_model(arguments.model)
+        return
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     port = harness.free_port()

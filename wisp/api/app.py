@@ -10,6 +10,8 @@ from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from anyio.abc import TaskGroup
+
 from wisp.api.access import Access
 from wisp.api.caps import URGENT, RequestCaps
 from wisp.api.updates import Updates
@@ -62,6 +64,7 @@ class Parts(NamedTuple):
     tools: ToolRegistry
     updates: Updates
     access: Access
+    tasks: TaskGroup  # for what goes on after its request is answered
 
     @property
     def channel(self) -> Channel:

@@ -1,9 +1,11 @@
 """Making, listing, rotating, enabling and revoking Service Tokens."""
 
 import secrets
+from functools import partial
 
 from wisp.api.access import SECRET_PREFIX
 from wisp.api.app import Call, Parts, listing_by
+from wisp.concurrency.tasks import contain
 from wisp.failures import Refusal, invalid, not_found, unauthorized
 from wisp.http.server import Response, json_response
 from wisp.project.roots import resolve_root
@@ -11,6 +13,8 @@ from wisp.records.callers import OWNER, Caller, Scope
 from wisp.records.clock import now, parse_rfc3339, rfc3339
 from wisp.store.tokens import Token, digest
 from wisp.text.jsontext import Json
+
+MAX_RUNS_AWAITED = 32  # a token with more must not be able to delay the answer to its own revocation
 
 
 async def create_token(wisp: Parts, call: Call) -> Response:
@@ -75,9 +79,17 @@ async def revoke_token(wisp: Parts, call: Call) -> Response:
         async with tokens.changing:
             await tokens.delete(token_id)
     finally:  # after a crash at this point, recovery cancels the token's parked Runs
-        wisp.access.end_requests(token_id)
-        await wisp.stopper.cancel_sent_by(token_id)
+        end_work = partial(_end_work, wisp, token_id)
+        if wisp.executor.caps.count_runs(token_id) > MAX_RUNS_AWAITED:
+            wisp.tasks.start_soon(contain, "revocation", end_work)
+        else:
+            await end_work()
     return Response(204)
+
+
+async def _end_work(wisp: Parts, token_id: str) -> None:
+    wisp.access.end_requests(token_id)
+    await wisp.stopper.cancel_sent_by(token_id)
 
 
 def _new_secret() -> str:
