@@ -71,5 +71,6 @@ class Ignored:
     def _read(self, prefix: str, name: str) -> list[IgnoreFile]:
         if self._folder.exists(prefix + name):
             with suppress(FolderError):
-                return [IgnoreFile(prefix, self._folder.read_bytes("./" + prefix + name, MAX_IGNORE_BYTES))]
+                file = IgnoreFile(prefix, self._folder.read_bytes("./" + prefix + name, MAX_IGNORE_BYTES))
+                return [file] if file.has_rules else []  # git's own `exclude` has only comments
         return []

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from functools import lru_cache
 
 from wisp.failures import ToolError
 from wisp.text.decoding import Encoding, as_text, encoding_of
@@ -16,6 +17,7 @@ _NOT_FOR_FILES = ("charmap", "idna", "punycode", "raw-unicode-escape", "undefine
 _WITHOUT_MARK = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
 
 
+@lru_cache(maxsize=16)  # a search asks for each file
 def codec_named(name: str | None) -> str:
     """Python's own name for the encoding that the model has named, or for UTF-8. Raises ToolError."""
     try:

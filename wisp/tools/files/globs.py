@@ -17,6 +17,7 @@ MAX_ALTERNATIVES = 64
 # Searches skip these folders unless they are named, because they are large and hold generated files.
 SKIPPED = (".git", ".venv", "__pycache__", "node_modules")
 
+_EVERYTHING: set[Segments] = {("**", "*"), ("*",), ()}  # what `**/*` leaves after any name
 _BRACES = re.compile(r"\{([^{},]*+,[^{}]*+)\}")
 _WILDCARD = re.compile(r"[*?\[{]")
 
@@ -31,7 +32,10 @@ class Selection:
 
     def wants(self, entry: DirEntry) -> bool:
         before = self._suffixes_in.get(entry.path.rpartition("/")[0], set())
-        suffixes = wildcards.advance(before, entry.name, _fits)
+        if before | {()} == _EVERYTHING and entry.name not in SKIPPED:  # the usual case, made quick
+            suffixes = _EVERYTHING
+        else:
+            suffixes = wildcards.advance(before, entry.name, _fits)
         leads_on = entry.kind is Kind.FOLDER and any(suffixes)
         if not (leads_on or () in suffixes):
             return False

@@ -66,7 +66,8 @@ class Search:
                 self._unreadable += 1
                 continue
             self._searched += 1
-            for line, is_match in self._result_lines(request.prefix + path, text):
+            results = () if self._is_ruled_out(text) else self._result_lines(request.prefix + path, text)
+            for line, is_match in results:
                 self._matches += is_match
                 self._written += len(line) + 1
                 if self._matches > MAX_MATCHES or self._written > request.max_chars:
@@ -97,6 +98,14 @@ class Search:
             yield f"[Files without a byte-order mark were read as {self._codec}, those in UTF-8 too.]"
         if self._unreadable:
             yield f"[Files not searched, being binary or unreadable: {self._unreadable}]"
+
+    def _is_ruled_out(self, text: TextFile) -> bool:
+        """A shortcut for what most files are: small, without a fault in their encoding, and of no interest."""
+        whole = text.whole_if_small()
+        if whole is None or self._may_match(whole):
+            return False
+        self._count_progress(len(whole))
+        return True
 
     def _result_lines(self, name: str, text: TextFile) -> Iterator[tuple[str, bool]]:
         """As grep writes them: a match with colons, its context with dashes, and -- for a gap."""
@@ -137,10 +146,13 @@ class Search:
 
     def _decode(self, text: TextFile) -> Iterator[str]:
         for chunk in text.decoded():
-            seconds, self._unreported = divmod(self._unreported + len(chunk), PROGRESS_CHARS)
-            if seconds:
-                worker.answer({"seconds": seconds})
+            self._count_progress(len(chunk))
             yield chunk
+
+    def _count_progress(self, chars: int) -> None:
+        seconds, self._unreported = divmod(self._unreported + chars, PROGRESS_CHARS)
+        if seconds:
+            worker.answer({"seconds": seconds})
 
     def _search_lines(self, text: str) -> Block:
         matches = enumerate(map(self._find, _lines(text))) if self._may_match(text) else ()

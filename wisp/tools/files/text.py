@@ -29,6 +29,19 @@ class TextFile:
         self.encoding = encoding_for(self.head, encoding_name)
         self.has_escapes = False  # in the chunks so far
 
+    def whole_if_small(self) -> str | None:
+        """Blocks. None unless it is UTF-8 throughout, and no longer than a chunk."""
+        if self.size > CHUNK_BYTES or self.encoding.codec != "utf-8":
+            return None
+        data = self.head
+        if self.size > len(data):
+            self._file.seek(len(data))
+            data += self._file.read(self.size - len(data))
+        try:
+            return data.removeprefix(self.encoding.mark).decode()
+        except UnicodeDecodeError:
+            return None
+
     def chunks(self) -> Iterator[bytes]:
         """Blocks. From the start, without the mark. A byte that does not decode is given as an escape."""
         return (text.encode() for text in self.decoded())
