@@ -132,9 +132,11 @@ def tools(start, _):
         sizes = make_tree(peer.state / "project", peer.root)
         report(phase="tools", files=len(sizes), mib=sum(sizes) / 2**20)
         cases, samples = Cases(peer), {name: [] for name in PAIRS}
-        for _ in range(WARM_UP + ROUNDS):
+        for number in range(WARM_UP + ROUNDS):
             for name, (ours, theirs, _) in PAIRS.items():
-                samples[name].append((ours(cases), theirs(cases)))
+                # They take turns to go first, since the second meets what the first has left behind.
+                took = {case: case(cases) for case in ((theirs, ours) if number % 2 else (ours, theirs))}
+                samples[name].append((took[ours], took[theirs]))
         for name, (_, _, target) in PAIRS.items():
             pairs = samples[name][WARM_UP:]
             run_ms, peer_ms = map(median, zip(*pairs, strict=True))

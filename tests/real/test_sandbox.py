@@ -36,9 +36,11 @@ async def test_only_the_system_and_the_project_are_seen(bench):
 
 
 async def test_only_the_project_and_tmp_can_be_written(bench):
-    places = "/ /usr /etc /dev /proc/sys/kernel/core_pattern /tmp /dev/shm /dev/null ."
+    places = "/ /usr /etc /etc/group /etc/passwd /dev /proc/sys/kernel/core_pattern /tmp /dev/shm /dev/null ."
     writable = await bench.run(f"for place in {places}; do test ! -w $place || echo $place; done")
     assert writable.split() == ["/tmp", "/dev/shm", "/dev/null", "."]
+    for copied in ("/etc/group", "/etc/passwd", "/.sandbox/gitconfig"):
+        assert "Read-only" in await bench.refusal(f"chmod +w {copied}")
 
 
 async def test_tmp_lasts_for_one_run_and_is_removed_whatever_is_left_in_it(bench):

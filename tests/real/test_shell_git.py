@@ -246,3 +246,14 @@ async def test_no_commit_deletes_the_tracked_files_of_a_private_folder(bench, mo
     options = f"--git-dir {bench.base}/dotfiles --work-tree . -c user.name=a -c user.email=a@example.com"
     await bench.run(f"echo 1 >> other/file; git {options} commit -qam third")
     assert git(bench.base / "dotfiles", "show", "--format=", "--name-only") == "other/file\n"
+
+
+async def test_the_next_command_sees_a_change_of_the_owners_name_and_an_include_applies(bench):
+    config, included = bench.base / "user/.gitconfig", bench.base / "user/work"
+    for name in ("First", "Second"):
+        write(config, f"[user]\nname = {name}\n")
+        assert await bench.run("git config user.name") == f"{name}\n"
+    write(config, f'[includeIf "gitdir:{bench.root}/"]\npath = work\n')
+    for name in ("Third", "Fourth"):
+        write(included, f"[user]\nname = {name}\n")
+        assert await bench.run("git config user.name") == f"{name}\n"

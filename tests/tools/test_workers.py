@@ -9,6 +9,9 @@ import warnings
 import anyio
 import pytest
 
+from tests.support.hub import children
+from tests.support.proxy import call
+from tests.support.runtime import eventually
 from wisp.concurrency import workers
 from wisp.tools.files.prefilter import prefilter
 
@@ -104,6 +107,19 @@ async def test_idle_workers_are_few_and_go_in_time(pool, monkeypatch):
             await child.wait()
             tasks.cancel_scope.cancel()
     assert not is_alive(pids[1])
+
+
+def test_each_caller_has_its_own_workers_and_none_outlives_the_runtime(wisp, proxy, project):
+    token = wisp.holder("ci", "run")
+    for number, caller in enumerate([wisp, token, wisp, token]):
+        (project / "notes").write_text(f"version {number}")
+        proxy.script(call("fs_grep", pattern="version"), call("submit_output", number=number))
+        assert caller.run(outputSchema={"type": "object"})["output"]["structured"] == {"number": number}
+        assert f"notes:1:version {number}" in proxy.results[0]
+    found = [children(wisp.process.pid, module) for module in ("files.grep", "output.validator")]
+    assert [*map(len, found)] == [2, 2]
+    wisp.kill()
+    eventually(lambda: not any(folder.exists() for folders in found for folder in folders))
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ Files = dict[str, str]  # by path, a file's text or a line that stands for it
 
 
 def take_baseline(folder: Folder) -> Json:
-    project = read_project(folder)
+    project = read_project(folder := folder.for_batch())
     return {
         "instructions": project.instructions,
         "unreadable": project.unreadable,

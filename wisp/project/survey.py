@@ -86,7 +86,7 @@ def _sort_out(hidden: HiddenPaths, known: Iterable[str]) -> Survey:
 
 
 def is_git_entry(path: str) -> bool:
-    return f"/{path[-5:]}".casefold().endswith("/.git")
+    return path[-5:].casefold() in ("/.git", ".git")
 
 
 def shared_inodes(root: str, secrets: Iterable[str], *, symlinks: bool = False) -> set[tuple[int, int]]:

@@ -72,12 +72,12 @@ def split_command(line: str) -> list[str]:
 def links_to(path: Path) -> list[Path]:
     """The symlinks that are followed in looking up an absolute path. Blocks."""
     links: list[Path] = []
-    current, remaining = Path("/"), list(path.parts)
+    current, remaining = "/", list(path.parts)
     while remaining and len(links) < _MAX_LINKS:
-        step = Path(os.path.normpath(current / remaining.pop(0)))
+        step = os.path.normpath(os.path.join(current, remaining.pop(0)))
         if os.path.islink(step):
-            links.append(step)
-            remaining[:0] = step.readlink().parts
+            links.append(Path(step))
+            remaining[:0] = Path(step).readlink().parts
         else:
             current = step
     return links

@@ -100,7 +100,7 @@ class Search:
             yield f"[Files not searched, being binary or unreadable: {self._unreadable}]"
 
     def _is_ruled_out(self, text: TextFile) -> bool:
-        """A shortcut for what most files are: small, without a fault in their encoding, and of no interest."""
+        """A shortcut for what most files are: small, in UTF-8, and of no interest."""
         whole = text.whole_if_small()
         if whole is None or self._may_match(whole):
             return False

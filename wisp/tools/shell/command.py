@@ -97,7 +97,7 @@ class Runner:
             workspace.taint.add(Taint(TaintKind.SHELL, "bash_run"))
         egress = Egress(workspace.settings, workspace.taint)
         relay = Relay(workspace.show_output)
-        earlier = await in_thread(root, _versions, root, await workspace.trust.settle(folder))
+        earlier = await _versions(root, await workspace.trust.settle(folder))
         recorded = workspace.record.command(read_only=workspace.settings.bash_read_only)
         async with (
             workspace.trust.shell_call(folder) as untrusted,
@@ -122,7 +122,7 @@ class Runner:
         if workspace.lost_scratch:
             workspace.lost_scratch = False
             hints.append("/tmp was emptied before this command, to make room while the Run was waiting.")
-        versions = await in_thread(root, _versions, root, untrusted)
+        versions = await _versions(root, untrusted)
         if changed := versions.items() - earlier.items():
             hints.append(wording.untrusted(sorted(path for path, _ in changed), root, home))
         if self._bwrap:
@@ -134,7 +134,8 @@ class Runner:
             if not (egress.failures or settings.bash_network):
                 hints.append(wording.missing_network(text, command.decode(), settings, root, home))
             hints.append(wording.missing_program(text, status, root, home))
-            hints.append(await in_thread(root, wording.missing_repository, text, settings, root, home))
+            if wording.NO_REPOSITORY in text:
+                hints.append(await in_thread(root, wording.missing_repository, settings, root, home))
         return problems, hints
 
     @asynccontextmanager
@@ -221,13 +222,18 @@ def _empty_if_full(workspace: Workspace, tmp: str) -> bool:
     return False
 
 
-def _versions(root: str, paths: list[str]) -> dict[str, tuple[int, ...]]:
+async def _versions(root: str, paths: list[str]) -> dict[str, tuple[int, ...]]:
     """For each path, a value that changes when the file does."""
     versions: dict[str, tuple[int, ...]] = dict.fromkeys(paths, ())
-    for path in paths:
-        with suppress(OSError):
-            status = os.stat(os.path.join(root, path))
-            versions[path] = status.st_ino, status.st_size, status.st_ctime_ns
+
+    def look() -> None:
+        for path in paths:
+            with suppress(OSError):
+                status = os.stat(os.path.join(root, path))
+                versions[path] = status.st_ino, status.st_size, status.st_ctime_ns
+
+    if paths:
+        await in_thread(root, look)
     return versions
 
 

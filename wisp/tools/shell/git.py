@@ -7,6 +7,7 @@ import shlex
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -136,21 +137,40 @@ def wrapper(masks: Mapping[Path, Sequence[str]], subfolders: Mapping[Path, str],
 
 
 def identity(root: str) -> str:
-    """A git config that holds the owner's name and address, and nothing else of theirs.
-
-    `git config` runs no other program. It is asked in the Project, so that an `includeIf` applies.
-    """
-    env = {name: os.environ[name] for name in _CONFIG_VARIABLES if name in os.environ}
+    """A git config that holds the owner's name and address, and nothing else of theirs."""
+    env = tuple((name, os.environ[name]) for name in _CONFIG_VARIABLES if name in os.environ)
+    configs = tuple(hiding.read_small(os.path.realpath(path)) for path in _config_files(dict(env)))
     try:
-        listed = subprocess.run(
-            ["git", "-C", root, "config", "-z", "--show-scope", "--get-regexp", r"^user\.(name|email)$"],
-            env=env | {"PATH": os.pathsep.join(SYSTEM_BIN)},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=5,
-        )
+        if any(b"include" in config.lower() for config in configs):
+            return _ask_identity(root, env)  # in the Project, so that an `includeIf` applies
+        return _identity_in(configs, env)
     except (OSError, subprocess.TimeoutExpired):
         return ""
+
+
+def _config_files(env: Mapping[str, str]) -> list[str]:
+    """Each place where git may look for the owner's and the system's."""
+    home = env.get("HOME", "")
+    paths = [env[name] for name in ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM") if name in env]
+    paths += [f"{home}/.gitconfig", f"{env.get('XDG_CONFIG_HOME') or home + '/.config'}/git/config"]
+    return [*paths, "/etc/gitconfig", "/usr/local/etc/gitconfig"]
+
+
+@lru_cache(maxsize=1)
+def _identity_in(_configs: tuple[bytes, ...], env: tuple[tuple[str, str], ...]) -> str:
+    """While those include no other file and stay the same, git need not be asked again."""
+    return _ask_identity("/", env)
+
+
+def _ask_identity(folder: str, env: tuple[tuple[str, str], ...]) -> str:
+    """`git config` runs no other program."""
+    listed = subprocess.run(
+        ["git", "-C", folder, "config", "-z", "--show-scope", "--get-regexp", r"^user\.(name|email)$"],
+        env=dict(env, PATH=os.pathsep.join(SYSTEM_BIN)),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        timeout=5,
+    )
     # The Project's own values are left out. Git finds them itself, and they could `include` any file.
     values = re.findall(r"(?:system|global)\0user\.(name|email)\n([^\0\n]*)\0", os.fsdecode(listed.stdout))
     escaped = {key: re.sub(r'["\\]', r"\\\g<0>", value[:1000]) for key, value in values}

@@ -1,5 +1,6 @@
 """Chooses which files a sandboxed command may read, and which it may write. Everything here blocks."""
 
+import glob
 import os
 import re
 import sys
@@ -70,8 +71,8 @@ def add_project(
 def add_extras(mounts: Mounts, config: Config, settings: ProjectSettings, skills: Sequence[Skill]) -> None:
     """Parts of /etc, `bashReadPaths` and skills, less the secrets among them. Follows `add_project`."""
     for pattern in (*_ETC, *(_ETC_NETWORK if settings.bash_network else ())):
-        for path in Path("/etc").glob(pattern):
-            mounts.expose(path)
+        for name in glob.glob(f"/etc/{pattern}"):
+            mounts.expose(Path(name))
     mounts.add_file("/etc/passwd", _passwd())
     _hide_secrets(mounts, config)
     secrets = [real_path(config.wisp_home), real_path(config.file)]

@@ -18,6 +18,7 @@ Mounts alone leave four gaps:
 
 import errno
 import os
+import stat
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -31,6 +32,10 @@ from wisp.tools.shell import repairs, scratch
 
 MAX_MOUNTS = 500
 HOME = "/tmp"
+# These top folders lie on the sandbox's root, which ends up read-only. So a small file can be copied there,
+# which is far quicker than to mount it.
+_COPIED_IN = ("etc", ".sandbox")
+_MAX_COPIED_BYTES = 2**18
 
 
 class Access(Enum):
@@ -100,6 +105,8 @@ class Mounts:
             source = self._open_source(path, access)
             if access is Access.READ and path in self._stand_ins:
                 mounts += ["--perms", "0444", "--ro-bind-data", self._open_data(self._stand_ins[path]), path]
+            elif access is Access.READ and (copy := self._copy_options(path, source)):
+                mounts += copy
             elif access is not Access.NONE:
                 self.descriptors.append(source)
                 mounts += ["--bind-fd" if access is Access.WRITE else "--ro-bind-fd", source, path]
@@ -111,7 +118,10 @@ class Mounts:
             else:
                 mounts += ["--ro-bind", os.devnull, path]  # no device can be opened on such a mount
         for path, text in self._files.items():
-            mounts += ["--perms", "0555", "--ro-bind-data", self._open_data(os.fsencode(text)), path]
+            option = (
+                "--file" if path.parts[1] in _COPIED_IN and not self.access_to(path) else "--ro-bind-data"
+            )
+            mounts += ["--perms", "0555", option, self._open_data(os.fsencode(text)), path]
         for name, real in self._aliases.items():
             if not (self.access_to(name) or name in occupied or self._aliases.keys() & name.parents):
                 mounts += ["--symlink", real, name]
@@ -183,6 +193,21 @@ class Mounts:
             if self._hides(path):
                 self._hiding.append((path, descriptor))
         return descriptor
+
+    def _copy_options(self, path: Path, source: int) -> list[object]:
+        """Empty if it must be mounted."""
+        status = os.fstat(source)
+        is_small = stat.S_ISREG(status.st_mode) and status.st_size <= _MAX_COPIED_BYTES
+        if is_small and path.parts[1] in _COPIED_IN and not self.access_to(path.parent):
+            with suppress(PermissionError), open(f"/proc/self/fd/{source}", "rb", buffering=0) as file:
+                return [
+                    "--perms",
+                    f"{status.st_mode & 0o555:04o}",
+                    "--file",
+                    self._open_data(file.read()),
+                    path,
+                ]
+        return []
 
     def _check_guard(self, path: Path, descriptor: int) -> None:
         if not _is_in_place(path, descriptor):

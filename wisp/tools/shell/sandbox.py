@@ -105,7 +105,7 @@ def _confine(workspace: Workspace, bwrap: str, config: Config, mounts: Mounts) -
     root = project.folder.root
     if any(Path(path).resolve().is_relative_to(root) for path in SYSTEM_BIN):
         raise ToolError("The shell cannot be confined to a Project that contains the system's programs.")
-    layout.add_project(mounts, project.folder, settings, workspace.sighting)
+    layout.add_project(mounts, project.folder.for_batch(), settings, workspace.sighting)
     workspace.masked = mounts.secrets
     outside = [skill for skill in project.skills if os.path.isabs(skill.folder) and skill.has_files(root)]
     layout.add_extras(mounts, config, settings, outside)

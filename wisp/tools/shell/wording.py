@@ -16,6 +16,8 @@ from wisp.tools.shell import git
 from wisp.tools.shell.egress import Reason
 from wisp.tools.shell.network import LOOPBACK, forwarded, proxy_port
 
+NO_REPOSITORY = "fatal: not a git repository"
+
 _MAX_PATH_LIST_BYTES = 110
 _MAX_LISTED_HOSTS = 5
 # As bash, sh and env say it. A name is plain, since the owner will paste it, and cannot pass for an option.
@@ -86,9 +88,9 @@ def missing_program(output: str, status: int | None, root: str, wisp_home: str) 
     return f"{name} may be installed outside the sandbox. If so, the owner can run {command}."
 
 
-def missing_repository(output: str, settings: ProjectSettings, root: str, wisp_home: str) -> str | None:
-    """Blocks."""
-    tree = git.find_work_tree(Path(root)) if "fatal: not a git repository" in output else None
+def missing_repository(settings: ProjectSettings, root: str, wisp_home: str) -> str | None:
+    """Blocks. For an output that has NO_REPOSITORY in it."""
+    tree = git.find_work_tree(Path(root))
     if not tree or tree.repository.is_relative_to(root) or str(tree.repository) == settings.bash_repository:
         return None
     if not str(tree.repository).isprintable():
