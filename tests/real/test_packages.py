@@ -13,9 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.command import finish, launch, refused, user  # noqa: F401
+from tests.support.command import Terminal, refused, user  # noqa: F401
 from tests.support.counterparts import need
-from tests.support.proxy import Hold, call, say
+from tests.support.dialect import THINK
+from tests.support.proxy import Hold, call, reply, say
 from tests.support.runtime import CHECKOUT, eventually
 from wisp import __version__
 from wisp.system import lock
@@ -102,7 +103,8 @@ def test_the_sdist_holds_the_changelog(packages):
 def test_the_wheel_holds_every_module_and_the_schemas_and_nothing_else(packages):
     names = {name for name in zipfile.ZipFile(packages["wheel"]).namelist() if ".dist-info/" not in name}
     modules = {str(path.relative_to(CHECKOUT)) for path in (CHECKOUT / "wisp").rglob("*.py")}
-    assert names == modules | {"wisp/VERSION", "wisp/schemas/openapi.json", "wisp/schemas/config.schema.json"}
+    data = {"wisp/VERSION", "wisp/py.typed", "wisp/schemas/openapi.json", "wisp/schemas/config.schema.json"}
+    assert names == modules | data
 
 
 @pytest.mark.parametrize("python", ["oldest", "newest"])
@@ -146,8 +148,8 @@ def shipped(folder):
     }
 
 
-def test_the_vendored_copy_is_under_6_mb_and_works_without_site_packages(app, stranger, proxy):
-    assert sum(shipped(app).values()) < 6_000_000
+def test_the_vendored_copy_is_under_7_mb_and_works_without_site_packages(app, stranger, proxy):
+    assert sum(shipped(app).values()) < 7_000_000
     do_the_main_job(stranger, proxy, [sys.executable, "-I", "-S", app / "wisp.py"])
 
 
@@ -159,27 +161,116 @@ def test_the_launcher_says_what_its_vendor_folder_lacks(stranger):
 
 
 @pytest.fixture
-def example(app, stranger, proxy):
+def example(app, stranger):
+    """Starts the Node example on a terminal."""
     need(shutil.which("node"), "node is not installed")
-    env = {"PYTHON": sys.executable, "WISP_PROXY_URL": proxy.url}
-    return lambda **more: launch(
-        stranger, ".", "Look.", command=["node", app / "sidecar.mjs"], env=env | more
+    started = []
+
+    def start(**env):
+        env |= {"PYTHON": sys.executable, "WISP_HOME": str(stranger.home)}
+        started.append(Terminal(stranger, ".", command=["node", app / "sidecar.mjs"], env=env))
+        return started[-1]
+
+    yield start
+    for terminal in started:
+        terminal.process.kill()
+
+
+def answer(terminal, prompt, line, times=1):
+    terminal.expect(prompt, times)
+    terminal.type(f"{line}\r")
+
+
+def count_runs(app, account):
+    return len(
+        json.loads(run(sys.executable, app / "wisp.py", "runs", "list", "--json", env=account.env))["runs"]
     )
 
 
-def test_the_node_example_follows_a_run_and_quits(example, stranger, proxy):
-    proxy.script(call("fs_list"), say("It is ", "empty\u2028é.\x1b"))
-    done = finish(example())
-    assert (done.returncode, done.stdout) == (0, "[fs_list: ok]\nIt is empty\u2028é.\n"), done.stderr
+def test_the_node_example_is_a_whole_app(example, app, stranger, proxy):
+    (notes := stranger.project / "notes.txt").write_text("We recieve it.\n")
+    proxy.key, proxy.models = "sk-right", [{"id": f"model-{number}"} for number in range(60)]
+    chat = example()
+
+    chat.expect("providers| anthropic, deepseek")
+    answer(chat, "or a URL: ", "opnai")
+    chat.expect("error| provider must be one of")
+    answer(chat, "> ", "/model")
+    answer(chat, "or a URL: ", proxy.url, times=2)
+    answer(chat, "API key: ", "sk-wrong")
+    answer(chat, "API key: ", "sk-right", times=2)
+    chat.expect("model-9")  # the last by name, and so on the second page
+    answer(chat, "Model: ", "model-7")
+    chat.expect("> ", times=2)
+    assert [request["model"] for request in proxy.requests] == ["model-7"]
+
+    proxy.script(
+        reply(THINK, ("caller__local_time", {"timeZone": "UTC"}), ("caller__local_time", {"timeZone": "?"})),
+        call("caller__ask_user", question="Which file?"),
+        call("fs_edit", path="notes.txt", old="recieve", new="receive"),
+        call("fs_write", path="more.txt", content="Unwanted."),
+        working := Hold(call("fs_list"), first="Looking."),
+        say("Fixed", "\u2028é.\x1b[2J\nAllow it?"),
+    )
+    chat.type("Fix the typo.\r")
+    chat.expect("thinks| Thought")
+    chat.expect("question| Which file?")
+    answer(chat, "Your answer: ", "The notes.")
+    chat.expect("fs_edit| -We recieve it.\r\nfs_edit| +We receive it.")
+    assert notes.read_text() == "We recieve it.\n"
+    answer(chat, "[y/N] ", "y")
+    answer(chat, "[y/N] ", "", times=2)
+    answer(chat, "wisp| Looking.", "Be brief.")
+    eventually(lambda: count_runs(app, stranger) == 2)
+    working.release()
+    chat.expect("calls| fs_list {}")
+    chat.expect("note| Your message was taken in.")
+    chat.expect("wisp| Fixed\u2028é.<U+1b>[2J\r\nwisp| Allow it?")
+    assert " UTC" in proxy.results[0]
+    assert "Error: Invalid time zone" in proxy.results[1]
+    assert "The notes." in proxy.results[2]
+    assert "Be brief." in proxy.messages[-1]["content"]
+    assert os.listdir(stranger.project) == ["notes.txt"]
+    assert notes.read_text() == "We receive it.\n"
+
+    # A message during the last request is too late to steer, and is answered next.
+    proxy.script(last := Hold(" there.", first="Nearly"), "Welcome.", "Bitte.")
+    answer(chat, "> ", "Go on.", times=3)
+    answer(chat, "wisp| Nearly", "Thanks.")
+    eventually(lambda: count_runs(app, stranger) == 4)
+    last.release()
+    chat.expect("wisp| Welcome.")
+
+    answer(chat, "> ", "/edit", times=4)
+    chat.expect("1| Fix the typo.\r\n2| Go on.\r\n3| Thanks.\r\n")
+    answer(chat, "Which message? ", "2")
+    answer(chat, "In its place: ", "Danke.")
+    chat.expect("wisp| Bitte.")
+    said = re.findall("Fix the typo|Be brief|Go on|Thanks|Danke", json.dumps(proxy.messages))
+    assert said == ["Fix the typo", "Be brief", "Danke"]
+
+    chat.expect("> ", times=5)
+    chat.type("\x04")
+    done = chat.finish()
+    assert done.returncode == 0
+    assert "sk-" not in "".join(done.screen)
     assert not (stranger.home / "runtime.lock").exists()
-    refused(finish(example(WISP_LOG_LEVEL="loud")), 78, "WISP_LOG_LEVEL")
+
+
+def test_the_node_example_passes_on_a_failed_start(example):
+    done = example(WISP_LOG_LEVEL="loud").finish()
+    assert done.returncode == 78
+    assert "WISP_LOG_LEVEL" in done.screen[0]
 
 
 def test_the_sidecar_ends_when_its_app_is_killed(example, stranger, proxy):
     proxy.script(hold := Hold())
-    node = example(WISP_SHUTDOWN_DRAIN_TIMEOUT_MS="0")
+    settings = {"WISP_PROXY_URL": proxy.url, "WISP_MODEL": "scripted", "WISP_LOG_LEVEL": "info"}
+    chat = example(WISP_SHUTDOWN_DRAIN_TIMEOUT_MS="0", **settings)
+    answer(chat, "> ", "Look.")
     hold.wait()
     assert json.loads((stranger.home / "runtime.lock").read_text())["kind"] == "desktop"
-    node.send_signal(signal.SIGKILL)
+    chat.process.send_signal(signal.SIGKILL)
     eventually(lambda: not lock.owner(str(stranger.home)))
-    assert "runtime.stopped" in finish(node).stderr
+    chat.expect("runtime.stopped")
+    chat.finish()

@@ -44,6 +44,7 @@ def test_a_live_run_takes_messages_in_and_each_gets_its_outcome(wisp, proxy):
     messages = wisp.get(f"/v1/sessions/{session}/history")["messages"]
     assert [each["role"] for each in messages] == ["user", "assistant", "tool", "user", "user", "assistant"]
     assert [each["runId"] for each in messages[3:5]] == [first["runId"], second["runId"]]
+    assert [each for each in messages if each.get("steering")] == messages[3:5]
     assert event_names(wisp, first["runId"])[-2:] == ["run.joined", "run.completed"]
     assert event_names(wisp, live).count("run.steered") == 2
     assert len(wisp.get("/v1/runs", status="completed")["runs"]) == 3

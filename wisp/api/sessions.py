@@ -111,6 +111,8 @@ def _message(id: str, run_id: str, message: Message) -> Json:
     role = Role.USER if message.role == Role.STEER else message.role
     view: Json = {"id": id, "runId": run_id, "role": role, "text": message.text}
     view["createdAt"] = rfc3339(message.created_at)
+    if message.role == Role.STEER:
+        view["steering"] = True
     if message.calls:
         view["toolCalls"] = [
             {"id": call.id, "name": call.name, "arguments": json.loads(call.arguments or "null")}
