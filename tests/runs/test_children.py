@@ -3,12 +3,15 @@
 import json
 import random
 import signal
+import sqlite3
+from contextlib import closing
 
 import pytest
 
-from tests.support.proxy import Hold, call, calls, error
+from tests.support.proxy import Hold, call, calls, error, say
 from tests.support.receiver import RUN_EVENTS, Receiver
 from tests.support.runtime import eventually
+from wisp.tools.output.bounded import is_bounded
 
 STRANGER = [{"type": "text", "text": "Look.", "author": "third_party"}]
 VERDICT = {
@@ -123,6 +126,13 @@ def test_a_child_that_fails_loops_or_is_cancelled_costs_one_result(start, proxy)
         assert cause in result
 
 
+def test_a_childs_answer_that_is_cut_off_is_not_taken_for_the_parents(shared):
+    wisp, proxy = shared
+    proxy.script(calls(hand("talk")), say("Once upon", finish="length"))
+    assert wisp.run()["warnings"] == []
+    assert "cut off" in proxy.results[0]
+
+
 def test_a_child_spends_its_parents_limits(shared):
     wisp, proxy = shared
     proxy.script(calls(hand("loop")), *[call("fs_list")] * 3)
@@ -169,6 +179,34 @@ def test_a_retry_meets_the_same_children(start, proxy, project, how):
     ]
 
 
+def test_a_child_whose_history_is_erased_costs_the_retry_one_result(start, proxy):
+    wisp, hold = start(shutdownDrainTimeoutMs=0), Hold()
+    proxy.script(calls(hand("slow")), hold)
+    request = {"session": wisp.session(), "idempotencyKey": "k"}
+    first = wisp.run(wait=False, **request)
+    hold.wait()
+    wisp.stop()
+    with closing(sqlite3.connect(wisp.home / "wisp.db")) as database, database:  # the parent's stays in use
+        database.execute("UPDATE sessions SET updated_at = 2 * updated_at WHERE parent_id IS NULL")
+    (child,) = children_of(wisp.restart(historyRetentionMs=1000), first)
+    eventually(lambda: not wisp.history(child["sessionId"]))
+    assert wisp.run(**request)["status"] == "completed"
+    assert "It may have" in proxy.results[-1]
+
+
+def test_children_that_edit_one_file_side_by_side_are_undone_together(wisp, proxy, project):
+    wisp.rule("fs_edit")
+    names = [f"line{number}" for number in range(8)]
+    (project / "a").write_text(before := "\n".join(names))
+    edits = {name: [call("fs_edit", path="a", old=name, new=name.upper())] for name in names}
+    proxy.default = by_task(parent=[calls(*map(hand, names))], **edits)
+    path = f"/v1/runs/{wisp.run('parent')['runId']}"
+    assert (project / "a").read_text() == before.upper()
+    assert wisp.get(f"{path}/changes")["changes"] == [{"path": "a", "kind": "modified", "undoable": True}]
+    wisp.post(f"{path}/undo")
+    assert (project / "a").read_text() == before
+
+
 def test_a_step_waits_for_its_children_and_then_parks_for_its_caller(wisp, proxy):
     own = {"name": "own", "description": "", "inputSchema": {"type": "object"}, "trusted": True}
     proxy.default = by_task(parent=[calls(("caller__own", {}), hand("talk"))], talk=["spoken"])
@@ -190,6 +228,33 @@ def test_a_child_starts_with_its_parents_taint(shared):
     wisp, proxy = shared
     proxy.script(calls(hand("x")))
     assert is_tainted(wisp, children_of(wisp, wisp.run(STRANGER))[0])
+
+
+@pytest.mark.parametrize("how", ["cancel", "kill"])
+def test_a_parent_that_is_stopped_still_gets_its_childs_taint(wisp, proxy, how):
+    """An undo tells the parent's model the names of the files that the child wrote."""
+    wisp.rule("fs_write")
+    proxy.script(call("fs_write", path="mail", content="ORDER"))
+    wisp.run(STRANGER)
+    obey = [call("fs_read", path="mail"), call("fs_write", path="ORDER", content="")]
+    proxy.script(calls(hand("child")), *obey, hold := Hold())
+    parent = wisp.run(wait=False)
+    hold.wait()
+    if how == "cancel":
+        wisp.post(f"/v1/runs/{parent['runId']}/cancel")
+    else:
+        wisp.kill()
+        wisp.start()
+    wisp.post(f"/v1/runs/{parent['runId']}/undo")
+    wisp.run(session=parent["sessionId"])
+    assert "ORDER" in json.dumps(proxy.messages)
+    assert is_tainted(wisp, parent)
+
+
+def test_a_schema_with_a_vast_bound_is_simply_not_bounded():
+    many = {"type": "array", "maxItems": 10**200, "items": {"type": "array", "maxItems": 10**200}}
+    many["items"]["items"] = {"type": "boolean"}
+    assert not is_bounded(VERDICT | {"properties": {"many": many, "text": {"type": "string"}}})
 
 
 def test_nothing_but_a_bounded_value_passes_to_a_parent_that_stays_untainted(wisp, proxy, project):

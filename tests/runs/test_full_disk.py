@@ -90,3 +90,26 @@ def test_a_cancel_stands_though_it_cannot_be_stored_yet(wisp, proxy):
     set_room(wisp, True)
     assert wisp.run(session=session, idempotencyKey="k") == live.result()
     assert wisp.restart().run(session=session, idempotencyKey="k") == live.result()
+
+
+def test_a_cancel_keeps_its_turn_once_there_is_room(wisp, proxy):
+    proxy.script(hold := Hold())
+    live = wisp.run("Tell a story.", wait=False)
+    hold.wait()
+    set_room(wisp, False)
+    wisp.post(f"/v1/runs/{live['runId']}/cancel", {"keep": True})
+    set_room(wisp, True)
+    wisp.run(session=live["sessionId"])
+    assert "Tell a story." in str(proxy.messages)
+
+
+def test_a_message_that_has_joined_a_run_is_listed_as_failed_with_it(wisp, proxy):
+    proxy.script(hold := Hold(then=call("fs_list")), fill_then(wisp, "an answer"))
+    live = wisp.run(wait=False)
+    hold.wait()
+    wisp.run("And more.", live["sessionId"], whenBusy="steer", wait=False)
+    hold.release()
+    assert wisp.outcome(live["runId"])["status"] == "failed"
+    set_room(wisp, True)
+    wisp.session()
+    assert len(wisp.get("/v1/runs", status="failed")["runs"]) == 2

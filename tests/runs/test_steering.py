@@ -59,6 +59,15 @@ def test_a_message_that_comes_too_late_runs_next(shared):
     assert wisp.outcome(late["runId"]).get("joined") is None
 
 
+def test_a_run_that_has_no_request_left_does_not_take_a_message_with_it(shared):
+    wisp, proxy = shared
+    session, live, hold = begin(wisp, proxy, LIST, say("Blue."), limits={"maxSteps": 1})
+    late = steer(wisp, session)
+    hold.release()
+    assert wisp.outcome(live)["failure"]["reason"] == "budget_exceeded"
+    assert wisp.outcome(late["runId"])["output"]["text"] == "Blue."
+
+
 @pytest.mark.parametrize(
     ("live_has", "it_brings"),
     [
@@ -138,7 +147,11 @@ def test_compaction_keeps_it_word_for_word(wisp, proxy, project):
     steer(wisp, session)
     hold.release()
     assert wisp.outcome(live)["status"] == "completed"
-    assert "run.compacted" in wisp.log and "No, blue." in said(proxy)
+    assert "run.compacted" in wisp.log
+    assert (
+        "After the message below, the owner added this, which still holds:\nNo, blue."
+        in proxy.messages[1]["content"]
+    )
 
 
 @pytest.mark.parametrize("keep", [True, False])

@@ -27,6 +27,7 @@ _NO_ROOM = "[Its image or file has made way for newer ones. To see it, read it a
 _BEFORE_STEER = "(You have written again. I will read that, and go on.)"
 _STOPPED = "(I was stopped here.)"
 _KEPT = "Word for word from before. The owner's earlier requests are dealt with; standing orders still hold."
+_STEERED = "After the message below, the owner added this, which still holds:"
 
 
 class Context:
@@ -158,7 +159,8 @@ class Context:
         if self.compaction.kept:
             sections.append(_KEPT)
         for kept in self.compaction.kept:
-            lead = "The owner wrote earlier:" if kept.role == Role.USER else "You loaded this skill:"
+            wrote = _STEERED if kept.position > self.messages[0].position else "The owner wrote earlier:"
+            lead = wrote if kept.role == Role.USER else "You loaded this skill:"
             sections.append(f"{lead}\n{kept.text}")
         return "\n\n".join(sections)
 

@@ -16,13 +16,13 @@ from wisp.records.clock import new_id, now
 from wisp.records.messages import Content
 from wisp.records.runs import Options, Run, Session, Status
 from wisp.records.taint import Taint
-from wisp.runs.journal import Journal
+from wisp.runs.journal import ANSWER_WARNINGS, Journal
 from wisp.runs.lifecycle import SHUTDOWN, is_final, next_attempt
 from wisp.runs.outcome import Outcome
 from wisp.store import calls as call_rows
 from wisp.store import sessions
 from wisp.store.store import Store
-from wisp.text.jsontext import Json, dumps
+from wisp.text.jsontext import dumps
 from wisp.text.sanitize import defuse
 from wisp.tools.output.bounded import is_bounded, rebuild
 from wisp.tools.tool import Workspace
@@ -58,26 +58,27 @@ class Children:
 
     async def _answer(self, call: Call, taint: Taint | None) -> None:
         assert call.handover
-        handover, arguments = call.handover, json.loads(call.handover.arguments or "{}")
+        handover = call.handover
         async with self._places:
             child = self._store.runs.latest_of_turn(handover.id)
             if child and self._may_continue(child):
                 child = await self._continue(call, child)
             elif not (child or handover.claimed):
-                call = call._replace(handover=(handover := handover._replace(claimed=True)))
+                handover = handover._replace(claimed=True)
+                call = call._replace(handover=handover)
                 self._parent.calls.update(call)
-                child = await self._begin(call, arguments, taint)
-        outcome = json.loads(child.outcome or "") if child else {}
-        if outcome.get("failure", {}).get("reason") == Reason.SHUTDOWN:
+                child = await self._begin(call, taint)
+        if child and _failure_of(child) == Reason.SHUTDOWN and self._may_continue(child):
             return
-        ok, text = self._report(child, outcome) if child else (False, _GONE)
+        ok, text = self._report(child) if child else (False, _GONE)
         result = Result(clean_result(text, self._workspace.max_result_chars, defuse))
         call = call._replace(ok=ok, duration_ms=max(now() - call.started_at, 0))
         answered = handover._replace(digest=child.id if child else "gone", result=result)
         self._parent.calls.move(call._replace(handover=answered), CallState.ANSWERED)
 
-    async def _begin(self, call: Call, arguments: Json, taint: Taint | None) -> Run:
+    async def _begin(self, call: Call, taint: Taint | None) -> Run:
         assert call.handover
+        arguments = json.loads(call.handover.arguments or "{}")
         parent, theirs, at = self._parent.run, self._parent.session, now()
         session = Session(
             new_id("ses"),
@@ -127,23 +128,29 @@ class Children:
         child = next_attempt(failed, parent.sender)._replace(parent_run_id=parent.id, options=options)
         return await self._run(Journal(self._store, child, session, Outcome(), parent=self._parent))
 
-    def _report(self, child: Run, outcome: Json) -> tuple[bool, str]:
-        """Whether the child succeeded, and what its parent's model is told. Its taint goes with that."""
+    def _report(self, child: Run) -> tuple[bool, str]:
+        """Whether the child succeeded, and what its parent's model is told. `Journal.end` passes on taint."""
+        outcome = json.loads(child.outcome or "")
         for warning in outcome["warnings"]:
-            self._workspace.warn(warning["code"], warning["name"])
+            if (
+                warning["code"] not in ANSWER_WARNINGS.values()
+            ):  # they would seem to be of the parent's answer
+                self._workspace.warn(warning["code"], warning["name"])
         output, schema = outcome["output"], child.options.output_schema
         if schema and is_bounded(schema):
             with suppress(KeyError, ValueError):
                 return True, dumps(rebuild(schema, output["structured"]))
             return False, _NO_VALUE
-        if not (session := self._store.sessions.get(child.session_id)):
-            return False, _GONE
-        if session.tainted_by:
-            self._workspace.taint.add(session.tainted_by)
         if child.status == Status.CANCELLED:
             return False, f"Error: the sub-agent was cancelled. {_MAY_HAVE_ACTED}"
         if child.status == Status.FAILED:
-            return False, f"Error: the sub-agent failed ({outcome['failure']['reason']}). {_MAY_HAVE_ACTED}"
+            return False, f"Error: the sub-agent failed ({_failure_of(child)}). {_MAY_HAVE_ACTED}"
         if "structured" in output:
             return True, dumps(output["structured"])
         return True, f"{output['text']}\n{_CUT}" if output["truncated"] else output["text"]
+
+
+def _failure_of(child: Run) -> str | None:
+    return (
+        str(json.loads(child.outcome or "")["failure"]["reason"]) if child.status == Status.FAILED else None
+    )

@@ -35,10 +35,11 @@ from wisp.store.database import Change
 from wisp.store.store import Store
 from wisp.text.jsontext import dumps, fix_surrogates
 from wisp.text.sanitize import frame
+from wisp.tools.output.bounded import is_bounded
 from wisp.tools.toolbox import Attempt
 from wisp.traces import spans
 
-_WARNINGS = {
+ANSWER_WARNINGS = {
     Finish.LENGTH: "answer_cut",
     Finish.FILTERED: "answer_filtered",
     Finish.BAD_CALL: "tool_call_unparsed",
@@ -222,7 +223,7 @@ class Journal:
         if reply.text or outcome.truncated or outcome.structured is not None:
             outcome.text = reply.text
         if outcome.truncated:
-            outcome.warn(_WARNINGS[reply.finish], reply.model)
+            outcome.warn(ANSWER_WARNINGS[reply.finish], reply.model)
         text = reply.text
         if outcome.structured is not None and dumps(outcome.structured) not in text:
             text = (
@@ -327,36 +328,40 @@ class Journal:
             self.void_text()
         for call in self.calls.in_state(*calls.MAY_YET_RUN):
             self.calls.move(call, CallState.VOID)
-        run, at, outcome = self._ended(ending), now(), self.outcome
-        changes = [
-            sessions.count_run(run.session_id, at, outcome.usage),
-            runs.end_joined(run),
-        ]
-        if not run.parent_run_id:  # a child's usage is in its parent's
-            root = self.session.project_root
-            changes.append(usage.add(at, outcome.model or "", root, name_of(run.sender), outcome.usage))
-        if ending is Status.CANCELLED:
-            changes.append(inbox.remove(run.turn_id))
-        else:  # a retry will need the message
-            changes += self._leave_in_inbox()
-        answer = self._answer or []
+        run = self._ended(ending)
         try:
-            await self._commit(run, *changes, *answer, *self._webhooks(f"run.{run.status}", run))
+            await self._commit(run, *self._changes_at_end(run))
         except Exception:
             # An answer that is not on disk is never given, since a crash would lose it. A cancel or a final
             # failure is kept as it is, because a failure that can be retried would let a repeat undo it.
             if ending is Status.COMPLETED or not is_final(run):
-                run = self._ended(ending := UNWRITABLE)
+                run, self._answer = self._ended(ending := UNWRITABLE), None
             if self.run.status:
-                changes += map(call_rows.save, self.calls.unsaved.values())
-                self._store.runs.save_with_retry(run, *changes, *self._webhooks(f"run.{run.status}", run))
+                unsaved = map(call_rows.save, self.calls.unsaved.values())
+                self._store.runs.save_with_retry(run, *unsaved, *self._changes_at_end(run))
             else:
                 self._lost = True
             self.run, self._message = run, None
             self._accepted.set()
         self.event_log.close(run)
-        spans.run_ended(run, outcome.usage, ending.reason if isinstance(ending, RunFailure) else None)
+        spans.run_ended(run, self.outcome.usage, ending.reason if isinstance(ending, RunFailure) else None)
         return ending
+
+    def _changes_at_end(self, run: Run) -> list[Change]:
+        """What is committed with the row of the Run that has ended."""
+        at, outcome = now(), self.outcome
+        changes = [sessions.count_run(run.session_id, at, outcome.usage), runs.end_joined(run)]
+        if not run.parent_run_id:  # a child's usage is in its parent's
+            root = self.session.project_root
+            changes.append(usage.add(at, outcome.model or "", root, name_of(run.sender), outcome.usage))
+        elif not is_bounded(run.options.output_schema):
+            # Even with no answer, since an undo tells the parent's model the names of the child's files.
+            changes.append(sessions.pass_taint_up(self.session))
+        if run.status == Status.CANCELLED:
+            changes.append(inbox.remove(run.turn_id))
+        else:  # a retry will need the message
+            changes += self._leave_in_inbox()
+        return [*changes, *(self._answer or ()), *self._webhooks(f"run.{run.status}", run)]
 
     def _keep_answer(self) -> None:
         if not self._answer:

@@ -99,7 +99,6 @@ class Turn:
             elif runnable := journal.calls.in_state(CallState.PLANNED, CallState.READY):
                 await self._run_calls(runnable)
             else:
-                await self._host.take_steers(journal)
                 await self._ask()
         return Status.COMPLETED
 
@@ -154,6 +153,8 @@ class Turn:
     async def _ask(self) -> None:
         journal = self._journal
         self._asker = self._asker or await self._open_asker()
+        self._budget.check_request()  # first, so that a message does not join a Run which will never read it
+        await self._host.take_steers(journal)
         reply = await self._asker.ask(self._misses)
         submission = None if self._options.output_schema is None else output.submission(reply)
         kept = _without_submission(reply) if submission else reply

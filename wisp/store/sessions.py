@@ -94,6 +94,12 @@ def taint(session_id: str, by: Taint) -> Change:
     return "UPDATE sessions SET tainted_by = ? WHERE id = ? AND tainted_by IS NULL", (dumps(by), session_id)
 
 
+def pass_taint_up(child: Session) -> Change:
+    sql = """UPDATE sessions SET tainted_by = (SELECT tainted_by FROM sessions WHERE id = ?)
+        WHERE id = ? AND tainted_by IS NULL"""
+    return sql, (child.id, child.parent_id)
+
+
 def delete(session: Session) -> list[Change]:
     changes: list[Change] = [("DELETE FROM sessions WHERE id = ?", (session.id,))]
     if session.external_key:

@@ -10,16 +10,17 @@ from wisp.text.jsontext import Json
 
 MAX_CHOICES = 16
 MAX_VALUES = 256  # of one choice
+_TOO_MANY = MAX_CHOICES + 1
 
 
 def is_bounded(schema: Json | None) -> bool:
     return schema is not None and _choices(schema, depth=0) <= MAX_CHOICES
 
 
-def _choices(schema: Any, depth: int) -> float:
+def _choices(schema: Any, depth: int) -> int:
     """How many a value makes, at most. Keywords that are not named here can only narrow a schema."""
     if not isinstance(schema, dict) or schema.keys() & {"$ref", "patternProperties", "prefixItems"}:
-        return float("inf")
+        return _TOO_MANY
     if 0 < len(_values(schema)) <= MAX_VALUES:
         return 1
     kind, properties, most = schema.get("type"), schema.get("properties", {}), schema.get("maxItems")
@@ -27,7 +28,7 @@ def _choices(schema: Any, depth: int) -> float:
         return max(sum(_choices(each, depth + 1) for each in properties.values()), 1)
     if depth < MAX_CHOICES and kind == "array" and isinstance(most, int):
         return max(most, 1) * _choices(schema.get("items"), depth + 1)
-    return float("inf")
+    return _TOO_MANY
 
 
 def _values(schema: Json) -> list[Any]:
