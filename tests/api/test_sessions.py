@@ -27,7 +27,16 @@ def test_a_new_session_has_its_fields_and_a_resolved_root(reused, tmp_path):
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z", session["createdAt"])
     assert session.pop("createdAt") == session.pop("updatedAt")
     assert set(session.pop("usage").values()) == {0}
-    assert list(session.values()) == [str(reused.project), "cli", "k" * 256, "t", False, None, None, None, {}]
+    assert {name: value for name, value in session.items() if value is not None} == {
+        "projectRoot": str(reused.project),
+        "origin": "cli",
+        "externalKey": "k" * 256,
+        "title": "t",
+        "tainted": False,
+        "metadata": {},
+    }
+    empty = {name for name, value in session.items() if value is None}
+    assert empty == {"taintedBy", "token", "parentRunId", "instructions"}
 
 
 @pytest.mark.parametrize("rest", [{}, {"projectRoot": "gone", "title": "new"}, {"origin": 5, "extra": 1}])

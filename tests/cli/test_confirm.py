@@ -95,9 +95,11 @@ def test_a_rule_is_no_answer_to_taint_and_the_question_comes_again(wisp, proxy, 
     offered = [line for line in advice.splitlines() if "permissions set" in line]
     assert offered
     assert all("--arg" in line or "--even-if-tainted" in line for line in offered)
-    terminal = answer(ask(wisp, session, "go"), "p")
-    assert "tainted" in terminal.expect(QUESTION, 2)
-    assert answer(terminal, "y").finish().returncode == 0 and made(project) == ["a"]
+    yes_or_no = "Run it? [y/n] "
+    terminal = answer(ask(wisp, session, "go"), "p", yes_or_no)
+    done = answer(terminal, "y", yes_or_no, times=2).finish()
+    assert "The Session has seen a third party's text." in done.screen
+    assert done.returncode == 0 and made(project) == ["a"]
 
 
 @pytest.mark.parametrize("options", [{"streams": []}, {"streams": ["stderr"], "controlling": False}])

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
+import pytest
+
 from tests.support.counterparts import need
 from tests.support.proxy import call
 from tests.support.runtime import TOKEN
@@ -31,6 +33,7 @@ CHECKS = [
 ]
 
 
+@pytest.mark.timeout(300)
 def test_schemathesis_finds_no_5xx_and_no_answer_that_departs_from_the_document(start, proxy, tmp_path):
     wisp = start(logLevel="info")
     wisp.rule("fs_write")
