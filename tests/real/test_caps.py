@@ -15,6 +15,8 @@ from tests.support.proxy import call
 from tests.support.runtime import CHECKOUT, eventually
 from tests.support.shell import Bench
 from tests.support.sleepers import Sleepers
+from wisp.system import bubblewrap
+from wisp.system.limits import Caps
 
 need(shutil.which("bwrap"), "bubblewrap is not installed")
 pytestmark = pytest.mark.anyio
@@ -58,14 +60,19 @@ async def test_the_cap_on_processes_counts_one_command_alone(bench):
         assert "fork" in await bench.refusal(many.format(20))
 
 
-async def test_nothing_writes_once_a_call_has_ended(bench):
+async def test_once_a_sandbox_has_exited_nothing_in_it_writes(tmp_path):
     """The writers hold no pipe whose end could be waited for."""
-    writers = "for n in {1..20}; do (while :; do echo >>log; done) >&- 2>&- & done"
-    for _ in range(5):
-        await bench.run(f"rm -f log; {writers}; until [ -s log ]; do :; done")
-        size = (bench.root / "log").stat().st_size
-        await bench.run("true")
-        assert (bench.root / "log").stat().st_size == size
+    log = tmp_path / "log"
+    writers = f"for n in {{1..20}}; do (while :; do echo >>{log}; done) >&- 2>&- & done"
+    program = ["bash", "-c", f"{writers}; until [ -s {log} ]; do :; done"]
+    bwrap = ["bwrap", "--unshare-all", "--die-with-parent", "--dev-bind", "/", "/", "--"]
+    for _ in range(3):
+        log.write_text("")
+        async with bubblewrap.spawn(bwrap, program, {"PATH": os.defpath}, [], Caps(2**30, None)) as sandboxed:
+            assert await sandboxed.wait() == 0
+            assert not os.path.exists(f"/proc/{sandboxed.pid}")  # which is the last to go
+            size = log.stat().st_size
+        assert log.stat().st_size == size > 0
 
 
 async def test_a_cancel_at_any_moment_of_the_start_leaves_nothing_behind(bench):
