@@ -1,16 +1,12 @@
 import resource
 import sqlite3
 from contextlib import ExitStack, closing
-from types import SimpleNamespace
 
-import anyio
 import pytest
 
 from tests.support.proxy import Hold, call, error
 from tests.support.runtime import eventually
 from tests.support.wire import Wire
-from wisp.records.clock import now
-from wisp.runs import retention
 
 YEAR_MS = 365 * 86_400_000
 
@@ -89,20 +85,3 @@ def test_a_run_from_a_clock_that_was_ahead_does_not_keep_later_ones(wisp):
         database.execute(sql, (YEAR_MS, ahead["runId"]))
     wisp.restart(runRecordRetentionMs=1, idempotencyTtlMs=1)
     eventually(lambda: wisp.request("GET", f"/v1/runs/{later['runId']}").status == 404)
-
-
-@pytest.mark.anyio
-async def test_a_clock_that_jumps_ahead_erases_nothing_until_the_jump_has_lasted(monkeypatch):
-    async def expired(cutoff, _):
-        cutoffs.append(cutoff)
-        monkeypatch.setattr(retention, "now", lambda: now() + YEAR_MS)
-        if len(cutoffs) > 61:
-            scope.cancel()
-        return []
-
-    cutoffs, store = [], SimpleNamespace(runs=SimpleNamespace(expired=expired))
-    config = SimpleNamespace(run_record_retention_ms=1000, idempotency_ttl_ms=1, history_retention_ms=None)
-    monkeypatch.setattr(retention, "anyio", SimpleNamespace(sleep=lambda _: anyio.sleep(0)))
-    with anyio.CancelScope() as scope:
-        await retention.sweep(config, store, None, SimpleNamespace(sweep=anyio.lowlevel.checkpoint))
-    assert max(cutoffs[:60]) < now() < cutoffs[-1]

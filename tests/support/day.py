@@ -296,7 +296,6 @@ class Day:
             assert notes == NOTES
 
         announced = [each.data for each in self._receiver.deliveries if each.type in RUN_EVENTS]
-        announced = [{name: data[name] for name in data.keys() - {"externalKey"}} for data in announced]
         runs = promises.check_outcomes(wisp, [*world.outcomes.values(), *announced])
         ended = [run for run in runs.values() if run["status"] != "parked"]
         assert all(run["status"] in ("completed", "failed") for run in ended)

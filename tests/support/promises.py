@@ -34,7 +34,7 @@ def check_deliveries(deliveries, runs):
     ended = [each.data for each in deliveries if each.type in RUN_EVENTS]
     assert {data["runId"] for data in ended} == runs.keys()
     for data in ended:
-        assert data == runs[data["runId"]] | {"externalKey": data["externalKey"]}
+        assert data == runs[data["runId"]]
     parks = {
         each.data["confirmations"][0]["id"]: each.data
         for each in deliveries

@@ -11,7 +11,8 @@ import pytest
 from tests.support.proxy import Hold, error
 from tests.support.receiver import ANSWER
 from tests.support.runtime import PATIENCE, eventually, in_background
-from wisp.webhooks.sender import GIVE_UP_MS
+from wisp.records.clock import now
+from wisp.webhooks.sender import MAX_PAUSED_MS, MAX_TRIES
 
 NEVER = 3_600_000  # as webhookRetryBaseMs: no backoff ends while a test runs
 needs_prlimit = pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="fills the disk with prlimit")
@@ -65,7 +66,8 @@ def test_each_ending_is_delivered_as_the_run_with_its_sessions_key(wisp, proxy, 
     runs.append(live.result())
     got = receiver.wait_until_sent(wisp)
     assert [each.type for each in got] == ["run.completed", "run.failed", "run.cancelled"]
-    assert [each.data for each in got] == [run | {"externalKey": "chat:7"} for run in runs]
+    assert [each.data for each in got] == runs
+    assert {run["externalKey"] for run in runs} == {"chat:7"}
     assert {(each.path, each.headers["content-type"]) for each in got} == {
         ("/hook?a=b%20c", "application/json")
     }
@@ -79,7 +81,7 @@ def test_a_webhook_hears_only_its_events_and_its_project(wisp, proxy, receiver, 
     other.subscribe(wisp, projectRoot=str(tmp_path))
     proxy.script("ok", error(402))
     elsewhere, failed = wisp.run(session=wisp.session(projectRoot=str(tmp_path))), wisp.run()
-    assert [each.data for each in receiver.wait_until_sent(wisp)] == [failed | {"externalKey": None}]
+    assert [each.data for each in receiver.wait_until_sent(wisp)] == [failed]
     assert [each.data["runId"] for each in other.wait_until_sent(wisp)] == [elsewhere["runId"]]
 
 
@@ -100,9 +102,10 @@ def test_the_wait_doubles_with_each_try(start, receiver):
     eventually(lambda: receiver.listed(wisp)["lastError"])
     wisp.stop()
     sql(wisp, "UPDATE deliveries SET tries = 3, due_at = 1")
+    before = now()
     wisp.start()
-    [(wait,)] = eventually(lambda: sql(wisp, "SELECT due_at - created_at FROM deliveries WHERE tries = 4"))
-    assert wait >= 0.9 * 800_000
+    [(due_at,)] = eventually(lambda: sql(wisp, "SELECT due_at FROM deliveries WHERE tries = 4"))
+    assert due_at - before >= 0.9 * 800_000
     assert len(receiver.tries) == 2
 
 
@@ -119,7 +122,7 @@ def test_a_crash_repeats_the_delivery_under_way_and_announces_the_run_that_it_en
     again, recovered = receiver.wait_until_sent(wisp.start())
     assert (again.id, again.body) == (first.id, first.body)
     assert recovered.type == "run.failed"
-    assert recovered.data == wisp.outcome(live["runId"]) | {"externalKey": None}
+    assert recovered.data == wisp.outcome(live["runId"])
 
 
 @needs_prlimit
@@ -133,7 +136,7 @@ def test_an_ending_that_a_full_disk_changed_is_announced_as_it_was_stored(wisp, 
     failed = wisp.run()
     set_room(wisp, True)
     [delivery] = receiver.wait()
-    assert (delivery.type, delivery.data) == ("run.failed", failed | {"externalKey": None})
+    assert (delivery.type, delivery.data) == ("run.failed", failed)
 
 
 def test_a_redirect_is_not_followed(start, receiver, other):
@@ -173,61 +176,51 @@ def test_a_receiver_that_asks_for_a_pause_gets_it(start, receiver, other):
     assert len(receiver.tries) == 1
 
 
-def test_a_delivery_that_is_always_refused_holds_up_no_later_one(start, proxy, receiver):
+def test_deliveries_that_are_refused_hold_up_no_later_one(start, proxy, receiver):
     wisp = start(webhookRetryBaseMs=NEVER)
     receiver.subscribe(wisp).answer = lambda delivery: 400 if delivery.type == "run.failed" else 204
-    proxy.script(error(402))
-    wisp.run()
-    eventually(lambda: receiver.listed(wisp)["lastError"])
-    sql(wisp, "UPDATE deliveries SET due_at = 0")  # so that it is refused twice in a row
-    runs = [wisp.run()["runId"] for _ in range(2)]
-    assert [each.data["runId"] for each in receiver.wait(2)] == runs
-    assert len(receiver.tries) == 4
+    proxy.script(*[error(402)] * 10)
+    *_, good = [wisp.run() for _ in range(11)]
+    assert [each.data for each in receiver.wait()] == [good]
+    assert len(receiver.tries) == 11
 
 
-def test_a_delivery_is_given_up_a_day_after_its_first_try_and_not_before_it(start, receiver):
+def test_a_delivery_is_given_up_after_its_last_try_and_not_before(start, receiver):
     wisp = start(webhookRetryBaseMs=NEVER)
     receiver.subscribe(wisp).answer = 500
     wisp.run()
     eventually(lambda: receiver.listed(wisp)["lastError"])
     wisp.stop()
-    sql(
-        wisp,
-        f"UPDATE deliveries SET due_at = 0, first_tried_at = NULL, created_at = created_at - {GIVE_UP_MS}",
-    )
+    sql(wisp, f"UPDATE deliveries SET due_at = 0, tries = {MAX_TRIES - 2}")
     wisp.start()
     eventually(lambda: counted(wisp) == [0, 1, 0])
     wisp.stop()
-    sql(wisp, f"UPDATE deliveries SET due_at = 0, first_tried_at = first_tried_at - {GIVE_UP_MS}")
+    sql(wisp, "UPDATE deliveries SET due_at = 0")
     receiver.wait_until_sent(wisp.start())
     assert receiver.listed(wisp)["failed"] == 1
     assert counted(wisp) == [0, 0, 1]
     assert sql(wisp, "SELECT * FROM deliveries") == []
 
 
-def add_old_backlog(wisp, rows):
+def add_backlog(wisp, rows):
     copies = f"""WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {rows})
-        INSERT INTO deliveries (id, webhook_id, session_id, created_at, body)
-        SELECT id || i, webhook_id, session_id, created_at - {GIVE_UP_MS}, body
-        FROM n CROSS JOIN deliveries"""
+        INSERT INTO deliveries (id, webhook_id, session_id, body)
+        SELECT id || i, webhook_id, session_id, body FROM n CROSS JOIN deliveries"""
     sql(wisp, copies)
 
 
-@pytest.mark.parametrize(("down_for", "pending", "failed"), [(GIVE_UP_MS, 1, 450), (0, 451, 0)])
-def test_an_old_backlog_is_given_up_only_if_the_receiver_has_been_down_for_a_day(
-    start, receiver, other, down_for, pending, failed
-):
-    wisp = start(webhookRetryBaseMs=NEVER)
-    receiver.subscribe(wisp, ["run.completed"]).answer = 500
+def test_a_backlog_is_given_up_once_it_has_waited_through_a_day_of_failed_tries(start, receiver):
+    wisp = start(webhookRetryBaseMs=10)
+    receiver.subscribe(wisp).answer = 500
     wisp.run()
-    eventually(lambda: receiver.listed(wisp)["lastError"])
-    wisp.stop()
-    add_old_backlog(wisp, 450)
-    sql(wisp, f"UPDATE webhooks SET failing_since = failing_since - {down_for}")
-    wisp.start()
-    eventually(lambda: counted(wisp) == [0, 2, failed])
-    settle(wisp, other)
-    assert (receiver.listed(wisp)["pending"] - 5, receiver.listed(wisp)["failed"]) == (pending, failed)
+    add_backlog(wisp, 450)
+    eventually(lambda: sql(wisp, "SELECT 1 FROM webhooks WHERE paused_ms > 100"))
+    assert receiver.listed(wisp)["failed"] == 0
+    sql(wisp, f"UPDATE webhooks SET paused_ms = {MAX_PAUSED_MS - 1}")
+    young = wisp.run()
+    eventually(lambda: receiver.listed(wisp)["failed"] == 451)
+    receiver.answer = 204
+    assert [each.data for each in receiver.wait_until_sent(wisp)] == [young]
 
 
 def test_deleting_a_session_drops_what_was_not_sent_of_it(start, proxy, receiver):
@@ -245,7 +238,7 @@ def test_removing_a_webhook_drops_its_backlog_and_its_secret(start, receiver, ot
     wisp = start(webhookRetryBaseMs=NEVER)
     receiver.subscribe(wisp).answer = 500
     wisp.run()
-    add_old_backlog(wisp, 450)
+    add_backlog(wisp, 450)
     assert wisp.request("DELETE", f"/v1/webhooks/{receiver.id}").status == 204
     assert sql(wisp, "SELECT * FROM deliveries") == []
     assert not on_disk(wisp, receiver.secret)
@@ -267,7 +260,9 @@ def test_removing_a_webhook_ends_the_try_under_way(wisp):
 
 def test_nothing_private_reaches_the_log_the_metrics_or_the_last_error(start, proxy, receiver):
     wisp = start(webhookRetryBaseMs=NEVER)
-    receiver.subscribe(wisp, path="/private-path?private-query").answer = 500
+    receiver.subscribe(
+        wisp, path="/private-path?private-query", headers={"X-Key": "private-value"}
+    ).answer = 500
     with socket.socket() as down:
         down.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{down.getsockname()[1]}/private-path?private-query"

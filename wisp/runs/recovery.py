@@ -1,6 +1,8 @@
 """After a crash, and before the port opens: end the Runs that were under way."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import anyio
 
@@ -10,6 +12,7 @@ from wisp.runs.calls import UNDER_WAY
 from wisp.runs.journal import Journal
 from wisp.runs.lifecycle import SHUTDOWN, Ending
 from wisp.runs.outcome import Outcome
+from wisp.store.database import COPY_PREFIX
 from wisp.store.store import Store
 
 
@@ -17,6 +20,9 @@ async def recover(store: Store, accept_loss: bool = False) -> None:
     # A killed Runtime's last commit may be readable but not yet synced, and the log may still hold what it
     # had deleted. Emptying the log mends both, before anything is told or audited on the strength of it.
     await store.db.truncate_wal()
+    for copy in Path(store.db.folder).glob(f"{COPY_PREFIX}*"):
+        with suppress(OSError):
+            copy.unlink()
     await store.audit.reconcile(accept_loss)
     unfinished = store.runs.unfinished()
     interrupted = await end_runs(store, unfinished, SHUTDOWN)

@@ -97,6 +97,11 @@ async def _end_turns(folder: str) -> int:
         )
         suspended = (token._replace(enabled=False, old_until=0) for token in store.tokens.by_id.values())
         await store.db.write(*map(tokens.save, suspended))
-    if os.path.exists(os.path.join(folder, "wisp.db-wal")):  # closing could not move it into wisp.db
+        await store.db.truncate_wal()
+    # Apple's SQLite keeps these two when it closes. What the log still holds is not in wisp.db.
+    wal, index = Path(folder, "wisp.db-wal"), Path(folder, "wisp.db-shm")
+    if wal.exists() and wal.stat().st_size:
         raise WispError(f"{folder} cannot be written: is its disk full?")
+    wal.unlink(missing_ok=True)
+    index.unlink(missing_ok=True)
     return len(unfinished)

@@ -31,6 +31,7 @@ T = TypeVar("T")
 Row = tuple[Any, ...]
 
 FILE = "wisp.db"
+COPY_PREFIX = f"{FILE}-backup-"  # of the copy that a backup is making
 RESERVE = "reserve"
 DAMAGE_MARK = "damaged"  # an empty file, which makes the next start check the database whatever its size
 MAX_PAGE_CHARS = 16 * 2**20

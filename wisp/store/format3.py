@@ -123,6 +123,13 @@ _NEW_TABLES = """
         was_marked INTEGER NOT NULL,
         PRIMARY KEY (turn_id, path)
     ) WITHOUT ROWID;
+    CREATE TABLE retention_clocks (
+        name TEXT PRIMARY KEY,
+        trusted INTEGER NOT NULL,
+        highest INTEGER NOT NULL,
+        claimed INTEGER NOT NULL,
+        claimed_for INTEGER NOT NULL
+    ) WITHOUT ROWID;
     CREATE TABLE unreported (what TEXT PRIMARY KEY) WITHOUT ROWID;
     CREATE TABLE new_rules (
         project_root TEXT NOT NULL,
@@ -220,6 +227,48 @@ _REPLACE_OLD_TABLES = f"""
     CREATE INDEX runs_by_creator ON runs (session_creator) WHERE session_creator != '';
     UPDATE messages SET attachments = CAST(attachments AS BLOB) WHERE typeof(attachments) = 'text'"""
 
+_REPLACE_OUTBOX = """
+    CREATE TABLE new_webhooks (
+        id TEXT PRIMARY KEY,
+        url TEXT NOT NULL,
+        secret TEXT NOT NULL,
+        project_root TEXT,
+        created_at INTEGER NOT NULL,
+        events TEXT NOT NULL,
+        pending INTEGER NOT NULL DEFAULT 0,
+        failed INTEGER NOT NULL DEFAULT 0,
+        last_error TEXT,
+        paused_ms INTEGER NOT NULL DEFAULT 0,
+        headers TEXT NOT NULL DEFAULT '{}'
+    );
+    CREATE TABLE new_deliveries (
+        id TEXT PRIMARY KEY,
+        webhook_id TEXT NOT NULL,
+        session_id TEXT NOT NULL,
+        paused_before INTEGER NOT NULL DEFAULT 0,
+        tries INTEGER NOT NULL DEFAULT 0,
+        due_at INTEGER NOT NULL DEFAULT 0,
+        body BLOB NOT NULL
+    );
+    INSERT INTO new_webhooks
+        SELECT id, url, secret, project_root, created_at, events, pending, failed, last_error, 0, '{}'
+        FROM webhooks;
+    INSERT INTO new_deliveries
+        SELECT id, webhook_id, session_id, 0, tries, due_at, body FROM deliveries ORDER BY rowid;
+    DROP TABLE deliveries;
+    DROP TABLE webhooks;
+    ALTER TABLE new_webhooks RENAME TO webhooks;
+    ALTER TABLE new_deliveries RENAME TO deliveries;
+    CREATE INDEX deliveries_by_due ON deliveries (webhook_id, due_at);
+    CREATE INDEX deliveries_by_pause ON deliveries (webhook_id, paused_before);
+    CREATE INDEX deliveries_by_session ON deliveries (session_id)"""
+_OUTBOX_TRIGGERS = (
+    """CREATE TRIGGER delivery_added AFTER INSERT ON deliveries
+        BEGIN UPDATE webhooks SET pending = pending + 1 WHERE id = new.webhook_id; END""",
+    """CREATE TRIGGER delivery_deleted AFTER DELETE ON deliveries
+        BEGIN UPDATE webhooks SET pending = pending - 1 WHERE id = old.webhook_id; END""",
+)
+
 
 class _Confirmation(NamedTuple):
     """An item of format 2's `runs.confirmations`."""
@@ -249,6 +298,9 @@ def migrate(db: sqlite3.Connection) -> None:
     _rank_sessions(db)
     _sum_usage(db)
     _extend_outcomes(db)
+    _execute_each(db, _REPLACE_OUTBOX)
+    for trigger in _OUTBOX_TRIGGERS:
+        db.execute(trigger)
 
 
 def _execute_each(db: sqlite3.Connection, script: str) -> None:

@@ -8,7 +8,7 @@ triggers keep its count. The webhooks themselves are few, and a copy of them sta
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import anyio
@@ -20,10 +20,10 @@ from wisp.text.jsontext import Json, dumps
 
 _BATCH = 200  # deliveries deleted in one commit, for which a Run's own commit may have to wait
 
-_COLUMNS = "id, url, secret, project_root, created_at, events"
+_COLUMNS = "id, url, secret, project_root, created_at, events, headers"
 # Adds nothing if the webhook was removed while this change waited for its commit.
-_ENQUEUE = """INSERT INTO deliveries (webhook_id, id, session_id, created_at, body)
-    SELECT id, ?2, ?3, ?4, ?5 FROM webhooks WHERE id = ?1"""
+_ENQUEUE = """INSERT INTO deliveries (webhook_id, id, session_id, paused_before, body)
+    SELECT id, ?2, ?3, paused_ms, ?4 FROM webhooks WHERE id = ?1"""
 _DELETE = "DELETE FROM deliveries WHERE id = ?"
 
 
@@ -34,6 +34,7 @@ class Webhook(NamedTuple):
     project_root: str | None  # None for every Project
     created_at: int
     events: Sequence[str]
+    headers: Mapping[str, str] = {}  # as secret as `secret`
 
     def hears(self, event: str, project_root: str) -> bool:
         return event in self.events and self.project_root in (None, project_root)
@@ -43,14 +44,12 @@ class ReceiverHealth(NamedTuple):
     pending: int = 0
     failed: int = 0
     last_error: str | None = None
-    failing_since: int | None = None  # every try since then has failed
 
 
 class Delivery(NamedTuple):
     id: str
     webhook_id: str
     tries: int
-    first_tried_at: int | None
     due_at: int  # 0 until its first try
 
 
@@ -64,13 +63,14 @@ class Webhooks:
         return next((webhook for webhook in self.all if webhook.id == webhook_id), None)
 
     def health(self, webhook_id: str) -> ReceiverHealth:
-        sql = "SELECT pending, failed, last_error, failing_since FROM webhooks WHERE id = ?"
+        sql = "SELECT pending, failed, last_error FROM webhooks WHERE id = ?"
         row = self._db.row(sql, webhook_id)
         return ReceiverHealth(*row) if row else ReceiverHealth()
 
     async def add(self, webhook: Webhook) -> None:
-        sql = f"INSERT INTO webhooks ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)"
-        await self._change((sql, webhook._replace(events=dumps(webhook.events))))
+        sql = f"INSERT INTO webhooks ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)"
+        row = webhook._asdict() | {"events": dumps(webhook.events), "headers": dumps(webhook.headers)}
+        await self._change((sql, tuple(row.values())))
 
     async def remove(self, webhook_id: str) -> None:
         """The webhook goes last, so that a crash on the way leaves no delivery without one."""
@@ -96,8 +96,10 @@ class Webhooks:
     def _read(self) -> tuple[Webhook, ...]:
         rows = self._db.rows(f"SELECT {_COLUMNS} FROM webhooks ORDER BY id")
         return tuple(
-            Webhook(webhook_id, url, secret, project_root, created_at, json.loads(events))
-            for webhook_id, url, secret, project_root, created_at, events in rows
+            Webhook(
+                webhook_id, url, secret, project_root, created_at, json.loads(events), json.loads(headers)
+            )
+            for webhook_id, url, secret, project_root, created_at, events, headers in rows
         )
 
     # Filling the outbox.
@@ -111,7 +113,7 @@ class Webhooks:
         if not hearing:
             return []
         body = payload(event, data)
-        return [(_ENQUEUE, (webhook.id, new_id("msg"), session.id, now(), body)) for webhook in hearing]
+        return [(_ENQUEUE, (webhook.id, new_id("msg"), session.id, body)) for webhook in hearing]
 
     def drop_unsent(self, session_id: str) -> Change:
         return "DELETE FROM deliveries WHERE session_id = ?", (session_id,)
@@ -122,11 +124,11 @@ class Webhooks:
         """Have `callback` called with a webhook's id whenever a delivery to it has been committed."""
         self._db.after_commit(_ENQUEUE, lambda values: callback(str(values[0])))
 
-    def next_delivery(self, webhook_id: str) -> Delivery | None:
+    def next_delivery(self, webhook_id: str, due_after: int = -1) -> Delivery | None:
         """Those not yet tried come first, so that the ones which a receiver refuses cannot hold them up."""
-        sql = f"""SELECT {", ".join(Delivery._fields)} FROM deliveries WHERE webhook_id = ?
+        sql = f"""SELECT {", ".join(Delivery._fields)} FROM deliveries WHERE webhook_id = ? AND due_at > ?
             ORDER BY due_at, rowid LIMIT 1"""
-        row = self._db.row(sql, webhook_id)
+        row = self._db.row(sql, webhook_id, due_after)
         return Delivery(*row) if row else None
 
     def body(self, delivery: Delivery) -> bytes | None:
@@ -134,10 +136,11 @@ class Webhooks:
         row = self._db.row("SELECT body FROM deliveries WHERE id = ?", delivery.id)
         return bytes(row[0]) if row else None
 
-    def older_than(self, webhook_id: str, cutoff: int) -> list[str]:
-        """The ids of one batch of deliveries."""
-        sql = "SELECT id FROM deliveries WHERE webhook_id = ? AND created_at < ? LIMIT ?"
-        return [row[0] for row in self._db.rows(sql, webhook_id, cutoff, _BATCH)]
+    def held_up_for(self, webhook_id: str, paused_ms: int) -> list[str]:
+        """The ids of one batch of the deliveries that have waited through this much of `add_pause`."""
+        sql = """SELECT id FROM deliveries WHERE webhook_id = ?1
+            AND paused_before <= (SELECT paused_ms FROM webhooks WHERE id = ?1) - ?2 LIMIT ?3"""
+        return [row[0] for row in self._db.rows(sql, webhook_id, paused_ms, _BATCH)]
 
 
 def payload(event: str, data: Json) -> bytes:
@@ -145,18 +148,20 @@ def payload(event: str, data: Json) -> bytes:
 
 
 def delivered(delivery: Delivery) -> list[Change]:
-    recovered = "UPDATE webhooks SET last_error = NULL, failing_since = NULL WHERE id = ?"
+    recovered = "UPDATE webhooks SET last_error = NULL WHERE id = ?"
     return [(_DELETE, (delivery.id,)), (recovered, (delivery.webhook_id,))]
 
 
 def note_error(webhook_id: str, error: str) -> Change:
-    sql = "UPDATE webhooks SET last_error = ?, failing_since = coalesce(failing_since, ?) WHERE id = ?"
-    return sql, (error, now(), webhook_id)
+    return "UPDATE webhooks SET last_error = ? WHERE id = ?", (error, webhook_id)
+
+
+def add_pause(webhook_id: str, paused_ms: int) -> Change:
+    return "UPDATE webhooks SET paused_ms = paused_ms + ? WHERE id = ?", (paused_ms, webhook_id)
 
 
 def postpone(delivery: Delivery, due_at: int) -> Change:
-    sql = "UPDATE deliveries SET tries = tries + 1, first_tried_at = ?, due_at = ? WHERE id = ?"
-    return sql, (delivery.first_tried_at or now(), due_at, delivery.id)
+    return "UPDATE deliveries SET tries = tries + 1, due_at = ? WHERE id = ?", (due_at, delivery.id)
 
 
 def give_up(webhook_id: str, delivery_id: str) -> list[Change]:

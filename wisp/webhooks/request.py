@@ -22,6 +22,7 @@ _MAX_ANSWER_BYTES = 2**16
 class Failure(NamedTuple):
     message: str  # quotes neither the URL's path, which may be a secret, nor the receiver's answer
     retry_after: int = 0  # seconds
+    is_refusal: bool = False  # the receiver is up, and will not take this delivery
 
 
 def new_secret() -> str:
@@ -30,7 +31,7 @@ def new_secret() -> str:
 
 async def post(client: Client, webhook: Webhook, delivery_id: str, body: bytes) -> Failure | None:
     """None if the receiver took it."""
-    headers = _headers(webhook.secret, delivery_id, body)
+    headers = {**webhook.headers, **_headers(webhook.secret, delivery_id, body)}
     failure: Failure | None = Failure(f"no answer came within {TIMEOUT_SECONDS} s")
     try:
         with anyio.move_on_after(TIMEOUT_SECONDS):
@@ -66,4 +67,4 @@ def _failure(response: ClientResponse) -> Failure | None:
     wait = response.headers.get("retry-after", "")
     if response.status in (429, 503) and re.fullmatch("[0-9]{1,9}", wait):
         return Failure(message, retry_after=int(wait))
-    return Failure(message)
+    return Failure(message, is_refusal=response.status < 500 and response.status not in (408, 429))

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from wisp.cli.connection import connect
 from wisp.cli.exits import FAILED
+from wisp.cli.headers import add_headers, read_headers
 from wisp.cli.options import Actions, add_operand, add_project
 from wisp.cli.terminal.output import note, print_result, table
 from wisp.client.api import quote_segment
@@ -21,6 +22,7 @@ def define_webhooks(parser: ArgumentParser) -> None:
     summary = f"one of {', '.join(_EVENTS)}; repeatable (default: the first three)"
     add.add_argument("--event", action="append", choices=_EVENTS, metavar="EVENT", help=summary)
     add_project(add, "only for this Project's Sessions")
+    add_headers(add)
 
     actions.add("list", _list, "list the webhooks, with what waits and what has failed")
     add_operand(actions.add("remove", _remove, "remove a webhook, and what was not yet sent"), "id", "its id")
@@ -28,7 +30,12 @@ def define_webhooks(parser: ArgumentParser) -> None:
 
 
 def _add(args: Namespace) -> None:
-    body = {"url": args.receiver, "events": args.event or _RUN_EVENTS, "projectRoot": args.project}
+    body = {
+        "url": args.receiver,
+        "events": args.event or _RUN_EVENTS,
+        "projectRoot": args.project,
+        "headers": read_headers(args) or None,
+    }
     added = connect(args).call("POST", "/v1/webhooks", body)
     print_result(args, added, table([("id", added["id"]), ("secret", added["secret"])]))
     if not args.json:

@@ -1,14 +1,16 @@
 """A copy of the home as it was at one moment, made while Runs go on.
 
 That moment is the start of a read transaction, which holds up no writer. SQLite copies what the transaction
-sees into a file that has no name, so that not even a kill leaves conversations behind in it. The audit's
-files only grow, so their sizes at that moment stand for their contents. Of the record's blobs, which never
-change, only those of turns' changes are taken.
+sees into a file that has no name, so that not even a kill leaves conversations behind in it. On macOS and
+Windows it needs one meanwhile, and the next start deletes what a kill has left. The audit's files only grow,
+so their sizes at that moment stand for their contents. Of the record's blobs, which never change, only those
+of turns' changes are taken.
 """
 
 import os
 import shutil
 import sqlite3
+import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -23,7 +25,7 @@ from wisp.home import CONFIG_FILE
 from wisp.store import blobs, changes
 from wisp.store.backup import archive
 from wisp.store.backup.archive import Member
-from wisp.store.database import FILE, check_integrity
+from wisp.store.database import COPY_PREFIX, FILE, check_integrity
 from wisp.store.store import Store
 from wisp.system import disk
 
@@ -71,12 +73,13 @@ def _copy_database(source: sqlite3.Connection, home: Path) -> BinaryIO:
     if shutil.disk_usage(home).free < needed:
         raise StorageError(f"a backup needs {needed // 2**20 + 1} MiB free on the home's disk")
     with ExitStack() as on_failure:
-        path = home / f"wisp.db-backup-{os.urandom(8).hex()}"
+        path = home / f"{COPY_PREFIX}{os.urandom(8).hex()}"
         file = on_failure.enter_context(open(path, "x+b", opener=disk.private_opener))
         try:
             with closing(sqlite3.connect(path)) as target:
-                target.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
-                with suppress(PermissionError):  # Windows keeps the name until SQLite has closed the file
+                # Apple's SQLite ignores OFF. The file is new, so the journal stays empty.
+                target.executescript("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF")
+                if sys.platform == "linux":  # elsewhere SQLite needs the name until it has closed the file
                     path.unlink()
                 source.backup(target, pages=_PAGES_AT_ONCE, progress=lambda *_: _after_step(file))
         finally:

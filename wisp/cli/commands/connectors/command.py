@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from functools import partial
@@ -11,16 +10,14 @@ from wisp.cli.commands.connectors.importing import import_servers
 from wisp.cli.commands.connectors.programs import absolute_if_path, search_path
 from wisp.cli.connection import connect
 from wisp.cli.exits import FAILED, USAGE, Exit
+from wisp.cli.headers import add_headers, read_headers
 from wisp.cli.options import Actions, add_operand, add_project, nonempty, project_root
 from wisp.cli.terminal.login import follow_link, prompt
 from wisp.cli.terminal.output import note, print_result, table
 from wisp.client.api import quote_segment
 from wisp.client.errors import ApiError
 from wisp.system import paths
-from wisp.text.decoding import decode
 from wisp.text.jsontext import Json
-
-_MAX_HEADER_BYTES = 65536
 
 
 def define_connectors(parser: ArgumentParser) -> None:
@@ -55,8 +52,7 @@ def define_connectors(parser: ArgumentParser) -> None:
     add.add_argument(
         "--cwd", type=project_root, metavar="DIR", help="the folder that it starts in (default /)"
     )
-    add.add_argument("--header", **repeatable, metavar="'NAME: VALUE'", help="an HTTP header")
-    add.add_argument("--header-stdin", action="store_true", help="read headers from stdin, one a line")
+    add_headers(add)
     add.add_argument("--trusted", action="store_true", help="its results do not taint a Session")
     add_project(add, "enable it for this Project; repeatable", **repeatable)
     add_operand(import_, "file", "such as .mcp.json, ~/.claude.json or .vscode/mcp.json")
@@ -93,7 +89,7 @@ def _add(args: Namespace) -> None:
         fields = _stdio_fields(args.stdio, dict(map(_parse_env, args.env)))
         fields |= {"cwd": args.cwd} if args.cwd else {}
     elif args.http is not None:
-        fields = {"url": args.http, "headers": dict(map(_parse_header, args.header + _header_lines(args)))}
+        fields = {"url": args.http, "headers": read_headers(args)}
     elif args.name == "telegram":
         fields = _telegram_fields(args)
     else:
@@ -134,28 +130,6 @@ def _parse_env(text: str) -> tuple[str, str]:
         # The message does not echo the text, which may be a secret typed without its name.
         raise Exit(USAGE, "--env takes NAME=VALUE, or the NAME of a variable that is set here")
     return name, value if separator else os.environ[name]
-
-
-def _parse_header(text: str) -> tuple[str, str]:
-    name, separator, value = text.partition(":")
-    if not separator:
-        raise Exit(USAGE, "a header must look like 'Authorization: Bearer TOKEN'")
-    return name.strip(), value
-
-
-def _header_lines(args: Namespace) -> list[str]:
-    if not args.header_stdin:
-        return []
-    data = sys.stdin.buffer.read(_MAX_HEADER_BYTES + 1)
-    if len(data) > _MAX_HEADER_BYTES:
-        raise Exit(USAGE, f"--header-stdin takes at most {_MAX_HEADER_BYTES} bytes")
-    try:
-        lines = [line for line in decode(data).splitlines() if line.strip()]
-    except UnicodeDecodeError:
-        raise Exit(USAGE, "the headers on stdin are not UTF-8") from None
-    if not lines:
-        raise Exit(USAGE, "--header-stdin found no header on stdin")
-    return lines
 
 
 def _telegram_fields(args: Namespace) -> Json:
