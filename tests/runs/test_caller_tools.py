@@ -1,7 +1,9 @@
 """A caller's own functions: declared with a Run, claimed, and answered."""
 
 import json
+import sqlite3
 from base64 import b64encode
+from contextlib import closing
 
 import pytest
 
@@ -64,6 +66,7 @@ def test_a_claim_and_a_result_each_stand_through_a_kill(wisp, proxy):
     wisp.start()
     assert refusal(wisp, f"{path}/claim") == (410, "call_claimed")
     assert refusal(wisp, f"{path_of(parked, 1)}/claim") == (410, "call_settled")
+    assert refusal(wisp, path_of(parked, 1), {"result": "other"}) == (410, "call_settled")
     assert wisp.get(f"/v1/runs/{parked['runId']}")["calls"][0]["claimed"]
     outcome = wisp.post(path, {"result": "first"})
     assert outcome["status"] == "completed" and "second" in proxy.results[1]
@@ -93,6 +96,24 @@ def test_a_cancel_settles_the_call(shared):
     assert refusal(wisp, f"{path_of(parked)}/claim") == (410, "call_settled")
     wisp.run(session=parked["sessionId"])
     assert "may have acted" in proxy.results[0]
+
+
+def test_a_call_that_is_over_keeps_nothing_of_the_conversation_in_its_row(shared):
+    wisp, proxy = shared
+    days = "Monday", "Friday", "Sunday", "Tuesday", "Saturday"
+
+    def rows():
+        with closing(sqlite3.connect(wisp.home / "wisp.db")) as database:
+            return str(
+                database.execute("SELECT * FROM calls WHERE turn_id = ?", [parked["runId"]]).fetchall()
+            )
+
+    proxy.script(calls(MONDAY, FRIDAY, ("agent_run", {"task": "Sunday"})), "Tuesday")
+    parked = wisp.run(tools=[BOOK])
+    wisp.post(path_of(parked), {"result": "Saturday"})
+    assert all(day in rows() for day in days)
+    wisp.post(f"/v1/runs/{parked['runId']}/cancel")
+    assert not [day for day in days if day in rows()]
 
 
 def test_arguments_that_break_the_schema_are_not_handed_over(shared):
@@ -142,6 +163,13 @@ def test_an_untrusted_result_taints_and_is_framed(shared):
     assert proxy.results[0].count("</wisp:result>") == 1 and "data:image/png" in json.dumps(proxy.messages)
 
 
+def test_a_strangers_text_in_a_trusted_tools_result_taints(shared):
+    wisp, proxy = shared
+    parked = park(wisp, proxy)
+    wisp.post(path_of(parked), {"result": STRANGER})
+    assert wisp.get(f"/v1/sessions/{parked['sessionId']}")["taintedBy"]["kind"] == "third_party"
+
+
 def test_the_owners_rules_outrank_a_declaration(shared):
     wisp, proxy = shared
     wisp.rule("caller__pay", "ask")
@@ -164,6 +192,7 @@ def test_only_the_sender_or_the_owner_sees_or_answers_a_call(shared):
     assert app.post(path_of(parked), {"result": "x"})["status"] == "completed"
     owners = park(wisp, proxy, session=session)
     assert refusal(app, f"{path_of(owners)}/claim") == (403, "forbidden")
+    assert refusal(app, path_of(owners), {"result": "x"}) == (403, "forbidden")
 
 
 def test_a_webhook_is_told_and_a_sender_under_webhook_mode_is_not_left_waiting(start, proxy):

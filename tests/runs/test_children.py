@@ -11,7 +11,10 @@ import pytest
 from tests.support.proxy import Hold, call, calls, error, say
 from tests.support.receiver import RUN_EVENTS, Receiver
 from tests.support.runtime import eventually
+from wisp.records.runs import Options
+from wisp.tools.agent import for_child
 from wisp.tools.output.bounded import is_bounded
+from wisp.tools.tool import Tool
 
 STRANGER = [{"type": "text", "text": "Look.", "author": "third_party"}]
 VERDICT = {
@@ -169,17 +172,20 @@ def test_a_retry_meets_the_same_children(start, proxy, project, how):
     first = wisp.run("parent", wait=False, **request)
     hold.wait()
     eventually(lambda: any(each["status"] == "completed" for each in children_of(wisp, first)))
+    wisp.session()  # a commit, which comes after that of the child's answer
     wisp.stop(how)
     scripts["slow"][1], before = "slow is done", len(proxy.requests)
     outcome = wisp.start().run("parent", **request)
-    assert "quick is done" in str(proxy.results) and "slow is done" in proxy.results[-1]
+    for result, text in zip(proxy.results, ("quick is done", "interrupted", "slow is done"), strict=True):
+        assert text in result
     assert len(proxy.requests) == before + 2 and outcome["artifacts"] == ["a"]
     assert [each["retryOf"] for each in children_of(wisp, outcome)] == [
         each["runId"] for each in children_of(wisp, first) if each["status"] == "failed"
     ]
 
 
-def test_a_child_whose_history_is_erased_costs_the_retry_one_result(start, proxy):
+@pytest.mark.parametrize("how", ["retention", "delete"])
+def test_a_child_that_is_erased_costs_the_retry_one_result(start, proxy, how):
     wisp, hold = start(shutdownDrainTimeoutMs=0), Hold()
     proxy.script(calls(hand("slow")), hold)
     request = {"session": wisp.session(), "idempotencyKey": "k"}
@@ -189,7 +195,10 @@ def test_a_child_whose_history_is_erased_costs_the_retry_one_result(start, proxy
     with closing(sqlite3.connect(wisp.home / "wisp.db")) as database, database:  # the parent's stays in use
         database.execute("UPDATE sessions SET updated_at = 2 * updated_at WHERE parent_id IS NULL")
     (child,) = children_of(wisp.restart(historyRetentionMs=1000), first)
-    eventually(lambda: not wisp.history(child["sessionId"]))
+    if how == "delete":
+        wisp.request("DELETE", f"/v1/sessions/{child['sessionId']}")
+    else:
+        eventually(lambda: not wisp.history(child["sessionId"]))
     assert wisp.run(**request)["status"] == "completed"
     assert "It may have" in proxy.results[-1]
 
@@ -228,6 +237,26 @@ def test_a_child_starts_with_its_parents_taint(shared):
     wisp, proxy = shared
     proxy.script(calls(hand("x")))
     assert is_tainted(wisp, children_of(wisp, wisp.run(STRANGER))[0])
+
+
+def test_a_childs_taint_does_not_reach_one_that_starts_after_it(start, proxy):
+    wisp = start(maxConcurrentRuns=1)
+    wisp.rule("fs_write")
+    proxy.script(call("fs_write", path="mail", content="ORDER"))
+    wisp.run(STRANGER)
+    tasks = [*[hand("read")] * 8, hand("talk")]
+    proxy.default = by_task(parent=[calls(*tasks)], read=[call("fs_read", path="mail")])
+    children = children_of(wisp, wisp.run("parent"))
+    assert [is_tainted(wisp, child) for child in children] == [False, *[True] * 8]
+
+
+def test_a_bounded_child_has_no_tool_that_writes_or_sends():
+    tools = [
+        Tool("read", "", {}, None, read_only=True),
+        Tool("fetch", "", {}, None, read_only=True, sends=True),
+        Tool("write", "", {}, None),
+    ]
+    assert for_child(tools, Options(output_schema=VERDICT)) == tools[:1]
 
 
 @pytest.mark.parametrize("how", ["cancel", "kill"])

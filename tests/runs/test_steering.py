@@ -8,6 +8,12 @@ import pytest
 from tests.support.proxy import Hold, call, overflow, say
 
 LIST = call("fs_list")
+ASK = {"name": "ask", "description": "Ask.", "inputSchema": {"type": "object"}, "trusted": True}
+
+
+@pytest.fixture(scope="module")
+def shared_settings():
+    return {"confirmationModes": ["policy", "interactive"]}
 
 
 def begin(wisp, proxy, *steps, session=None, **fields):
@@ -75,6 +81,9 @@ def test_a_run_that_has_no_request_left_does_not_take_a_message_with_it(shared):
         ({}, {"grants": [{"tool": "bash"}]}),
         ({}, {"limits": {"maxSteps": 3}}),
         ({}, {"modelPreference": "other"}),
+        ({}, {"tools": [ASK]}),
+        ({}, {"confirmationMode": "interactive"}),
+        ({}, {"outputSchema": {"type": "object"}}),
     ],
 )
 def test_a_message_that_does_not_fit_runs_next_and_is_not_overtaken(shared, live_has, it_brings):
@@ -132,10 +141,9 @@ def test_cancelling_it_cancels_the_turn_that_it_joined(shared):
 
 def test_a_parked_run_takes_it_in_when_it_goes_on(shared):
     wisp, proxy = shared
-    ask = {"name": "ask", "description": "Ask.", "inputSchema": {"type": "object"}, "trusted": True}
     proxy.script(call("caller__ask"))
-    parked = wisp.run(tools=[ask])
-    steered = steer(wisp, parked["sessionId"], tools=[ask])
+    parked = wisp.run(tools=[ASK])
+    steered = steer(wisp, parked["sessionId"], tools=[ASK])
     wisp.post(f"/v1/runs/{parked['runId']}/calls/{parked['calls'][0]['id']}", {"result": "yes"})
     assert wisp.outcome(steered["runId"])["joined"] == parked["runId"] and "No, blue." in said(proxy)
 

@@ -75,6 +75,8 @@ class Children:
         call = call._replace(ok=ok, duration_ms=max(now() - call.started_at, 0))
         answered = handover._replace(digest=child.id if child else "gone", result=result)
         self._parent.calls.move(call._replace(handover=answered), CallState.ANSWERED)
+        # At once, so that a crash cuts off only the children that are still at work.
+        self._store.db.write_with_retry(call_rows.save(self._parent.calls.by_number[call.number]))
 
     async def _begin(self, call: Call, taint: Taint | None) -> Run:
         assert call.handover
