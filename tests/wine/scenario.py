@@ -141,6 +141,7 @@ def test_every_module_outside_the_extras_imports(wisp):
         "wisp.connectors.telegram.",
         "wisp.system.keeper",
         "wisp.system.launchd",
+        "wisp.system.netns",
     )
     wanted = [name for name in names if not name.startswith(skipped) and "__" not in name]
     assert wisp.python("print(len([*map(__import__, sys.argv[1:])]))", *wanted) == f"{len(wanted)}\n"
@@ -274,12 +275,73 @@ def test_a_call_runs_once_it_is_approved(wisp, proxy):
     assert (wisp.project / "a.txt").read_text() == "yes"
 
 
+def test_a_turns_changes_are_shown_undone_and_redone(wisp, proxy):
+    (edited := wisp.project / "Notes é.txt").write_bytes(b"one\r\ntwo\x1a\r\n")
+    (script := wisp.project / "build.bat").write_bytes(b"old\n")  # Python gives this suffix a mode of its own
+    made = wisp.project / "src/deep/new.cmd"
+    wisp.start().rule("fs_*")
+    edit = "fs_edit", {"path": "NOTES É.TXT", "old": "one", "new": "three"}
+    use(wisp, proxy, edit, read("build.bat"), write("build.bat"), write("src\\deep\\new.cmd"))
+    after = [file.read_bytes() for file in (edited, script, made)]
+    assert after == [b"three\r\ntwo\x1a\r\n", b"changed", b"changed"]
+
+    # Through a file, so that the patch's line ends arrive as they were written.
+    program = "import subprocess; subprocess.run(sys.argv[2:], stdout=open(sys.argv[1], 'wb'), check=True)"
+    wisp.python(program, windows(patch := wisp.folder / "turn.patch"), *WISP, "diff")
+    copy = shutil.copytree(wisp.project, wisp.folder / "copy")
+    subprocess.run(["git", "apply", "--reverse", patch], cwd=copy, check=True)
+    assert (copy / edited.name).read_bytes() == b"one\r\ntwo\x1a\r\n"
+    assert b"100755" not in patch.read_bytes()
+
+    assert (done := wisp.cli("undo", "--path", "src\\deep")).returncode == 0, done
+    assert not made.exists()
+    assert script.read_bytes() == b"changed"
+    assert (done := wisp.cli("undo")).returncode == 0, done
+    assert [edited.read_bytes(), script.read_bytes()] == [b"one\r\ntwo\x1a\r\n", b"old\n"]
+    assert sorted(os.listdir(wisp.project)) == [edited.name, script.name]
+    assert (done := wisp.cli("redo")).returncode == 0, done
+    assert [file.read_bytes() for file in (edited, script, made)] == after
+
+    assert (done := wisp.cli("backup", "..\\home.backup")).returncode == 0, done
+    assert (done := wisp.cli("restore", "..\\home.backup", "--home", "..\\again")).returncode == 0, done
+    assert b"old\n" in [blob.read_bytes() for blob in wisp.folder.glob("again/changes/*/*")]
+
+    edited.write_text("the owner's")
+    assert wisp.cli("undo").returncode == 1
+    assert [edited.read_text(), script.read_text()] == ["the owner's", "changed"]
+
+
+def test_undo_keeps_a_folder_that_holds_the_owners_file_and_artifacts_are_saved(wisp, proxy):
+    wisp.start().rule("fs_*")
+    use(wisp, proxy, write("out/made.txt"))
+    (wisp.project / "out/mine.txt").touch()
+    assert (done := wisp.cli("undo", "--path", "out")).returncode == 0, done
+    assert os.listdir(wisp.project / "out") == ["mine.txt"]
+    (run,) = wisp.get("/v1/runs")["runs"]
+    assert (done := wisp.cli("runs", "artifacts", run["runId"], "--save", "saved")).returncode == 0, done
+    assert (wisp.project / "saved/out/made.txt").read_text() == "changed"
+
+
+def test_the_client_finds_the_runtime_and_carries_out_its_own_tool(wisp, proxy):
+    program = """
+from wisp.client import Client, tool
+@tool(trusted=True)
+def book(day: str) -> str:
+    "Book a table."
+    return f"Booked for {day}."
+print(Client().run("Book lunch.", session="chat", tools=[book]).text)
+"""
+    proxy.script(call("caller__book", day="пятница"), "Done.")
+    assert wisp.start().python(program) == "Done.\n"
+    assert "Booked for пятница." in proxy.results[0]
+
+
 def test_a_kill_ends_a_batch_files_whole_tree_and_a_retry_by_key_repeats_no_call(wisp, proxy):
     batch = wisp.folder / "my npx.cmd"
     batch.write_text(f'@"{PYTHON}" -X utf8 "{SERVER}" %*\r\n')
     (folder := wisp.folder / "a & b (c)").mkdir()
     wisp.start().connect_server("demo", windows(batch.with_suffix("")), windows(folder) + "\\", "stubborn")
-    wisp.rule("mcp__demo__*")
+    wisp.rule("mcp__demo__*", trustedOnly=False)
     proxy.script(call("mcp__demo__echo", word="é"), call("mcp__demo__freeze"))
     session = wisp.session()
     first = in_background(wisp.run, "go", session, idempotencyKey="k")
@@ -322,6 +384,25 @@ def test_output_is_checked_against_a_schema(wisp, proxy):
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
     proxy.script(call("submit_output", n="one"), call("submit_output", n=1))
     assert wisp.start().run(outputSchema=schema)["output"]["structured"] == {"n": 1}
+
+
+def test_a_worker_that_never_ends_is_killed_and_replaced(wisp, proxy):
+    (wisp.project / "a.txt").write_text(endless := "a" * 60 + "!")
+    schema = {"type": "object", "properties": {"word": {"type": "string", "pattern": "^(a+)+$"}}}
+    proxy.script(call("fs_grep", pattern="^(a+)+$"), call("fs_grep", pattern="a+!"))
+    proxy.script(call("submit_output", word=endless), call("submit_output", word="aa"))
+    assert wisp.start().run(outputSchema=schema)["output"]["structured"] == {"word": "aa"}
+    assert "took too long" in proxy.results[0]
+    assert f"a.txt:1:{endless}" in proxy.results[1]
+
+
+def test_the_model_and_its_key_are_changed_and_kept(wisp, proxy):
+    wisp.start()
+    proxy.key, proxy.models = "sk-new", [{"id": "scripted"}, {"id": "other"}]
+    assert wisp.request("PUT", "/v1/model", {"model": "other", "apiKey": "sk-new"}).status == 200
+    wisp.kill()
+    assert wisp.start().run()["status"] == "completed"
+    assert proxy.requests[-1]["model"] == "other"
 
 
 def test_more_connections_than_select_takes_do_no_harm(wisp):

@@ -19,6 +19,11 @@ def status(folder: int, name: str) -> os.stat_result:
     return at.lstat(name, dir_fd=folder)
 
 
+def file_mode(seen: os.stat_result) -> int:
+    """On Windows, Python marks a file as executable by its suffix alone, which is no mode of the file's."""
+    return seen.st_mode & ~0o111 if sys.platform == "win32" else seen.st_mode
+
+
 def read_link(folder: int, name: str) -> bytes:
     if sys.platform == "win32":
         raise OSError(errno.EINVAL, "On Windows, links are not read")

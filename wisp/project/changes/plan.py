@@ -119,4 +119,4 @@ def _read(folder: Folder, path: str, status: os.stat_result | None, sizes: Seque
         elif stat.S_ISREG(status.st_mode) and status.st_size in sizes:
             with nofollow.open_file(opened, name) as file:
                 digest = digest_of(file)
-    return Version(status.st_mode, status.st_size, digest)
+    return Version(entries.file_mode(status), status.st_size, digest)

@@ -68,10 +68,10 @@ class Scanner(NamedTuple):
         for path, status in found.statuses.items():
             entry, stamp = self.known.get(path), _stamp(status)
             if entry is None or entry.stamp != stamp:
-                is_folder = stat.S_ISDIR(status.st_mode)
-                version = (
-                    Version(status.st_mode) if is_folder else Version(status.st_mode, status.st_size, None)
-                )
+                if stat.S_ISDIR(status.st_mode):
+                    version = Version(status.st_mode)
+                else:
+                    version = Version(entries.file_mode(status), status.st_size, None)
                 updates[path] = Entry(version, stamp)
         if not updates:
             return Scan({}, [], found.caches, found.unseen, found.sighting)
@@ -164,7 +164,7 @@ class Scanner(NamedTuple):
                 except OSError:
                     return None
                 digest, size = self.blobs.add_file(file)
-            return Version(status.st_mode, size, digest)
+            return Version(entries.file_mode(status), size, digest)
         try:
             data = entries.read_small(parent, name, status)
         except OSError:
@@ -172,7 +172,7 @@ class Scanner(NamedTuple):
         digest = hashlib.sha256(data).hexdigest()
         if digest != _version(self.known.get(path)).digest:
             self.blobs.add(data, digest)
-        return Version(status.st_mode, len(data), digest)
+        return Version(entries.file_mode(status), len(data), digest)
 
 
 def _version(entry: Entry | None) -> Version:
