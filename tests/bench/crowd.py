@@ -14,9 +14,9 @@ import sys
 import tempfile
 import time
 import uuid
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
 from statistics import median
@@ -141,13 +141,15 @@ def runtime(model_port, wrapper=()):
             yield Runtime(folder, port, pid, held)
 
 
-def timings(wisp, other):
-    """Medians for another token's Run, and for revoking a token that holds nothing."""
-    revocations = []
-    for _ in range(15):
-        wisp.token("spare")
-        revocations.append(wisp.revoke("spare"))
-    return median(milliseconds(other.run) for _ in range(60)), median(revocations)
+def medians(actions, times):
+    """Each action returns its milliseconds. They take turns, so the machine's load falls on all alike."""
+    rounds = [[action() for action in actions] for _ in range(times)]
+    return [median(column) for column in zip(*rounds, strict=True)]
+
+
+def revoke_a_spare(wisp):
+    wisp.token("spare")
+    return wisp.revoke("spare")
 
 
 def until_refused(attempt):
@@ -165,33 +167,36 @@ def fill(wisp, greedy):
     (wisp.folder / "project/large").write_bytes(os.urandom(16 * MIB))
     fork, hang = {"forkOf": {"sessionId": history}}, greedy.message("!hang", wait=False)
     held = {"forks": until_refused(lambda: greedy.send("POST", "/v1/sessions", fork)[0])}
+
+    # Its bytes cost the most as one message that is with the model. Cancelling that frees them for the rest.
+    large = greedy.call("POST", "/v1/runs", greedy.message("word " * (6 * MIB) + "!hang", wait=False))
     watched = greedy.call("POST", "/v1/runs", hang)["runId"]
-    held["runs"] = 1 + until_refused(lambda: greedy.send("POST", "/v1/runs", hang)[0])
-    statuses = Counter(("uploads", greedy.hold_upload(30 * MIB)) for _ in range(30))
-    for name, path in ("history", "history"), ("downloads", "files/large"):
-        tries = 2 if name == "history" else 30
-        statuses.update((name, greedy.hold(f"/v1/sessions/{history}/{path}")) for _ in range(tries))
-    held |= {name: count for (name, status), count in statuses.items() if status < 300}
+    until_refused(lambda: greedy.send("POST", "/v1/runs", hang)[0])
+    assert greedy.call("POST", f"/v1/runs/{large['runId']}/cancel")["runIds"]
+    assert until_refused(lambda: greedy.send("POST", "/v1/runs", hang)[0]) == 1
+
+    held["histories"] = int(greedy.hold(f"/v1/sessions/{history}/history") == 200)
+    held["uploads"] = [greedy.hold_upload(15 * MIB) for _ in range(30)].count(100)
+    held["downloads"] = [greedy.hold(f"/v1/sessions/{history}/files/large") for _ in range(30)].count(200)
     held["streams"] = until_refused(lambda: greedy.hold(f"/v1/runs/{watched}/events"))
     return held
 
 
 def caps(model_port, phase="caps", wrapper=()):
-    with runtime(model_port, wrapper) as wisp:
-        other, greedy = wisp.token("other"), wisp.token("greedy")
-        timings(wisp, other)  # to warm up
-        idle_run, idle_revocation = timings(wisp, other)
-        report(phase=phase, **fill(wisp, greedy))
-        run, revocation = timings(wisp, other)
-        own_revocation = wisp.revoke("greedy")
+    def compare(figure, idle, crowded):
+        report(phase=phase, figure=figure, idle_ms=idle, crowded_ms=crowded, ratio=crowded / idle)
+
+    with runtime(model_port, wrapper) as quiet, runtime(model_port, wrapper) as wisp:
+        runs = [partial(milliseconds, each.token("other").run) for each in (quiet, wisp)]
+        medians(runs, 20)  # to warm up
+        report(phase=phase, **fill(wisp, wisp.token("greedy")))
+        compare("another's Run", *medians(runs, 100))
+        idle, crowded = medians([partial(revoke_a_spare, each) for each in (quiet, wisp)], 30)
+        compare("revoking another", idle, crowded)
+        compare("revoking that token", idle, wisp.revoke("greedy"))
+        report(phase=phase, figure="the Run that meets the end of its backlog", ms=runs[1]())
         while wisp.owner.call("GET", "/v1/runs?status=queued&limit=1")["runs"]:
             time.sleep(0.01)
-        for figure, idle, crowded in (
-            ("another's Run", idle_run, run),
-            ("revoking another", idle_revocation, revocation),
-            ("revoking that token", idle_revocation, own_revocation),
-        ):
-            report(phase=phase, figure=figure, idle_ms=idle, crowded_ms=crowded, ratio=crowded / idle)
         report(phase=phase, figure="peak memory", mib=wisp.mib("VmHWM"))
 
 

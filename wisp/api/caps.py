@@ -69,7 +69,7 @@ class RequestCaps:
             until_handled.callback(for_body.release)
             if operation.id in _TRANSFER_BYTES:
                 transfer.resize(_TRANSFER_BYTES[operation.id], may_refuse=True)
-            if only_reads:
+            if only_reads and operation.id != "list_skills":  # whose requests share one look at the disk
                 await until_handled.enter_async_context(self._turn(token_id, operation.id, READS_AT_ONCE))
                 await asyncio.sleep(0)  # or reads that never wait would all run before anybody else's turn
             answer = await dispatch(request._replace(body=read_body))

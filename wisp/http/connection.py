@@ -110,14 +110,13 @@ class ClientConnection:
     async def exchange(self, head: bytes, body: bytes) -> "ClientResponse":
         self.http, self.chunks = h11.Connection(h11.CLIENT, MAX_HEAD_BYTES), None
         self.http.send(_ANY_REQUEST)  # h11 must know of a request, though it does not write ours
-        data = head + body
-        if len(data) <= _BUFFERED:
-            await self._send(data)
+        if len(head) + len(body) <= _BUFFERED:
+            await self._send(head + body)
             return await self._read_head()
         # A server may refuse a large body without reading it, and only a client that is listening hears why.
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._send, data)
+                tasks.start_soon(self._send, head, body)
                 response = await self._read_head()
                 if response.status >= 300 and not self._all_sent:
                     await response.read_ahead()  # a cancelled write leaves a TLS stream unreadable
@@ -128,9 +127,10 @@ class ClientConnection:
             return response
         raise failure
 
-    async def _send(self, data: bytes) -> None:
+    async def _send(self, *pieces: bytes) -> None:
         with suppress(*tcp.ERRORS):  # the answer, or the lack of one, says more than the failed write
-            await self.stream.send(data)
+            for piece in pieces:
+                await self.stream.send(piece)
             self._all_sent = True
 
     async def _read_head(self) -> "ClientResponse":

@@ -58,10 +58,11 @@ def encode(
     body = fields | {name: items for name, items in arrays.items() if items}
     # Providers refuse the two settings without tools.
     body |= {"tools": None} if tools else {"tool_choice": None, "parallel_tool_calls": None}
-    text = dumps({name: value for name, value in body.items() if value is not None})
-    if tools:
-        text = f'{text[:-1]},"tools":[{",".join(_tool_json(tool, render_tool) for tool in tools)}]}}'
-    return text.encode()
+    data = dumps({name: value for name, value in body.items() if value is not None}).encode()
+    if not tools:
+        return data
+    ending = f',"tools":[{",".join(_tool_json(tool, render_tool) for tool in tools)}]}}'
+    return b"".join([memoryview(data)[:-1], ending.encode()])  # a slice would be one more copy of it all
 
 
 def _tool_json(tool: ToolSpec, render: RenderTool) -> str:
