@@ -97,6 +97,7 @@ function showError(error) {
 
 async function ask(prompt, { secret = false } = {}) {
   endLine();
+  if (keyboard.closed) await once(wisp, "exit"); // the user has quit, and Wisp is draining
   keyboard.setPrompt(prompt);
   keyboard.prompt();
   if (secret) keyboard.output = null;
