@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.proxy import Hold, call, calls, error, say
+from tests.support.proxy import USAGE, Hold, call, calls, error, say
 from tests.support.receiver import RUN_EVENTS, Receiver
 from tests.support.runtime import eventually
 from wisp.records.runs import Options
@@ -139,8 +139,15 @@ def test_a_childs_answer_that_is_cut_off_is_not_taken_for_the_parents(shared):
 def test_a_child_spends_its_parents_limits(shared):
     wisp, proxy = shared
     proxy.script(calls(hand("loop")), *[call("fs_list")] * 3)
-    outcome = wisp.run(limits={"maxSteps": 4})
+    outcome = wisp.run(limits={"maxTotalTokens": 4 * sum(USAGE.values())})
     assert outcome["failure"]["reason"] == "budget_exceeded" and not proxy.steps
+
+
+def test_children_side_by_side_keep_to_max_steps_and_leave_the_last_to_their_parent(shared):
+    wisp, proxy = shared
+    proxy.default = by_task(parent=[calls(*[hand("loop")] * 8)], loop=[call("fs_list")] * 9)
+    assert wisp.run("parent", limits={"maxSteps": 4})["status"] == "completed"
+    assert len(proxy.requests) <= 4
 
 
 @pytest.mark.parametrize("how", ["cancel", "revoke", "timeout"])

@@ -4,8 +4,8 @@ import resource
 
 import pytest
 
-from tests.support.proxy import Hold, call
-from tests.support.runtime import in_background
+from tests.support.proxy import Hold, call, calls
+from tests.support.runtime import eventually, in_background
 
 pytestmark = pytest.mark.skipif(
     not hasattr(resource, "prlimit"), reason="fills the disk with Linux's prlimit"
@@ -113,3 +113,21 @@ def test_a_message_that_has_joined_a_run_is_listed_as_failed_with_it(wisp, proxy
     set_room(wisp, True)
     wisp.session()
     assert len(wisp.get("/v1/runs", status="failed")["runs"]) == 2
+
+
+def test_a_retry_meets_the_children_that_the_disk_stopped(start, proxy):
+    """Eight have begun when the disk fills, and the ninth never reaches it."""
+    wisp = start(maxConcurrentRuns=1)
+    proxy.script(calls(*[("agent_run", {"task": "Talk."})] * 9), hold := Hold())
+    request = {"session": wisp.session(), "idempotencyKey": "k"}
+    first = wisp.run(wait=False, **request)["runId"]
+    hold.wait()
+    eventually(lambda: len(wisp.get("/v1/runs", parentRunId=first)["runs"]) == 8)
+    set_room(wisp, False)
+    hold.release()
+    assert wisp.outcome(first)["failure"]["reason"] == "internal"
+    set_room(wisp, True)
+    outcome = wisp.run(**request)
+    assert [each["ok"] for each in outcome["toolCalls"]] == [False] * 9 + [True] * 9
+    children = wisp.get("/v1/runs", parentRunId=outcome["runId"])["runs"]
+    assert sum("retryOf" in each for each in children) == 8

@@ -4,6 +4,8 @@ A request's cost is known only once it is answered. So a limit on tokens or cost
 the last one may go past it.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 
@@ -27,12 +29,14 @@ class Budget:
     def __init__(self, config: Config, tokens: Tokens, run: Run, outcome: Outcome) -> None:
         self._max_calls = config.tool_call_limit
         self._max_replies = config.graph_recursion_limit
+        self._max_steps = run.options.max_steps
         self._limits = run.options
         self._sender = run.sender
         self._outcome = outcome
         self._service_tokens = tokens
         self._spent = replace(run.spent) if run.spent else Spent()
         self._own = self._spent  # a child shares all the rest with its parent
+        self._asking: set[Budget] = set()  # of a parent and its children, those that wait for the model
         self._began = anyio.current_time() - self._spent.seconds  # as if it had never been parked
 
     def for_child(self) -> "Budget":
@@ -41,6 +45,8 @@ class Budget:
         child._own = Spent()
         child._max_calls -= _margin(self._max_calls)
         child._max_replies -= _margin(self._max_replies)
+        if self._max_steps:
+            child._max_steps = max(self._max_steps - _margin(self._max_steps), 1)
         return child
 
     def spent(self) -> Spent:
@@ -59,11 +65,21 @@ class Budget:
 
     # Requests.
 
+    @contextmanager
+    def asking(self) -> Iterator[None]:
+        """Hold this for a step, so that children side by side cannot each take the last one."""
+        self.check_request()
+        self._asking.add(self)
+        try:
+            yield
+        finally:
+            self._asking.remove(self)
+
     def check_request(self) -> None:
         limits, spent, usage = self._limits, self._spent, self._outcome.usage
         if spent.replies >= self._max_replies:
             raise RunFailure(Reason.STEP_CEILING, f"graphRecursionLimit is {self._max_replies}")
-        if limits.max_steps and spent.requests >= limits.max_steps:
+        if self._max_steps and spent.requests + len(self._asking - {self}) >= self._max_steps:
             raise RunFailure(Reason.BUDGET_EXCEEDED, f"maxSteps is {limits.max_steps}")
         if limits.max_total_tokens and usage.total_tokens >= limits.max_total_tokens:
             raise RunFailure(Reason.BUDGET_EXCEEDED, f"maxTotalTokens is {limits.max_total_tokens}")
@@ -100,7 +116,7 @@ class Budget:
 
     def notice(self) -> str | None:
         """What the model is told when a ceiling is near."""
-        replies = min(self._max_replies, self._limits.max_steps or self._max_replies)
+        replies = min(self._max_replies, self._max_steps or self._max_replies)
         near_calls = _near(self._spent.calls, self._max_calls, "tool calls")
         return near_calls or _near(self._spent.replies, replies, "replies")
 

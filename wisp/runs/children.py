@@ -10,14 +10,15 @@ from contextlib import suppress
 
 import anyio
 
-from wisp.failures import Reason
+from wisp.failures import RunFailure
 from wisp.records.calls import Call, CallState, Result
 from wisp.records.clock import new_id, now
 from wisp.records.messages import Content
 from wisp.records.runs import Options, Run, Session, Status
 from wisp.records.taint import Taint
+from wisp.runs.calls import move
 from wisp.runs.journal import ANSWER_WARNINGS, Journal
-from wisp.runs.lifecycle import SHUTDOWN, is_final, next_attempt
+from wisp.runs.lifecycle import SHUTDOWN, UNWRITABLE, Ending, is_final, next_attempt
 from wisp.runs.outcome import Outcome
 from wisp.store import calls as call_rows
 from wisp.store import sessions
@@ -37,7 +38,7 @@ _CUT = "[The sub-agent's answer was cut off.]"
 
 class Children:
     def __init__(
-        self, store: Store, parent: Journal, workspace: Workspace, run: Callable[[Journal], Awaitable[Run]]
+        self, store: Store, parent: Journal, workspace: Workspace, run: Callable[[Journal], Awaitable[Ending]]
     ) -> None:
         """`run` takes a child to its end."""
         self._store = store
@@ -45,40 +46,51 @@ class Children:
         self._workspace = workspace
         self._run = run
         self._places = anyio.Semaphore(MAX_CONCURRENT_CALLS)
+        self._cut_off: RunFailure | None = None  # it ends the parent too, so that a retry continues both
 
     async def answer(self, calls: list[Call]) -> None:
-        """Move each call to `answered`. Raises RunFailure if a drain has stopped a child."""
+        """Move each call to `answered`. Raises RunFailure if a drain or a full disk has stopped a child."""
         await self._parent.save_calls()
         taint = self._workspace.taint.by  # once, or one child's taint would reach those that start later
         async with anyio.create_task_group() as group:
             for call in calls:
-                group.start_soon(self._answer, call, taint)
-        if any(call.is_for_a_child for call in self._parent.calls.waiting):
-            raise SHUTDOWN.copy()
+                group.start_soon(self._carry_out, call, taint)
+        if self._cut_off:
+            raise self._cut_off.copy()
 
-    async def _answer(self, call: Call, taint: Taint | None) -> None:
+    async def _carry_out(self, call: Call, taint: Taint | None) -> None:
         assert call.handover
-        handover = call.handover
+        runs, turn_id = self._store.runs, call.handover.id
+        claimed = call._replace(handover=call.handover._replace(claimed=True))
         async with self._places:
-            child = self._store.runs.latest_of_turn(handover.id)
+            child = runs.latest_of_turn(turn_id)
             if child and self._may_continue(child):
-                child = await self._continue(call, child)
-            elif not (child or handover.claimed):
-                handover = handover._replace(claimed=True)
-                call = call._replace(handover=handover)
+                journal = self._continue(claimed, child)
+            elif not (child or call.handover.claimed):
+                journal = self._begin(claimed, taint)
+            else:
+                self._take_answer(claimed, child)
+                return
+            self._parent.calls.update(claimed)
+            ending = await self._run(journal)
+        if isinstance(ending, RunFailure) and ending in (SHUTDOWN, UNWRITABLE):
+            self._cut_off = ending
+            if not runs.latest_of_turn(turn_id):  # it never reached the disk, so a retry may begin it
                 self._parent.calls.update(call)
-                child = await self._begin(call, taint)
-        if child and _failure_of(child) == Reason.SHUTDOWN and self._may_continue(child):
-            return
+        else:
+            self._take_answer(claimed, journal.run)
+
+    def _take_answer(self, call: Call, child: Run | None) -> None:
+        assert call.handover
         ok, text = self._report(child) if child else (False, _GONE)
         result = Result(clean_result(text, self._workspace.max_result_chars, defuse))
-        call = call._replace(ok=ok, duration_ms=max(now() - call.started_at, 0))
-        answered = handover._replace(digest=child.id if child else "gone", result=result)
-        self._parent.calls.move(call._replace(handover=answered), CallState.ANSWERED)
+        handover = call.handover._replace(digest=child.id if child else "gone", result=result)
+        call = call._replace(ok=ok, duration_ms=max(now() - call.started_at, 0), handover=handover)
+        self._parent.calls.update(call := move(call, CallState.ANSWERED))
         # At once, so that a crash cuts off only the children that are still at work.
-        self._store.db.write_with_retry(call_rows.save(self._parent.calls.by_number[call.number]))
+        self._store.db.write_with_retry(call_rows.save(call))
 
-    async def _begin(self, call: Call, taint: Taint | None) -> Run:
+    def _begin(self, call: Call, taint: Taint | None) -> Journal:
         assert call.handover
         arguments = json.loads(call.handover.arguments or "{}")
         parent, theirs, at = self._parent.run, self._parent.session, now()
@@ -114,21 +126,19 @@ class Children:
         )
         along = [sessions.add(session), call_rows.save(call)]
         task = Content(arguments["task"])
-        return await self._run(
-            Journal(self._store, child, session, Outcome(), message=task, along=along, parent=self._parent)
-        )
+        return Journal(self._store, child, session, Outcome(), message=task, along=along, parent=self._parent)
 
     def _may_continue(self, child: Run) -> bool:
         store = self._store
         has_task = store.inbox.preview(child.turn_id) is not None or store.history.opening_message(child)
         return bool(has_task) and not is_final(child)
 
-    async def _continue(self, call: Call, failed: Run) -> Run:
+    def _continue(self, call: Call, failed: Run) -> Journal:
         parent, session = self._parent.run, self._store.sessions.get(failed.session_id)
         assert session
         options = failed.options._replace(traceparent=spans.traceparent_under(parent, call))
         child = next_attempt(failed, parent.sender)._replace(parent_run_id=parent.id, options=options)
-        return await self._run(Journal(self._store, child, session, Outcome(), parent=self._parent))
+        return Journal(self._store, child, session, Outcome(), parent=self._parent)
 
     def _report(self, child: Run) -> tuple[bool, str]:
         """Whether the child succeeded, and what its parent's model is told. `Journal.end` passes on taint."""
@@ -146,13 +156,7 @@ class Children:
         if child.status == Status.CANCELLED:
             return False, f"Error: the sub-agent was cancelled. {_MAY_HAVE_ACTED}"
         if child.status == Status.FAILED:
-            return False, f"Error: the sub-agent failed ({_failure_of(child)}). {_MAY_HAVE_ACTED}"
+            return False, f"Error: the sub-agent failed ({outcome['failure']['reason']}). {_MAY_HAVE_ACTED}"
         if "structured" in output:
             return True, dumps(output["structured"])
         return True, f"{output['text']}\n{_CUT}" if output["truncated"] else output["text"]
-
-
-def _failure_of(child: Run) -> str | None:
-    return (
-        str(json.loads(child.outcome or "")["failure"]["reason"]) if child.status == Status.FAILED else None
-    )

@@ -155,7 +155,7 @@ class Executor:
         self._scheduler.resume(task)
         await task.may_start.wait()
 
-    async def run_child(self, parent: Journal, budget: Budget, channel: Channel, child: Journal) -> Run:
+    async def run_child(self, parent: Journal, budget: Budget, channel: Channel, child: Journal) -> Ending:
         """The child ends before its parent does, and if the parent is stopped, then in the same way."""
         above = self.tasks[parent.run.turn_id]
         task = self.spawn(child, parent=above)
@@ -166,7 +166,8 @@ class Executor:
             task.stop(above.ending or budget.out_of_time)
             with anyio.CancelScope(shield=True):
                 await task.done.wait()
-        return task.run
+        assert task.ending
+        return task.ending
 
     async def take_steers(self, journal: Journal) -> None:
         """Give a live Run the messages that wait to steer it, as far as it can take them in their order."""
@@ -204,7 +205,8 @@ class Executor:
             await self._agent.tools.close(run)
             if task.keep:
                 await self._keep_message(task)
-            _report(run, await task.journal.end(task.ending, task.keep))
+            task.ending = await task.journal.end(task.ending, task.keep)
+            _report(run, task.ending)
         except Exception as error:  # it would end the task group, and with it the Runtime
             log.error("run.crashed", error)
         finally:

@@ -23,11 +23,12 @@ from wisp.proxy.channels import Channels
 from wisp.records.calls import Call, CallState
 from wisp.records.messages import Message, Role, ToolCall
 from wisp.records.model import Finish, Model, ModelRequest, Reply, Usage
-from wisp.records.runs import Run, Status
+from wisp.records.runs import Status
 from wisp.records.taint import Taint, TaintKind
 from wisp.runs.budget import Budget
 from wisp.runs.children import Children
 from wisp.runs.journal import Journal
+from wisp.runs.lifecycle import Ending
 from wisp.runs.meter import Meter
 from wisp.store.store import Store
 from wisp.tools.output import tool as output
@@ -54,7 +55,9 @@ class Host(Protocol):
 
     def without_slot(self, journal: Journal) -> AbstractAsyncContextManager[None]: ...
 
-    async def run_child(self, parent: Journal, budget: Budget, channel: Channel, child: Journal) -> Run: ...
+    async def run_child(
+        self, parent: Journal, budget: Budget, channel: Channel, child: Journal
+    ) -> Ending: ...
 
 
 class Turn:
@@ -153,9 +156,9 @@ class Turn:
     async def _ask(self) -> None:
         journal = self._journal
         self._asker = self._asker or await self._open_asker()
-        self._budget.check_request()  # first, so that a message does not join a Run which will never read it
-        await self._host.take_steers(journal)
-        reply = await self._asker.ask(self._misses)
+        with self._budget.asking():  # first, so that a message does not join a Run which will never read it
+            await self._host.take_steers(journal)
+            reply = await self._asker.ask(self._misses)
         submission = None if self._options.output_schema is None else output.submission(reply)
         kept = _without_submission(reply) if submission else reply
         if submission and not kept.calls:
