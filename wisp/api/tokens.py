@@ -89,7 +89,8 @@ async def revoke_token(wisp: Parts, call: Call) -> Response:
 
 async def _end_work(wisp: Parts, token_id: str) -> None:
     wisp.access.end_requests(token_id)
-    await wisp.stopper.cancel_sent_by(token_id)
+    if wisp.executor.caps.count_runs(token_id):  # finding them takes a look at everyone's
+        await wisp.stopper.cancel_sent_by(token_id)
 
 
 def _new_secret() -> str:
