@@ -86,14 +86,34 @@ async def test_a_cancel_at_any_moment_of_the_start_leaves_nothing_behind(bench):
     eventually(lambda: not naming(str(bench.root)))
 
 
-@pytest.mark.parametrize("step", ["_first_pid", "limits.cap_command"])
-def test_a_runtime_that_is_killed_during_the_start_leaves_nothing_behind(tmp_path, step):
-    program = f"""
-import anyio, os, pathlib, sys
-from tests.support.shell import Bench
-from wisp.system import bubblewrap
+AT_ONCE = "bubblewrap._first_pid = die"
+WHILE_HELD = "bubblewrap.limits.cap_command = die"
+# A full pipe holds bubblewrap after it has made the first process, and before it lets that go on.
+HALF_WAY = """
+def full_pipe(*stacks, real=bubblewrap._pipe):
+    bubblewrap._pipe, ends = real, real(*stacks)
+    os.write(ends[1], bytes(fcntl.fcntl(ends[1], fcntl.F_GETPIPE_SZ)))
+    return ends
 
-bubblewrap.{step} = lambda *_: os.kill(os.getpid(), 9)
+def when_held(_):
+    def is_bwrap_asleep(pid):
+        return "(bwrap) S" in pathlib.Path(f"/proc/{pid}/stat").read_text()
+
+    eventually(lambda: sum(map(is_bwrap_asleep, naming(sys.argv[1] + "/project"))) == 2)
+    die()
+
+bubblewrap._pipe, bubblewrap._first_pid = full_pipe, when_held
+"""
+
+
+@pytest.mark.parametrize("moment", [AT_ONCE, HALF_WAY, WHILE_HELD], ids=["at once", "half-way", "held"])
+def test_a_runtime_that_is_killed_during_the_start_leaves_nothing_behind(tmp_path, moment):
+    program = f"""
+import anyio, fcntl, os, pathlib, sys
+from tests.real.test_caps import Bench, bubblewrap, eventually, naming
+
+die = lambda *_: os.kill(os.getpid(), 9)
+{moment}
 anyio.run(Bench(pathlib.Path(sys.argv[1])).run, "touch ran")
 """
     assert subprocess.run([sys.executable, "-c", program, tmp_path], cwd=CHECKOUT).returncode == -9

@@ -6,36 +6,49 @@ that could write. If the Runtime dies, `--die-with-parent` kills bubblewrap and 
 
 - That is arranged only during the start. So the program must do nothing until it has told the Runtime that
   it is running, and has had an answer.
+- Killed in the middle of the start, bubblewrap can leave the first process waiting for it for ever. So until
+  the program is running a guard stands by, which kills their process group if the Runtime goes.
 - The parent that counts is a thread. So a sandbox is started from the event loop's, which ends last.
 """
 
 import os
 import re
+import shutil
 import signal
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import cache
 from subprocess import PIPE, STDOUT
 
 import anyio
 from anyio.abc import Process
 
 from wisp.system import limits
+from wisp.system.paths import SYSTEM_BIN
 from wisp.system.process import EXIT_TIMEOUT_SECONDS
 
 # bubblewrap does not wait for the first process that it would supply. The program cannot be the first
 # itself, since that one is deaf to signals from inside. This one only collects orphans, and says nothing.
 _FIRST_PROCESS = ("bash", "--norc", "-c", 'exec 2>/dev/null; "$@" 2>&1; exit', "bash")
+# The guard is a subshell, which keeps no pipe open whose end the Runtime waits for.
+_GUARDED = '(read -ru {guard} || kill -KILL 0) >&- 2>&- {info}>&- & exec "$@" {guard}<&-'
 _START_SECONDS = 10
 
 
 class Sandboxed:
     """A program in a sandbox. Its stderr goes to its stdout, as do bubblewrap's own complaints."""
 
-    def __init__(self, bwrap: Process) -> None:
+    def __init__(self, bwrap: Process, to_guard: int) -> None:
         self.stdin, self.stdout = bwrap.stdin, bwrap.stdout
         self.pid: int | None = None  # of the sandbox's first process, once there is one
         self._bwrap = bwrap
+        self._to_guard = to_guard
+
+    def dismiss_guard(self) -> None:
+        """Call this once the program has said that it is running."""
+        with suppress(BrokenPipeError):
+            os.write(self._to_guard, b"\n")
 
     async def wait(self) -> int:
         return await self._bwrap.wait()
@@ -57,37 +70,42 @@ async def spawn(
     caps: limits.Caps,
 ) -> AsyncIterator[Sandboxed]:
     """`bwrap` is a command line that ends in `--`. Raises OSError."""
-    with ExitStack() as ours, ExitStack() as theirs:
-        info, write_end = _pipe(ours, theirs)
-        # With an end that can read too, bubblewrap never finds the pipe broken. It would die of that, if the
-        # Runtime had been killed, and leave the first process waiting for it for ever.
-        their_info = os.open(f"/proc/self/fd/{write_end}", os.O_RDWR)
-        theirs.callback(os.close, their_info)
-        their_hold, _ = _pipe(theirs, ours)
+    with ExitStack() as ours, ExitStack() as hold, ExitStack() as theirs:
+        info, their_info = _pipe(ours, theirs)
+        their_hold, _ = _pipe(theirs, hold)
+        their_guard, to_guard = _pipe(theirs, ours)
+        guarded = [_bash(), "--norc", "-pc", _GUARDED.format(guard=their_guard, info=their_info), "bash"]
         options = ["--as-pid-1", "--info-fd", str(their_info), "--block-fd", str(their_hold)]
         with anyio.CancelScope(shield=True):
             started = await anyio.open_process(
-                [bwrap[0], *options, *bwrap[1:], *_FIRST_PROCESS, *program],
+                [*guarded, bwrap[0], *options, *bwrap[1:], *_FIRST_PROCESS, *program],
                 stdin=PIPE,
                 stderr=STDOUT,
                 env=env,
                 cwd="/",
                 start_new_session=True,
-                pass_fds=[*descriptors, their_info, their_hold],
+                pass_fds=[*descriptors, their_info, their_hold, their_guard],
             )
-        sandboxed = Sandboxed(started)
+        sandboxed = Sandboxed(started, to_guard)
         try:
             theirs.close()
             with anyio.fail_after(_START_SECONDS):
                 sandboxed.pid = await _first_pid(info)
             if sandboxed.pid:  # if not, bubblewrap has failed, and its output says why
                 limits.cap_command(sandboxed.pid, caps)
-            ours.close()  # which lets the first process go on
+            hold.close()  # which lets the first process go on
             yield sandboxed
         finally:
             sandboxed.kill()
+            sandboxed.dismiss_guard()
             with anyio.move_on_after(EXIT_TIMEOUT_SECONDS, shield=True):
                 await started.aclose()
+
+
+@cache
+def _bash() -> str:
+    """It runs outside the sandbox, so it is never one from the command's own PATH."""
+    return shutil.which("bash", path=os.pathsep.join(SYSTEM_BIN)) or "/bin/bash"
 
 
 def _pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:

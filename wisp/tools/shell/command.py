@@ -195,6 +195,8 @@ async def _communicate(shell: Child | Sandboxed, command: bytes, output: Capture
     async for chunk in shell.stdout:  # what comes before the shell's NUL is a complaint about its start
         relay.add(output.add(chunk.removesuffix(b"\0")))
         if chunk.endswith(b"\0"):
+            if isinstance(shell, Sandboxed):
+                shell.dismiss_guard()
             with suppress(anyio.BrokenResourceError, OSError):  # it has been killed
                 await shell.stdin.send(command + b"\0")
             break
