@@ -95,7 +95,7 @@ def test_the_curl_page_runs(wisp, proxy):
 
 def test_the_adapter_rides_out_a_crash_and_repeats_nothing(start, proxy, tmp_path):
     wisp = start()
-    (adapter := tmp_path / "adapter.py").write_text(*blocks("adapters.md", "python"))
+    (adapter := tmp_path / "adapter.py").write_text(blocks("adapters.md", "python")[0])
     messages = [{"thread": "ops", "id": number, "text": f"message {number}"} for number in (1, 2, 1, 3)]
     (inbox := tmp_path / "inbox").write_text("".join(f"{json.dumps(message)}\n" for message in messages))
     proxy.script(call("fs_list"), hold := Hold(), "first", "second", error(402))
@@ -131,15 +131,17 @@ def shell(user):  # noqa: F811
     return shell
 
 
-def test_the_readmes_way_to_real_work_runs(shell, proxy, project):
-    [use] = re.findall(r"`(wisp use --proxy )http://127[^`]*`", (CHECKOUT / "README.md").read_text())
+def test_the_readmes_way_to_real_work_runs(shell, user, proxy, project):  # noqa: F811
+    for name in ("pip", "npm"):  # the preset would have the real ones ask this machine's registries
+        (user.folder / "programs" / name).symlink_to(shutil.which("false"))
     [work] = [block for block in blocks("../README.md", "sh") if "wisp permissions" in block]
-    proxy.script("tried", call("fs_write", path="SUMMARY.md", content="Empty."), "Written.")
-    assert re.search(
-        r"Written\.\n\S+  fs_write ok .* allow\n$",
-        shell(f"wisp up --port 0 || true\n{use}{proxy.url}\n{work}"),
-    )
-    assert (project / "SUMMARY.md").read_text() == "Empty."
+    work = work.replace("--provider anthropic --model MODEL", f"--proxy {proxy.url} --model scripted")
+    (project / "cart.py").write_text("total = 1\n")
+    proxy.script("tried", call("fs_edit", path="cart.py", old="1", new="2"), "Fixed.")
+    printed = shell(f"wisp up --port 0 || true\n{work}")
+    assert "Fixed.\n" in printed
+    assert "-total = 1\n+total = 2\n" in printed
+    assert (project / "cart.py").read_text() == "total = 1\n"
 
 
 def test_the_pages_on_pipelines_and_tokens_run(shell, user, proxy, project):  # noqa: F811

@@ -75,7 +75,7 @@ def program(wisp, key):
 
 
 def test_the_manuals_example_runs_on_the_standard_library_alone(reused, proxy):
-    [example] = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/client.md").read_text(), re.S)
+    _, example = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/adapters.md").read_text(), re.S)
     proxy.script(call("caller__create_event", title="Lunch", day="Friday"), "Booked.")
     done = finish(launch(reused, command=[sys.executable, "-S", "-c", example]))  # -S: no site-packages
     assert (done.stdout, done.stderr) == ("Booked.\n", "")

@@ -55,7 +55,7 @@ async def connect(account, settings):
 
 @pytest.mark.anyio
 async def test_the_official_client_streams_edits_cancels_and_loads_after_a_restart(user, proxy, project):  # noqa: F811
-    zed, jetbrains = re.findall(r"```json\n(.*?)```", (CHECKOUT / "docs/editors.md").read_text(), re.S)
+    zed, jetbrains, _ = re.findall(r"```json\n(.*?)```", (CHECKOUT / "docs/editors.md").read_text(), re.S)
     (notes := project / "notes.md").write_text("We recieve it.\n")
     proxy.script(
         greeting := Hold(first="Hel", then="lo."),

@@ -80,7 +80,7 @@ def test_every_scenario_passes_but_those_that_the_manual_names(wisp, proxy, tmp_
     assert len(reports) == SCENARIOS
     failed = {name: report for name, report in reports.items() if report.statuses != {"SUCCESS"}}
     assert failed.keys() == UNSUPPORTED, failed
-    manual = (CHECKOUT / "docs/connector-login.md").read_text()
+    manual = (CHECKOUT / "docs/tested.md").read_text()
     assert all(name in manual for name in UNSUPPORTED) and f"{SCENARIOS - len(failed)} of" in manual
 
     for name in reports.keys() - UNSUPPORTED:

@@ -39,7 +39,7 @@ anyio.run(main)
 
 
 def test_the_official_client_hands_over_a_task_and_collects_a_slow_one(wisp, proxy):
-    [settings] = re.findall(r"```json\n(.*?)```", (CHECKOUT / "docs/mcp.md").read_text(), re.S)
+    *_, settings = re.findall(r"```json\n(.*?)```", (CHECKOUT / "docs/editors.md").read_text(), re.S)
     server = [*WISP, *json.loads(settings)["mcpServers"]["wisp"]["args"]]
     proxy.script(hold := Hold("At last."), "At once.")
     client = launch(
