@@ -54,8 +54,7 @@ class Sandboxed:
         return await self._bwrap.wait()
 
     def kill(self) -> None:
-        assert sys.platform == "linux"
-        if self._bwrap.returncode is None:
+        if sys.platform == "linux" and self._bwrap.returncode is None:
             with suppress(ProcessLookupError):
                 # While its pid is unknown the first process is held back, in bubblewrap's process group.
                 os.kill(self.pid or -self._bwrap.pid, signal.SIGKILL)

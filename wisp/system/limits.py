@@ -21,18 +21,22 @@ class Caps(NamedTuple):
 
 def cap_command(pid: int, caps: Caps) -> None:
     """Cap a process that has started no other yet, and make it the first to be killed for lack of memory."""
-    if sys.platform != "linux":
-        return
-    # Its data and not its address space, of which Java and WebAssembly reserve far more than they use.
-    wanted = {resource.RLIMIT_DATA: caps.memory_bytes, resource.RLIMIT_NPROC: caps.processes}
-    with suppress(ProcessLookupError, FileNotFoundError):  # it has ended already
-        for kind, cap in wanted.items():
-            present = resource.getrlimit(kind)[0]
-            if cap is not None:
-                lowest = cap if present == resource.RLIM_INFINITY else min(cap, present)
-                resource.prlimit(pid, kind, (lowest, lowest))
-        with open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as score:
-            score.write(b"1000")
+    if sys.platform == "linux":
+        with suppress(ProcessLookupError, FileNotFoundError):  # it has ended already
+            # Its data, not its address space, of which Java and WebAssembly reserve far more than they use.
+            _lower(pid, resource.RLIMIT_DATA, caps.memory_bytes)
+            if caps.processes:
+                _lower(pid, resource.RLIMIT_NPROC, caps.processes)
+            with open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as score:
+                score.write(b"1000")
+
+
+def _lower(pid: int, kind: int, cap: int) -> None:
+    """For good, and never to more than this process may have."""
+    if sys.platform == "linux":
+        present = resource.getrlimit(kind)[0]
+        lowest = cap if present == resource.RLIM_INFINITY else min(cap, present)
+        resource.prlimit(pid, kind, (lowest, lowest))
 
 
 def raise_descriptor_limit() -> None:
