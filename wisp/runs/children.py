@@ -144,9 +144,7 @@ class Children:
         """Whether the child succeeded, and what its parent's model is told. `Journal.end` passes on taint."""
         outcome = json.loads(child.outcome or "")
         for warning in outcome["warnings"]:
-            if (
-                warning["code"] not in ANSWER_WARNINGS.values()
-            ):  # they would seem to be of the parent's answer
+            if warning["code"] not in ANSWER_WARNINGS.values():  # they would read as the parent's
                 self._workspace.warn(warning["code"], warning["name"])
         output, schema = outcome["output"], child.options.output_schema
         if schema and is_bounded(schema):

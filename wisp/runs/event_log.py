@@ -28,7 +28,7 @@ KEEP_ALIVE_SECONDS = 15
 # The final event's id when a crash has lost the count: above any that was given out.
 ID_AFTER_CRASH = 2_000_000_000
 _BATCH_BYTES = 2**16
-_LANES_OF = {"content": (Lane.CALLS, Lane.OUTPUT), "reasoning": (Lane.REASONING,)}
+_LANES_OF = {"content": (Lane.CALLS, Lane.OUTPUT), Lane.REASONING.value: (Lane.REASONING,)}
 
 
 class _Ring:

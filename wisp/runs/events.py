@@ -1,7 +1,7 @@
 """Every event of a Run. Each but the deltas is published only after the commit that it tells of."""
 
 from collections.abc import Sequence
-from enum import StrEnum
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 from wisp.records.calls import Call, Handover, Result, Wait
@@ -13,9 +13,9 @@ from wisp.text.jsontext import Json, dumps, fix_surrogates
 class Lane(StrEnum):
     """A kind of detail, which a reader gets only by asking for it."""
 
-    CALLS = "calls"
-    OUTPUT = "output"
-    REASONING = "reasoning"
+    CALLS = auto()
+    OUTPUT = auto()
+    REASONING = auto()
 
 
 class Detail(NamedTuple):

@@ -17,14 +17,14 @@ from functools import partial
 from typing import Any
 
 from wisp import log, metrics
-from wisp.failures import Reason, RunFailure, StorageError
+from wisp.failures import RunFailure, StorageError
 from wisp.records.callers import name_of
 from wisp.records.calls import Call, CallState
-from wisp.records.clock import new_call_id, now
-from wisp.records.messages import FROM_USER, Content, Message, Part, Role
+from wisp.records.clock import now
+from wisp.records.messages import FROM_USER, Content, Message, Role
 from wisp.records.model import Finish, Reply, Usage
 from wisp.records.runs import Run, Session, Spent, Status
-from wisp.runs import calls, events
+from wisp.runs import calls, continuing, events
 from wisp.runs.event_log import ID_AFTER_CRASH, EventLog
 from wisp.runs.events import Event
 from wisp.runs.lifecycle import SHUTDOWN, UNWRITABLE, Ending, is_final, move, status_of
@@ -34,7 +34,6 @@ from wisp.store import history, inbox, runs, seen, sessions, usage
 from wisp.store.database import Change
 from wisp.store.store import Store
 from wisp.text.jsontext import dumps, fix_surrogates
-from wisp.text.sanitize import frame
 from wisp.tools.output.bounded import is_bounded
 from wisp.tools.toolbox import Attempt
 from wisp.traces import spans
@@ -132,39 +131,20 @@ class Journal:
         if message := self._message or store.inbox.message(run.turn_id):
             changes += self._take(Role.USER, message, run)
         elif not last or last.turn_id != run.turn_id:
-            changes.append(self._reopen_turn())
+            reminder = continuing.reminder(store.history, run)
+            changes.append(self._add(Role.NOTE, reminder.text, parts=reminder.parts))
         if changes and last and last.role in FROM_USER:
             changes.append(history.mark_unanswered(run.session_id, last.position))
-        if run.retry_of:
-            changes += self._repeat_calls_to_children()
+        if run.retry_of and (again := continuing.repeat_calls_to_children(store.history, run, self.calls)):
+            changes.append(self._add(Role.ASSISTANT, "", calls=again))
         await self._commit(self._checkpoint(Status.RUNNING), *changes, then=[events.started(run)])
-
-    def _repeat_calls_to_children(self) -> list[Change]:
-        """Make again the calls whose children were cut off. Each meets its own child once more."""
-        cut = [
-            call
-            for call in self.calls.step
-            if call.is_for_a_child and call.handover and not call.handover.digest
-        ]
-        if not cut:
-            return []
-        written = {call.id: call for call in self._store.history.latest_calls(self.run)}
-        again = [written[call.id]._replace(id=new_call_id()) for call in cut]
-        self.calls.plan(self.run, again, [None] * len(again))
-        for old, new in zip(cut, self.calls.step, strict=True):
-            self.calls.update(new._replace(handover=old.handover))
-        return [self._add(Role.ASSISTANT, "", calls=again)]
 
     async def take_steers(self, steers: Sequence["Journal"]) -> None:
         """Make the messages of queued Runs a part of this turn. Those Runs then stand for it."""
-        joined = [
-            move(each.run, Status.RUNNING)._replace(
-                joined=self.run.turn_id, last_event_id=each.event_log.next_id
-            )
-            for each in steers
-        ]
-        changes = []
-        for run in joined:
+        joined, changes = [], []
+        for steer in steers:
+            run = move(steer.run, Status.RUNNING)
+            joined.append(run := run._replace(joined=self.run.turn_id, last_event_id=steer.event_log.next_id))
             message = self._store.inbox.message(run.turn_id)
             assert message
             changes += [*self._take(Role.STEER, message, run), runs.save(run)]
@@ -176,20 +156,6 @@ class Journal:
     def _take(self, role: Role, message: Content, of: Run) -> list[Change]:
         changes = [self._add(role, message.text, of.id, parts=message.parts), inbox.remove(of.turn_id)]
         return [*changes, sessions.taint(of.session_id, message.taint)] if message.taint else changes
-
-    def _reopen_turn(self) -> Change:
-        """Other turns have come since this one failed, so the model is reminded of what it was asked."""
-        opening = self._store.history.opening_message(self.run)
-        if opening is None:
-            raise RunFailure(Reason.INTERNAL, "the turn's history has been erased")
-        note = frame("note", "Your work on the owner's earlier message, which follows, was interrupted.")
-        note += "\nFinish it now, and repeat no action that was already taken:"
-        asked = [opening, *self._store.history.steers(self.run, opening)]
-        parts: list[Part] = [note]
-        for message in asked:
-            parts += self._store.history.parts_of(self.run.session_id, message) or [message.text]
-        text = "\n".join([note, *(message.text for message in asked)])
-        return self._add(Role.NOTE, text, parts=parts if any(each.parts_bytes for each in asked) else ())
 
     # The model's replies.
 
@@ -226,9 +192,7 @@ class Journal:
             outcome.warn(ANSWER_WARNINGS[reply.finish], reply.model)
         text = reply.text
         if outcome.structured is not None and dumps(outcome.structured) not in text:
-            text = (
-                f"{text}\n\n{dumps(outcome.structured)}".lstrip()
-            )  # later turns must know what was answered
+            text = f"{text}\n\n{dumps(outcome.structured)}".lstrip()  # for later turns to see
         if reply.is_refusal:
             self._answer = []  # the turn stays unanswered, so that later Runs are not refused for its message
         elif reply.calls:
@@ -279,9 +243,8 @@ class Journal:
             spans.call_ended(self.run, call)
             log.debug("tool.called", tool=call.tool, decision=call.decision, ok=call.ok)
         # A parked Run that is being ended has nothing left to wait for, so a crash must not find it parked.
-        if (
-            run := self._checkpoint(Status.RUNNING if self.run.status == Status.PARKED else None)
-        ) != self.run:
+        run = self._checkpoint(Status.RUNNING if self.run.status == Status.PARKED else None)
+        if run != self.run:
             changes.append(runs.save(run))
             self.run = run
         ended = [events.call_ended(attempt.call, attempt.result) for attempt in finished if publish]
@@ -307,10 +270,8 @@ class Journal:
         run = self._checkpoint(Status.PARKED)._replace(
             spent=spent, expires_at=now() + timeout_ms, last_event_id=self.event_log.next_id + len(waiting)
         )
-        webhooks = self._webhooks(
-            "call.required" if waiting[0].is_handed_over else "confirmation.required", run, waiting
-        )
-        await self._commit(run, *webhooks, then=events.parked(run, waiting))
+        event = "call.required" if waiting[0].is_handed_over else "confirmation.required"
+        await self._commit(run, *self._webhooks(event, run, waiting), then=events.parked(run, waiting))
 
     # Ending.
 

@@ -1,9 +1,6 @@
 """Which queued messages a live Run takes in. No I/O."""
 
-from wisp.records.runs import Mode, Run
-
-# Whatever of these a steering message brings, the live Run must have too.
-_ASKED_FOR = "output_schema", "model_params", "max_steps", "max_total_tokens", "max_cost", "timeout_ms"
+from wisp.records.runs import Mode, Options, Run
 
 
 def wants_to_steer(queued: Run, live: Run) -> bool:
@@ -17,7 +14,12 @@ def fits(queued: Run, live: Run) -> bool:
     return (
         not (asked.grants or has.grants)
         and all(tool in has.tools for tool in asked.tools)
-        and all(getattr(asked, name) in (None, getattr(has, name)) for name in _ASKED_FOR)
+        and all(wanted in (None, had) for wanted, had in zip(_terms(asked), _terms(has), strict=True))
         and queued.mode in (Mode.POLICY, live.mode)
         and queued.model_preference in (None, live.model_preference)
     )
+
+
+def _terms(options: Options) -> tuple[object, ...]:
+    limits = options.max_steps, options.max_total_tokens, options.max_cost, options.timeout_ms
+    return options.output_schema, options.model_params, *limits
