@@ -20,6 +20,9 @@ else:
 
 _MAX_SINGLE_SYNCS = 16  # past this, one sync of the whole file system is quicker
 
+# Whether a database may be unlinked while it is open. Elsewhere SQLite needs the name to the end.
+SQLITE_CAN_LOSE_ITS_NAME = sys.platform == "linux"
+
 
 def make_folder(path: str, mode: int = 0o777) -> None:
     """As `os.makedirs`, but the folders survive a power cut.

@@ -19,7 +19,7 @@ from typing import BinaryIO
 from wisp.system import attributes, disk
 
 if sys.platform == "win32":
-    from wisp.system.windows import at
+    from wisp.system.windows import at as at
 
     resolve, is_link = at.resolve, at.is_link
 else:

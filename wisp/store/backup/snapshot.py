@@ -10,7 +10,6 @@ of turns' changes are taken.
 import os
 import shutil
 import sqlite3
-import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -79,7 +78,7 @@ def _copy_database(source: sqlite3.Connection, home: Path) -> BinaryIO:
             with closing(sqlite3.connect(path)) as target:
                 # Apple's SQLite ignores OFF. The file is new, so the journal stays empty.
                 target.executescript("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF")
-                if sys.platform == "linux":  # elsewhere SQLite needs the name until it has closed the file
+                if disk.SQLITE_CAN_LOSE_ITS_NAME:
                     path.unlink()
                 source.backup(target, pages=_PAGES_AT_ONCE, progress=lambda *_: _after_step(file))
         finally:
