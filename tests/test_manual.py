@@ -14,6 +14,7 @@ from tests.support.command import finish, launch, user  # noqa: F401
 from tests.support.counterparts import need
 from tests.support.document import DOCUMENT
 from tests.support.proxy import Hold, call, error
+from tests.support.receiver import Receiver
 from tests.support.runtime import CHECKOUT
 from wisp import config
 from wisp.cli.main import COMMANDS
@@ -171,6 +172,51 @@ def test_the_deploying_page_runs(shell, user, proxy):  # noqa: F811
     assert shell(schedule, cron) == "Nothing is stuck.\n"
     assert shell(backups).endswith(f"restored {user.folder}/restored\n")
     assert "You watch the job queue" in proxy.messages[0]["content"]
+
+
+def follow(page, *numbers):
+    """Those of a page's shell blocks, as one script."""
+    return "".join(blocks(page, "sh")[number] for number in numbers)
+
+
+def test_the_pages_on_working_in_a_folder_run(shell, proxy, project):
+    need(shutil.which("jq"), "jq is not installed")
+    shell(f"wisp up --port 0 --proxy {proxy.url}\n" + follow("file-tools.md", 0) + follow("sub-agents.md", 0))
+
+    (skill := project / ".agents/skills/triage").mkdir(parents=True)
+    (skill / "SKILL.md").write_text(*blocks("projects.md", "markdown"))
+    shell(follow("projects.md", 0, 1, 2, 3) + follow("shell.md", 1))
+    assert "Answer in French." in proxy.messages[0]["content"]
+    assert "Read the thread for alert 4711," in str(proxy.messages[-1])
+
+    proxy.script(call("fs_write", path="a.md", content="Hello\n"), "Written.")
+    run = json.loads(shell("wisp run --json Write"))["runId"]
+    assert "+Hello\n" in shell(follow("changes.md", 0, 1, 2).replace("RUN", run))
+    assert (project / "a.md").read_text() == (project / "out/a.md").read_text() == "Hello\n"
+    assert (project.parent / "copy.csv").read_text() == "month,total\n"
+
+    shell(follow("apps.md", 0, 1))
+    assert "Answer in Dutch." in str(proxy.messages)
+    assert "limerick" in str(proxy.messages)
+    assert "haiku" not in str(proxy.messages)
+
+
+def test_the_pages_on_rules_and_watching_run(shell, proxy):
+    shell(f"wisp up --port 0 --proxy {proxy.url}")
+    proxy.script(call("fs_list"), "Summarised.")
+    shell(follow("rules-and-audit.md", 0, 1, 2))
+    newest_hash = shell("ROWS=1\n" + follow("rules-and-audit.md", 3)).split()[0]
+    assert newest_hash in shell("wisp audit --verify")
+
+    assert "run.completed" in shell(follow("watching.md", 0, 1))
+
+    with Receiver() as receiver:
+        add, test = follow("webhooks.md", 0).splitlines()
+        for command in (add, "KEY=hush\n" + follow("webhooks.md", 1)):
+            printed = shell(command.replace("https://bot.example.com", receiver.url))
+            receiver.secret = re.search(r"whsec_\S+", printed)[0]
+            shell(test.replace("ID", re.search(r"whk_\w+", printed)[0]))
+        assert "Bearer hush" in str(receiver.wait(2))
 
 
 @pytest.mark.parametrize(
