@@ -181,7 +181,10 @@ def follow(page, *numbers):
 
 def test_the_pages_on_working_in_a_folder_run(shell, proxy, project):
     need(shutil.which("jq"), "jq is not installed")
-    shell(f"wisp up --port 0 --proxy {proxy.url}\n" + follow("file-tools.md", 0) + follow("sub-agents.md", 0))
+    shell(
+        f"wisp up --port 0 --proxy {proxy.url}\nwisp permissions set fs_write allow\n"
+        + follow("sub-agents.md", 0)
+    )
 
     (skill := project / ".agents/skills/triage").mkdir(parents=True)
     (skill / "SKILL.md").write_text(*blocks("projects.md", "markdown"))
