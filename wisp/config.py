@@ -32,10 +32,10 @@ _URL_KEYS = (
 )
 # By API, the fields that carry the conversation, or that would have the provider keep it.
 _ALWAYS_RESERVED = {"model", "messages", "tools", "stream"}
+_KEPT_BY_THE_PROVIDER = {"store", "background", "conversation", "previous_response_id"}
 RESERVED_PARAMS = {
     "chat": _ALWAYS_RESERVED,
-    "responses": _ALWAYS_RESERVED
-    | {"input", "instructions", "prompt", "store", "background", "conversation", "previous_response_id"},
+    "responses": _ALWAYS_RESERVED | {"input", "instructions", "prompt"} | _KEPT_BY_THE_PROVIDER,
     "messages": _ALWAYS_RESERVED | {"system"},
 }
 # They decide where a conversation goes, and what answers it.
@@ -318,11 +318,12 @@ def _check_constraints(values: Json) -> None:
             raise ConfigError(f"{key} has no usable host and port")
         if "@" in url.netloc:
             raise ConfigError(f"{key} cannot hold a user name or password")
-        if key == "proxyUrl" and re.search(r"[?#]|/chat/completions/*$", values[key]):
-            raise ConfigError("proxyUrl must be a base URL, without /chat/completions or a query")
-        if (
-            key == "proxyUrl"
-            and values["proxyApi"] != "chat"
-            and values[key].rstrip("/").endswith(f"/v1/{values['proxyApi']}")
-        ):
-            raise ConfigError(f"proxyUrl must be a base URL, without /{values['proxyApi']}")
+        if key == "proxyUrl":
+            _check_base_url(values[key], values["proxyApi"])
+
+
+def _check_base_url(url: str, api: str) -> None:
+    if re.search(r"[?#]|/chat/completions/*$", url):
+        raise ConfigError("proxyUrl must be a base URL, without /chat/completions or a query")
+    if api != "chat" and url.rstrip("/").endswith(f"/v1/{api}"):
+        raise ConfigError(f"proxyUrl must be a base URL, without /{api}")

@@ -33,11 +33,8 @@ def locate(home_flag: str | None, config_flag: str | None) -> Location:
     explicit = home_flag or os.environ.get("WISP_HOME")
     home = absolute(explicit or DEFAULT)
     config_file = find_config(home_flag, config_flag)
-    if (
-        not explicit
-        and isinstance(configured := read_config(config_file).get("wispHome"), str)
-        and configured
-    ):
+    configured = None if explicit else read_config(config_file).get("wispHome")
+    if configured and isinstance(configured, str):
         home = absolute(configured, os.path.dirname(config_file))
     return Location(home, config_file)
 

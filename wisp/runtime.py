@@ -51,9 +51,7 @@ if TYPE_CHECKING:
 CLOSE_GRACE_SECONDS = 2  # for the last outcomes to reach their callers
 
 
-async def serve(
-    config: Config, flags: Json, kind: str, accept_loss: bool = False, check_only: bool = False
-) -> None:
+async def serve(config: Config, flags: Json, kind: str, accept_loss: bool, check_only: bool) -> None:
     """Serve until told to stop, or until the database proves to be damaged. The caller holds the home."""
     limits.raise_descriptor_limit()
     remote = _listen_remotely(config)  # first, so that a bad setting starts nothing
@@ -184,18 +182,15 @@ def _listen_remotely(config: Config) -> "RemoteListener | None":
 
 def _announce(wisp: Parts, listener: socket.socket, remote_url: str | None, token: str) -> None:
     host, port = listener.getsockname()[:2]
-    address = {"url": str(Origin("http", host, port)), "pid": os.getpid(), "version": __version__}
+    url = str(Origin("http", host, port))
+    address = {"url": url, "pid": os.getpid(), "version": __version__}
     if remote_url:
         address["remoteUrl"] = remote_url
-    kind = wisp.kind
-    wisp.switcher.on_switch = write_lock = partial(
-        _write_lock, wisp, address | {"token": token, "kind": kind}
-    )
+    write_lock = partial(_write_lock, wisp, address | {"token": token, "kind": wisp.kind})
     write_lock()
-    log.info(
-        "runtime.listening", url=str(address["url"]), remoteUrl=remote_url, version=__version__, kind=kind
-    )
-    if kind == "desktop":
+    wisp.switcher.on_switch = write_lock
+    log.info("runtime.listening", url=url, remoteUrl=remote_url, version=__version__, kind=wisp.kind)
+    if wisp.kind == "desktop":
         with suppress(OSError):  # the app has closed the pipe
             os.write(1, json.dumps(address).encode() + b"\n")
 

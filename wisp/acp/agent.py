@@ -41,9 +41,8 @@ _NO_SERVERS = "wisp: the editor's MCP servers are not started. To use one: wisp 
 @dataclass
 class _Session:
     transcript: Transcript
-    lock: threading.Lock = field(
-        default_factory=threading.Lock
-    )  # held by the prompt that uses the transcript
+    # Held by the prompt that uses the transcript.
+    lock: threading.Lock = field(default_factory=threading.Lock)
     prompts: set[Prompt] = field(default_factory=set)
 
     def cancel(self) -> None:

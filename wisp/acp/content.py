@@ -67,7 +67,8 @@ def describe_call(name: str, arguments: Json, cwd: str) -> Json:
     kind, subject = _TOOLS.get(name, ("other", None))
     title = f"{name}: {arguments[subject]}" if subject and subject in arguments else name
     first, *more = wrap(title[: 2 * _WIDTH], _WIDTH)
-    call: Json = {"title": first + "…" * bool(more), "kind": kind, "rawInput": arguments, "content": []}
+    title = f"{first}…" if more else first
+    call: Json = {"title": title, "kind": kind, "rawInput": arguments, "content": []}
     path = arguments.get("path")
     # After a symbolic link, `..` leads elsewhere than it seems to, so such a path names no file here.
     if name.startswith("fs_") and isinstance(path, str) and ".." not in PurePath(path).parts:

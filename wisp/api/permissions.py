@@ -57,6 +57,5 @@ def check_paths(tool: str, args: Json | None) -> None:
 
 def _rule(tool: str, decision: str, root: str | None, args: Json | None, trusted_only: bool | None) -> Json:
     optional = {"projectRoot": root, "args": args, "trustedOnly": trusted_only}
-    return {"tool": tool, "decision": decision} | {
-        name: value for name, value in optional.items() if value is not None
-    }
+    given = {name: value for name, value in optional.items() if value is not None}
+    return {"tool": tool, "decision": decision, **given}

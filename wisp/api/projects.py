@@ -51,9 +51,8 @@ def _checked_settings(root: str, given: Json) -> Json:
             given[name] = list(dict.fromkeys(_checked_host(name, host) for host in given[name]))
     if given.get("bashRepository"):
         # Resolved now, since a link on the way could later be pointed at anything.
-        given["bashRepository"] = git_dir = os.path.realpath(
-            _checked("bashRepository", given["bashRepository"])
-        )
+        git_dir = os.path.realpath(_checked("bashRepository", given["bashRepository"]))
+        given["bashRepository"] = git_dir
         if not (os.path.isfile(f"{git_dir}/HEAD") and os.path.isdir(f"{git_dir}/objects")):
             raise invalid(
                 "bashRepository must be a git folder, as `git rev-parse --git-common-dir` gives it."
@@ -99,9 +98,8 @@ async def trust_project(wisp: Parts, call: Call) -> Response:
 async def clear_marks(wisp: Parts, call: Call) -> Response:
     body = call.body()
     root, named = await resolve_root(body["projectRoot"], must_exist=False), set(body["paths"])
-    await wisp.store.marks.clear(
-        root, [mark.path for mark in wisp.store.marks.of(root) if _shown(mark) in named]
-    )
+    marks = wisp.store.marks
+    await marks.clear(root, [mark.path for mark in marks.of(root) if _shown(mark) in named])
     return await _view(wisp, root)
 
 

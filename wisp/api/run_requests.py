@@ -109,9 +109,8 @@ def key_of(call: Call) -> Key | None:
     body = without_nulls(raw)
     session: object = call.path.get("id")
     if session is None:
-        session = (
-            {"origin": DEFAULT_ORIGIN} | body["session"] if isinstance(body.get("session"), dict) else {}
-        )
+        named = body.get("session")
+        session = {"origin": DEFAULT_ORIGIN} | named if isinstance(named, dict) else {}
     meaning = [session, *map(body.get, ("input", "skill", "arguments", "modelPreference"))]
     # Fingerprints are stored, so a field that a release adds counts only when it is not at its default.
     for name, value, default in (

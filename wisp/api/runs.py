@@ -72,9 +72,8 @@ def _cancelled(run_ids: list[str] | None) -> Response:
 
 
 async def list_runs(wisp: Parts, call: Call) -> Response:
-    root = (
-        await resolve_root(call.query["changedIn"], False, "changedIn") if "changedIn" in call.query else None
-    )
+    if (root := call.query.get("changedIn")) is not None:
+        root = await resolve_root(root, must_exist=False, field="changedIn")
     wanted = RunFilter(
         session_id=call.query.get("sessionId"),
         status=call.query.get("status"),

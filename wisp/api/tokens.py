@@ -40,9 +40,8 @@ async def create_token(wisp: Parts, call: Call) -> Response:
 
 
 async def list_tokens(wisp: Parts, call: Call) -> Response:
-    return listing_by(
-        "name", call, "tokens", [_view(wisp, each) for each in wisp.store.tokens.by_id.values()]
-    )
+    views = [_view(wisp, each) for each in wisp.store.tokens.by_id.values()]
+    return listing_by("name", call, "tokens", views)
 
 
 async def get_own_token(wisp: Parts, call: Call) -> Response:

@@ -233,9 +233,8 @@ class ConnectorLogin:
         """The last login's, or else the server's choice, and any that it has found lacking."""
         last = self._stored.terms.issuer
         before = last.settings.scopes if last and last.settings.issuer_url == found.metadata["issuer"] else ()
-        return *(
-            before or challenge.scopes or self._challenge.scopes or found.scopes
-        ), *self._stored.terms.lacking
+        chosen = before or challenge.scopes or self._challenge.scopes or found.scopes
+        return [*chosen, *self._stored.terms.lacking]
 
     async def _switch_to(self, options: Json, issuer: Issuer | None, credential: Credential | None) -> None:
         await self._stored.save(credential, _Terms(options, issuer))

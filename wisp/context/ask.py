@@ -129,10 +129,10 @@ class Asker:
         return reply
 
     async def _build(self, asides: Sequence[Message]) -> ModelRequest:
-        is_large = await self._compactor.fit() > _THREAD_TOKENS
-        messages = (
-            await anyio.to_thread.run_sync(self._context.render) if is_large else self._context.render()
-        )
+        if await self._compactor.fit() > _THREAD_TOKENS:
+            messages = await anyio.to_thread.run_sync(self._context.render)
+        else:
+            messages = self._context.render()
         system = self._template.system + (prompt.WITHHELD_SECTION if self.lacks_history else "")
         return self._template._replace(system=system, messages=[*messages, *asides, *self._correction])
 

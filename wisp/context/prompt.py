@@ -76,14 +76,11 @@ def unavailable_section(connectors: Sequence[str]) -> str:
 
 
 def memory_section(notes: str, writable: bool) -> str:
-    section = (
-        f"\n\n# Notes from earlier conversations\n\n{frame('file', notes or '[empty]', name=MEMORY_FILE)}"
-    )
-    return (
-        f"{section}\nKeep in {MEMORY_FILE}, briefly, what later conversations should know."
-        if writable
-        else section
-    )
+    section = "\n\n# Notes from earlier conversations\n\n"
+    section += frame("file", notes or "[empty]", name=MEMORY_FILE)
+    if writable:
+        section += f"\nKeep in {MEMORY_FILE}, briefly, what later conversations should know."
+    return section
 
 
 def _list_skills(skills: Sequence[Skill], max_chars: int) -> str:

@@ -59,9 +59,8 @@ def _may_lack_messages(counted: int, request: ModelRequest, window: int) -> bool
     if all(counted + message_size(message, request.model) <= window for message in request.messages[:-1]):
         return False
     kept = _fragments(request.system) + sum(tool.size for tool in request.tools) // 2
-    for older, newer in reversed(
-        list(pairwise(_most_tokens(each, request.model) for each in request.messages))
-    ):
+    newest_first = [_most_tokens(each, request.model) for each in reversed(request.messages)]
+    for newer, older in pairwise(newest_first):
         kept += newer
         if counted <= kept and counted + older > window:
             return True

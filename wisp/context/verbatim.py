@@ -35,9 +35,8 @@ def loaded_skills(messages: Sequence[Message], before: int) -> Iterator[Kept]:
 
 def owners_words(messages: Sequence[Message]) -> Iterator[Kept]:
     for message in messages:
-        if message.role in (Role.USER, Role.STEER) and (
-            text := re.sub(_OTHERS_WORDS, "", message.text).strip()
-        ):
+        is_owners = message.role in (Role.USER, Role.STEER)
+        if is_owners and (text := re.sub(_OTHERS_WORDS, "", message.text).strip()):
             yield Kept(message.position, Role.USER, text)
 
 

@@ -144,9 +144,8 @@ class ClientConnection:
         fields = dict(event.headers)
         if b"transfer-encoding" in fields and event.status_code not in (204, 304):  # h11 takes only `chunked`
             self.chunks = Chunks(self.http.trailing_data[0])
-            self._keep_alive = (
-                event.http_version >= b"1.1" and b"close" not in fields.get(b"connection", b"").lower()
-            )
+            will_close = b"close" in fields.get(b"connection", b"").lower()
+            self._keep_alive = event.http_version >= b"1.1" and not will_close
         return ClientResponse(event, self)
 
     def next_event(self) -> object:

@@ -63,9 +63,8 @@ class Projects:
 
     async def find(self, caller: Caller, path: str) -> Project:
         """The Project that a request names. Raises Refusal."""
-        may_be_root = path in caller.projects or (
-            caller is OWNER and os.path.isabs(path) and "\0" not in path
-        )
+        is_a_path = os.path.isabs(path) and "\0" not in path
+        may_be_root = path in caller.projects or (caller is OWNER and is_a_path)
         if may_be_root and (project := await self.read(path)).exists:  # most are, and take one look
             return _usable(project)
         return await self.require(await root_for(caller, path))

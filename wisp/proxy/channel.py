@@ -97,9 +97,8 @@ class Channel:
 
     def price_of(self, model: str) -> Price | None:
         prices = self.config.model_prices
-        named = (
-            model if model in prices else next((name for name in prices if listed_as(name, [model])), None)
-        )
+        other_spellings = (name for name in prices if listed_as(name, [model]))
+        named = model if model in prices else next(other_spellings, None)
         if named is None:
             return None
         price = prices[named]

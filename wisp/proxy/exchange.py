@@ -45,11 +45,10 @@ async def fetch(
 ) -> bytes:
     """Get a catalog, or post `body` to learn more of a model."""
     method, url = "POST" if body else "GET", route.url + path
+    request = client.request(method, url, route.headers, body, check_peer=route.check_peer)
     try:
         with anyio.fail_after(seconds):
-            async with client.request(
-                method, url, route.headers, body, check_peer=route.check_peer
-            ) as response:
+            async with request as response:
                 if response.status != 200:
                     raise _catalog_error(await _read_error(response, b""))
                 return await response.read(MAX_CATALOG_BYTES)

@@ -56,11 +56,8 @@ class Wait(NamedTuple):
 
     @property
     def approves(self) -> bool:
-        return self.reason == WaitReason.PERSON and self.answer in (
-            "approve",
-            "allow_project",
-            "allow_global",
-        )
+        approvals = "approve", "allow_project", "allow_global"
+        return self.reason == WaitReason.PERSON and self.answer in approvals
 
 
 class Diff(NamedTuple):

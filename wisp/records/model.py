@@ -90,9 +90,8 @@ class Price(NamedTuple):
     output: float
 
     def of(self, usage: Usage) -> float:
-        inputs = (
-            usage.input_tokens - usage.cached_tokens
-        ) * self.input + usage.cached_tokens * self.cached_input
+        fresh_tokens = usage.input_tokens - usage.cached_tokens
+        inputs = fresh_tokens * self.input + usage.cached_tokens * self.cached_input
         return (inputs + usage.output_tokens * self.output) / 1e6
 
 

@@ -165,10 +165,8 @@ def close_watch(watch: Watch) -> Change:
 
 
 def mark_untidy(record_id: str, more_held_bytes: int) -> Change:
-    return "UPDATE records SET untidy = 1, held_bytes = held_bytes + ? WHERE id = ?", (
-        more_held_bytes,
-        record_id,
-    )
+    sql = "UPDATE records SET untidy = 1, held_bytes = held_bytes + ? WHERE id = ?"
+    return sql, (more_held_bytes, record_id)
 
 
 def mark_tidy(record_id: str) -> Change:

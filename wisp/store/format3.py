@@ -420,9 +420,8 @@ def _add_calls(db: sqlite3.Connection, run: sqlite3.Row, calls_so_far: Counter[s
     turn_id = run["turn_id"]
     # The decisions of earlier parks are kept, to answer one that comes again.
     steps = [[_with_wait(each) | {"state": "void"} for each in _confirmations(run) if each.arguments is None]]
-    retried = db.execute(
-        "SELECT 1 FROM runs WHERE turn_id = ? AND retry_of = ?", (turn_id, run["id"])
-    ).fetchone()
+    find_retry = "SELECT 1 FROM runs WHERE turn_id = ? AND retry_of = ?"
+    retried = db.execute(find_retry, (turn_id, run["id"])).fetchone()
     if run["status"] not in ("completed", "cancelled") and not retried:  # its turn may go on
         _add_artifacts(db, run)
         started = _started_calls(db, run)

@@ -37,14 +37,8 @@ def add(run: Run, content: Content) -> Change:
     sql = """INSERT INTO inbox (turn_id, session_id, taint, preview, text, attachments)
         VALUES (?, ?, ?, ?, ?, ?)"""
     preview, attachments = clip(content.text, PREVIEW_CHARS), parts.encode(content.parts)
-    return sql, (
-        run.turn_id,
-        run.session_id,
-        content.taint and dumps(content.taint),
-        preview,
-        content.text,
-        attachments,
-    )
+    taint = content.taint and dumps(content.taint)
+    return sql, (run.turn_id, run.session_id, taint, preview, content.text, attachments)
 
 
 def remove(turn_id: str) -> Change:

@@ -52,12 +52,8 @@ async def move(store: Store, move: Move, stored: list[Mention]) -> None:
         if table == "usage":
             changes += usage.merge_project(root, move.apply(root))
         elif table != "tokens":
-            changes.append(
-                (
-                    f"UPDATE OR REPLACE {table} SET project_root = ? WHERE project_root = ?",
-                    (move.apply(root), root),
-                )
-            )
+            sql = f"UPDATE OR REPLACE {table} SET project_root = ? WHERE project_root = ?"
+            changes.append((sql, (move.apply(root), root)))
     changes += store.marks.copy_from_around(move.old, move.new)
     for root, settings in store.project_settings.by_root.items():
         if is_under(root, move.old):

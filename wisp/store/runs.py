@@ -188,11 +188,8 @@ def save(run: Run) -> Change:
 
 def end_joined(run: Run) -> Change:
     """For listings and retention, the Runs that have joined a turn end when its Run does."""
-    return "UPDATE runs SET status = ?, ended_at = ? WHERE joined = ?", (
-        run.status,
-        run.ended_at,
-        run.turn_id,
-    )
+    sql = "UPDATE runs SET status = ?, ended_at = ? WHERE joined = ?"
+    return sql, (run.status, run.ended_at, run.turn_id)
 
 
 def make_failures_final() -> Change:

@@ -96,10 +96,8 @@ class Webhooks:
     def _read(self) -> tuple[Webhook, ...]:
         rows = self._db.rows(f"SELECT {_COLUMNS} FROM webhooks ORDER BY id")
         return tuple(
-            Webhook(
-                webhook_id, url, secret, project_root, created_at, json.loads(events), json.loads(headers)
-            )
-            for webhook_id, url, secret, project_root, created_at, events, headers in rows
+            Webhook(webhook_id, url, secret, root, created_at, json.loads(events), json.loads(headers))
+            for webhook_id, url, secret, root, created_at, events, headers in rows
         )
 
     # Filling the outbox.

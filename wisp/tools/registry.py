@@ -104,10 +104,9 @@ class ToolRegistry:
 
     def _adopt(self, remote: RemoteTool) -> Tool:
         def taint() -> Taint | None:
-            connector = self._connectors.by_name.get(str(remote.connector))
-            return (
-                None if connector and connector.trusted else Taint(TaintKind.CONNECTOR, str(remote.connector))
-            )
+            name = str(remote.connector)
+            connector = self._connectors.by_name.get(name)
+            return None if connector and connector.trusted else Taint(TaintKind.CONNECTOR, name)
 
         return Tool(
             remote.name,

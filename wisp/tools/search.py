@@ -24,23 +24,8 @@ _NAME_WEIGHT = 1.5  # a description can give a word at most 1
 _WORD = re.compile(r"[A-Z]{2,}s?(?![a-z])|[^\W_][^\W_A-Z]*")  # splits both snake_case and camelCase
 _ENDING = re.compile(r"(?<=\w{3})(?:ies|ied|ing|ed|es|(?<!s)s|e|y)$")
 _FILLER = {
-    "a",
-    "an",
-    "and",
-    "by",
-    "for",
-    "from",
-    "in",
-    "is",
-    "it",
-    "my",
-    "of",
-    "on",
-    "or",
-    "the",
-    "to",
-    "with",
-}
+    "a", "an", "and", "by", "for", "from", "in", "is", "it", "my", "of", "on", "or", "the", "to", "with",
+}  # fmt: skip
 _COMMON_VERBS = {"add", "create", "delete", "get", "list", "set", "update"}
 # Servers differ in what they call the same thing. Each group counts as its first word.
 _SYNONYMS = (

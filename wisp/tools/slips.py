@@ -67,10 +67,8 @@ class Repeats:
         self._last: dict[int, tuple[int, int]] = {}  # hashes, so that no result is held
 
     def notice(self, tool: str, arguments: Json, result: Result) -> str | None:
-        call, outcome = (
-            hash((tool, repr(sorted(arguments.items())))),
-            hash((result.text, *result.attachments)),
-        )
+        call = hash((tool, repr(sorted(arguments.items()))))
+        outcome = hash((result.text, *result.attachments))
         before, times = self._last.get(call, (outcome, 0))
         times = times + 1 if before == outcome else 1
         self._last[call] = outcome, times

@@ -173,11 +173,9 @@ class Toolbox:
         planned: list[Call] = []
         drafts: dict[str, Draft] = {}
         for call, attempt, permit in zip(calls, attempts, permits, strict=True):
-            asks = permit.decision is Decision.ASK
+            asks, is_denied = permit.decision is Decision.ASK, permit.decision is Decision.DENY
             try:  # an allowed call is checked too, since a later one may build on it
-                preview = (
-                    None if permit.decision is Decision.DENY else await self._check(attempt, drafts, taint)
-                )
+                preview = None if is_denied else await self._check(attempt, drafts, taint)
             except ToolError as error:
                 refusal = f"Error: {error}" + (f"\n[{_CHECKED_EARLY}]" if planned else "")
                 planned.append(call._replace(refusal=self._clean(refusal)) if asks else call)

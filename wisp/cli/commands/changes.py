@@ -62,7 +62,9 @@ def _diff(args: Namespace) -> None:
 
 
 def _row(change: Any) -> Sequence[str]:
-    remarks = ["unpinned"] * change.get("unpinned", False) + ["cannot be undone"] * (not change["undoable"])
+    remarks = ["unpinned"] if change.get("unpinned") else []
+    if not change["undoable"]:
+        remarks.append("cannot be undone")
     return change["kind"], spelled_out(change["path"]), ", ".join(remarks)
 
 
@@ -172,7 +174,9 @@ def _rest(changes: list[Any], named: list[str], conflicts: list[str]) -> list[st
 
 
 def _command(args: Namespace, run_id: str, paths: list[str]) -> str:
-    words = [args.command, run_id, *["--dry-run"] * args.dry_run]
+    words = [args.command, run_id]
+    if args.dry_run:
+        words.append("--dry-run")
     for path in paths:
         words += ["--path", path]
     return command_line(args, *words)

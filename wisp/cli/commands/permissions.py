@@ -62,9 +62,8 @@ def _get_permissions(args: Namespace) -> None:
 
 def _set_permission(args: Namespace) -> None:
     trusted_only = True if args.trusted_only else False if args.even_if_tainted else None
-    if (args.arg and args.decision in ("ask", "deny")) or (
-        trusted_only is not None and args.decision != "allow"
-    ):
+    speaks_of_taint = trusted_only is not None
+    if (args.arg and args.decision in ("ask", "deny")) or (speaks_of_taint and args.decision != "allow"):
         raise Exit(USAGE, "--arg, --trusted-only and --even-if-tainted go with allow")
     client, allowed = connect(args), args_of(args.arg)
     rule = _write_rule(client, args.tool, args.decision, args.project, args=allowed, trustedOnly=trusted_only)

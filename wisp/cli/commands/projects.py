@@ -70,9 +70,7 @@ def define_projects(parser: ArgumentParser) -> None:
 
 def _move(args: Namespace) -> None:
     # Links are not resolved, since the old path may now be one to the new. It may also be from Windows.
-    old = (
-        args.old if PureWindowsPath(args.old).is_absolute() else os.path.abspath(os.path.expanduser(args.old))
-    )
+    old = args.old if PureWindowsPath(args.old).is_absolute() else _absolute(args.old)
     moved = connect(args).call("POST", "/v1/projects/move", {"from": old, "to": args.new})
     print_result(args, moved, _visible(moved["to"]))
 
@@ -110,10 +108,9 @@ def _set(args: Namespace) -> None:
     if args.repository or view["bashRepository"] in args.remove:
         changes["bashRepository"] = args.repository or ""
     if args.hide or args.reveal:
-        changes["hidden"] = [glob for glob in view["hidden"] if not _covers(args.reveal, glob)] + args.hide
-        changes["revealed"] = [
-            glob for glob in view["revealed"] if not _covers(args.hide, glob)
-        ] + args.reveal
+        hidden = [glob for glob in view["hidden"] if not _covers(args.reveal, glob)]
+        revealed = [glob for glob in view["revealed"] if not _covers(args.hide, glob)]
+        changes |= {"hidden": hidden + args.hide, "revealed": revealed + args.reveal}
     changes |= _host_changes(args, view)
     if not changes:
         raise Exit(USAGE, "name a setting to change; see `wisp projects set --help`")

@@ -138,9 +138,8 @@ def _describe_usage(usage: dict[str, Any]) -> str:
 def _events(args: Namespace) -> None:
     stream = connect(args).events(args.run)
     if args.json:
-        print_result(
-            args, {"events": [{"id": id, "event": name, "data": data} for id, name, data in stream]}, ""
-        )
+        events = [{"id": id, "event": name, "data": data} for id, name, data in stream]
+        print_result(args, {"events": events}, "")
     else:
         for id, name, data in stream:
             print_text(f"{id or '-'}  {name}  {json.dumps(data, ensure_ascii=False)}")

@@ -1,6 +1,7 @@
 """`wisp tokens`: Service Tokens, one for each adapter or colleague."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from typing import Any
 
 from wisp.cli.connection import connect
@@ -64,19 +65,18 @@ def _print_secret(args: Namespace, token: Any) -> None:
 
 def _list(args: Namespace) -> None:
     found = connect(args).get_all("/v1/tokens", "tokens")
-    rows = (
-        (
-            token["name"],
-            ",".join(
-                token["scopes"] + ["trusted"] * token["trusted"] + ["disabled"] * (not token["enabled"])
-            ),
-            f"{token['tokensToday']} of {token['dailyTokens'] or 'unlimited'} today",
-            f"until {format_time(token['expiresAt'])}" if token["expiresAt"] else "no expiry",
-            " ".join(token["projects"]),
-        )
-        for token in found["tokens"]
-    )
-    print_result(args, found, table(rows))
+    print_result(args, found, table(map(_row, found["tokens"])))
+
+
+def _row(token: Any) -> Sequence[str]:
+    traits = [*token["scopes"]]
+    if token["trusted"]:
+        traits.append("trusted")
+    if not token["enabled"]:
+        traits.append("disabled")
+    spent = f"{token['tokensToday']} of {token['dailyTokens'] or 'unlimited'} today"
+    expiry = f"until {format_time(token['expiresAt'])}" if token["expiresAt"] else "no expiry"
+    return token["name"], ",".join(traits), spent, expiry, " ".join(token["projects"])
 
 
 def _revoke(args: Namespace) -> None:

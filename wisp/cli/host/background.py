@@ -48,17 +48,17 @@ def _start(args: Namespace, flags: dict[str, Any], standalone: bool) -> subproce
     variables = {*map(config.variable, config.KEYS), *(each.key_variable for each in PROVIDERS.values())}
     env = {name: value for name, value in os.environ.items() if name not in variables}
     for key, value in config.overrides(flags).items():
-        if (
-            key not in flags
-        ):  # the file has those too, and a variable would keep `wisp use` from changing them
+        # The file has the flags' values too, and a variable would keep `wisp use` from changing them.
+        if key not in flags:
             env[config.variable(key)] = value if isinstance(value, str) else json.dumps(value)
     log_file = os.path.join(settings.wisp_home, home.LOG_FILE)
-    paths = ["--home", settings.wisp_home, "--log-file", log_file]
-    paths += ["--config", settings.file] * os.path.exists(settings.file)
+    command = [*process.wisp_command(), "serve", "--home", settings.wisp_home, "--log-file", log_file]
+    if os.path.exists(settings.file):
+        command += ["--config", settings.file]
+    if standalone:
+        command.append("--standalone")
     # The Runtime logs to the file, so its stderr holds only the reason for a failed start.
-    return process.start_detached(
-        [*process.wisp_command(), "serve", *paths, *["--standalone"] * standalone], env, standalone
-    )
+    return process.start_detached(command, env, standalone)
 
 
 def ensure_running(

@@ -73,9 +73,8 @@ def _doctor(args: Namespace) -> int:
         if settings:
             checks += _check_service(settings)
     passed = all(check.status != "fail" for check in checks)
-    print_result(
-        args, {"ok": passed, "checks": [c._asdict() for c in checks]}, "\n".join(map(_format, checks))
-    )
+    report = {"ok": passed, "checks": [check._asdict() for check in checks]}
+    print_result(args, report, "\n".join(map(_format, checks)))
     return code or (0 if passed else FAILED)
 
 
@@ -191,9 +190,8 @@ def _check_project(client: Client, settings: config.Config) -> Iterator[Check]:
         detail = f"The agent's shell cannot see your {', '.join(hidden)}."
         yield Check("project", "warn", detail, f"If it needs them: wisp projects expose {' '.join(hidden)}")
     if project["untrusted"]:
-        detail = (
-            f"Changed during a shell call, and not obeyed: {', '.join(project['untrusted']['paths'][:20])}"
-        )
+        paths = ", ".join(project["untrusted"]["paths"][:20])
+        detail = f"Changed during a shell call, and not obeyed: {paths}"
         yield Check("project", "warn", detail, "Run `wisp projects trust`.")
 
 

@@ -4,6 +4,7 @@ import gc
 import os
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
+from functools import partial
 
 from wisp.cli.exits import FAILED
 from wisp.cli.options import add_local
@@ -66,17 +67,10 @@ def _serve(args: Namespace) -> int:
             with suppress(OSError):  # it holds the token, and an editor may have saved it readable by all
                 disk.make_private(settings.file)
         log.setup(settings.log_level, settings.log_format, args.log_file)
+        serve = partial(runtime.serve, settings, flags, kind, args.accept_loss, args.check)
         try:
             with health.explaining(settings.wisp_home):
-                anyio.run(
-                    runtime.serve,
-                    settings,
-                    flags,
-                    kind,
-                    args.accept_loss,
-                    args.check,
-                    backend_options=LOOP_OPTIONS,
-                )
+                anyio.run(serve, backend_options=LOOP_OPTIONS)
         except Exception as error:
             if isinstance(cause := first_cause(error), WispError):
                 raise cause from None

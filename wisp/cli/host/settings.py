@@ -25,9 +25,8 @@ def define_config(parser: ArgumentParser) -> None:
     setter = actions.add("set", _set, "check a setting and write it")
     add_operand(setter, "key", key_help)
     add_operand(setter, "value", "an array or object as JSON; - reads stdin, which `ps` does not show")
-    add_operand(
-        actions.add("unset", _unset, "remove a setting, so that its default applies"), "key", key_help
-    )
+    unsetter = actions.add("unset", _unset, "remove a setting, so that its default applies")
+    add_operand(unsetter, "key", key_help)
 
 
 def _get(args: Namespace) -> None:
@@ -62,9 +61,8 @@ def _set(args: Namespace) -> None:
 
 
 def _unset(args: Namespace) -> None:
-    if args.key not in home.read_config(
-        home.find_config(args.home, args.config)
-    ):  # an unknown key has to be removable
+    values = home.read_config(home.find_config(args.home, args.config))
+    if args.key not in values:  # an unknown key has to be removable
         _require_known(args.key)
     _change(args, None)
 

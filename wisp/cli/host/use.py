@@ -65,9 +65,8 @@ def _use(args: Namespace) -> int:
         note("This change needs a restart.")
         return restart(args)
     print_result(args, {"config": location.config_file}, "")
-    note(
-        "No Runtime is running. `wisp up` starts one" + ("." if settings.model else ", and lists the models.")
-    )
+    also = "" if settings.model else ", and lists the models"
+    note(f"No Runtime is running. `wisp up` starts one{also}.")
     return 0
 
 

@@ -42,7 +42,7 @@ def format_models(catalog: dict[str, Any]) -> str:
             model["id"],
             _window(model),
             "tools" if model["supportsTools"] else "no tools",
-            "default" * (model is default),
+            "default" if model is default else "",
         )
         for model in catalog["models"]
     )

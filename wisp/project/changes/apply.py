@@ -38,9 +38,8 @@ def apply(folder: Folder, blobs: Blobs, steps: Sequence[Step]) -> list[Step]:
             return overtaken
 
         for step in reversed(steps):
-            if step.present.mode and (
-                not step.wanted.mode or step.present.is_folder != step.wanted.is_folder
-            ):
+            changes_kind = step.present.is_folder != step.wanted.is_folder
+            if step.present.mode and (changes_kind or not step.wanted.mode):
                 _remove(folder, step)
         for step in steps:
             if step.wanted.is_folder:

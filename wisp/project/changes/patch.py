@@ -23,9 +23,7 @@ def patch(changes: Sequence[FileChange], blobs: Blobs) -> Iterator[bytes]:
             if before.is_same_as(after):
                 continue
             old, new = _names(span.path, before, after)
-            if not all(
-                each.digest == "" or (each.digest and blobs.has(each.digest)) for each in (before, after)
-            ):
+            if not (_is_kept(before, blobs) and _is_kept(after, blobs)):
                 yield b"Files %s and %s differ, and were not kept\n" % (old, new)
             elif before.digest != after.digest and (_is_binary(before, blobs) or _is_binary(after, blobs)):
                 yield b"Binary files %s and %s differ\n" % (old, new)
@@ -74,6 +72,10 @@ def _git_mode(version: Version) -> bytes:
     if stat.S_ISLNK(version.mode):
         return b"120000"
     return b"100755" if version.mode & stat.S_IXUSR else b"100644"
+
+
+def _is_kept(version: Version, blobs: Blobs) -> bool:
+    return version.digest is not None and (version.digest == "" or blobs.has(version.digest))
 
 
 def _bytes(version: Version, blobs: Blobs) -> bytes:

@@ -56,9 +56,8 @@ def make_plan(folder: Folder, blobs: Blobs, changes: Sequence[NetChange], *, red
         is_kept = change.undoable and all(
             blobs.has(each.digest) for each in (expected, wanted) if each.digest
         )
-        is_half_swapped = (expected.is_folder or wanted.is_folder) and (
-            present == ABSENT or present.is_folder
-        )
+        swaps_with_a_folder = expected.is_folder or wanted.is_folder
+        is_half_swapped = swaps_with_a_folder and (present == ABSENT or present.is_folder)
         is_hidden = os.path.join(folder.root, change.path) in hidden
         if is_kept and (present == expected or is_half_swapped) and not is_hidden:
             plan.steps.append(Step(change, present, wanted, status))

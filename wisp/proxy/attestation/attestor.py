@@ -107,17 +107,13 @@ class Attestor:
 
     async def _wait_until_open(self) -> None:
         """Return with the gate open, or raise. After a restart or a sleep, attest first."""
-        if (
-            self.gate.open
-            and not self._save_error
-            and (reason := self._ledger.record(self._origin).rejection)
-        ):
+        reason = self._ledger.record(self._origin).rejection
+        if reason and self.gate.open and not self._save_error:
             # Another channel to this origin has met a bad quote, and a rejection holds for them all.
             self._set_gate(self.gate.after(Rejection(reason), scheduled=False))
             self.wake()
-        while (
-            self.gate.verdict is Verdict.PENDING or self._since_scheduled() > self._interval + OVERDUE_SECONDS
-        ):
+        overdue_after = self._interval + OVERDUE_SECONDS
+        while self.gate.verdict is Verdict.PENDING or self._since_scheduled() > overdue_after:
             await self._join_attestation()
         if blackout := self.blackout:
             raise blackout

@@ -270,6 +270,5 @@ def _text_of(message: Json) -> str:
 
 def _without_logprobs(message: Json) -> Json:
     """They can be a hundred times the size of the text."""
-    return message | {
-        "content": [{k: v for k, v in part.items() if k != "logprobs"} for part in message["content"]]
-    }
+    content = [{k: v for k, v in part.items() if k != "logprobs"} for part in message["content"]]
+    return message | {"content": content}

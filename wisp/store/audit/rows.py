@@ -89,9 +89,8 @@ class Audit:
         """
         add_rows = partial(_extend_chain, session_id, tuple(calls))
         with anyio.CancelScope(shield=True):
-            await self._db.write_with_retry(
-                *with_changes, in_transaction=add_rows, on_commit=on_commit
-            ).wait()
+            write = self._db.write_with_retry(*with_changes, in_transaction=add_rows, on_commit=on_commit)
+            await write.wait()
             await self._flush()
 
     async def sizes_at(self, moment: Callable[[], None]) -> dict[str, int]:

@@ -268,7 +268,8 @@ def _show(plan: Plan) -> None:
     if plan.skipped:
         _print(f"skip {plan.source}")
     else:
-        _print(f"add {plan.name}" + f", renamed from {plan.source}" * (plan.name != plan.source))
+        renamed = "" if plan.name == plan.source else f", renamed from {plan.source}"
+        _print(f"add {plan.name}{renamed}")
     for line in [plan.skipped] if plan.skipped else plan.shown:
         _print(line, "  | ")
 

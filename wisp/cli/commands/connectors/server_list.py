@@ -88,10 +88,8 @@ def read(path: str, project: str) -> ServerList:
         inputs = [_check(each, dict, "each of inputs") for each in _get(holder, "inputs", list, "") or ()]
         by_id = {_get(each, "id", str, "inputs[]."): each for each in inputs}
         if not entries:
-            where = (
-                "in [mcp_servers.NAME] tables" if is_toml else 'in an object under "mcpServers" or "servers"'
-            )
-            raise ValueError(f"it lists no server: put them {where}")
+            where = "[mcp_servers.NAME] tables" if is_toml else 'an object under "mcpServers" or "servers"'
+            raise ValueError(f"it lists no server: put them in {where}")
         if all(entry.is_broken for entry in entries):
             raise ValueError(entries[0].skipped)
         if len(entries) > MAX_SERVERS:

@@ -131,9 +131,8 @@ def _note_empty_session(client: Client, session: Any) -> None:
         return
     if client.call("GET", f"/v1/sessions/{session['id']}/history", limit=1)["messages"]:  # it outlasts Runs
         return
-    for other in client.call("GET", "/v1/sessions", projectRoot=session["projectRoot"], origin="cli")[
-        "sessions"
-    ]:
+    page = client.call("GET", "/v1/sessions", projectRoot=session["projectRoot"], origin="cli")
+    for other in page["sessions"]:
         if other["externalKey"] is None and other.get("token") == session.get("token"):
             note(
                 "--continue uses this folder's own Session, which is empty so far."
@@ -165,9 +164,8 @@ def _digest(text: str) -> str:
 def _print_receipt(args: Namespace, message: _Message) -> None:
     receipt = message.turn.receipt()
     print_result(args, receipt, receipt["runId"])
-    if receipt["status"] == "queued" and (
-        notice := parked_ahead(message.client, receipt["sessionId"], receipt["runId"])
-    ):
+    is_queued = receipt["status"] == "queued"
+    if is_queued and (notice := parked_ahead(message.client, receipt["sessionId"], receipt["runId"])):
         note(notice)
 
 
