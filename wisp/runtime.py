@@ -14,7 +14,8 @@ from anyio.abc import TaskGroup
 
 from wisp import __version__, log
 from wisp.api.access import Access
-from wisp.api.app import App, Parts
+from wisp.api.app import App
+from wisp.api.handler import Parts
 from wisp.api.updates import Updates
 from wisp.api.upgrade import report_narrowed_rules
 from wisp.concurrency import workers

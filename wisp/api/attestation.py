@@ -1,6 +1,6 @@
 """The attestation gate's verdict."""
 
-from wisp.api.app import Call, Parts
+from wisp.api.handler import Call, Parts
 from wisp.http.server import Response, json_response
 from wisp.text.jsontext import Json
 

@@ -1,6 +1,6 @@
 """Reading and verifying the audit."""
 
-from wisp.api.app import Call, Parts, listing
+from wisp.api.handler import Call, Parts, listing
 from wisp.http.server import Response, json_response
 
 

@@ -1,6 +1,6 @@
 """The Account Login."""
 
-from wisp.api.app import Call, Parts
+from wisp.api.handler import Call, Parts
 from wisp.failures import invalid
 from wisp.http.server import Response, json_response
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from wisp.api.app import Call, Parts
+from wisp.api.handler import Call, Parts
 from wisp.failures import Refusal, StorageError, forbidden, invalid
 from wisp.http.server import Response, Stream
 from wisp.store.database import Page

@@ -5,8 +5,8 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from wisp.api.app import Call, Parts, listing
 from wisp.api.download import file_response
+from wisp.api.handler import Call, Parts, listing
 from wisp.api.runs import find_run
 from wisp.concurrency.threads import run_abandonable
 from wisp.failures import Refusal, StorageError, ToolError, not_found

@@ -1,6 +1,6 @@
 """Connectors, their tools and their logins."""
 
-from wisp.api.app import Call, Parts, listing_by
+from wisp.api.handler import Call, Parts, listing_by
 from wisp.http.server import Response, json_response
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import anyio
 
-from wisp.api.app import Call, Parts
+from wisp.api.handler import Call, Parts
 from wisp.concurrency.threads import in_thread
 from wisp.failures import RunFailure
 from wisp.http.server import Response, json_response

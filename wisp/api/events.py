@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 import anyio
 
-from wisp.api.app import Call, Parts
+from wisp.api.handler import Call, Parts
 from wisp.api.runs import named_run
 from wisp.failures import invalid
 from wisp.http import sse

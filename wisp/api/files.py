@@ -14,8 +14,8 @@ from typing import BinaryIO, NamedTuple
 
 import anyio
 
-from wisp.api.app import Call, Parts
 from wisp.api.download import PIECE_BYTES, close_file, file_response
+from wisp.api.handler import Call, Parts
 from wisp.concurrency.threads import CLEANUP_SECONDS, UNLIMITED, in_thread, run_abandonable
 from wisp.failures import Refusal, StorageError, invalid, unauthorized
 from wisp.http.server import Response, json_response

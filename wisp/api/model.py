@@ -2,7 +2,7 @@
 
 import anyio
 
-from wisp.api.app import Call, Parts, listing_by
+from wisp.api.handler import Call, Parts, listing_by
 from wisp.failures import StorageError, invalid
 from wisp.http.connection import Origin
 from wisp.http.server import Response, json_response

@@ -4,7 +4,7 @@ The database moves in one commit, and then the Connectors, which have a file of 
 between the two, the same request finds its move in the database, and does the rest.
 """
 
-from wisp.api.app import Call, Parts
+from wisp.api.handler import Call, Parts
 from wisp.failures import Refusal, invalid
 from wisp.http.server import Response, json_response
 from wisp.project.roots import resolve_root

@@ -4,7 +4,7 @@ import os
 import re
 from itertools import islice
 
-from wisp.api.app import Call, Parts
+from wisp.api.handler import Call, Parts
 from wisp.concurrency.threads import in_thread
 from wisp.failures import invalid
 from wisp.http.server import Response, json_response

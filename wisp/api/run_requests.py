@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from wisp.api.app import Call
+from wisp.api.handler import Call
 from wisp.api.permissions import check_paths
 from wisp.api.sessions import DEFAULT_ORIGIN, session_name
 from wisp.config import RESERVED_PARAMS, Config

@@ -2,8 +2,8 @@
 
 from wisp.api import run_requests
 from wisp.api.access import may_read
-from wisp.api.app import Call, Parts, listing
 from wisp.api.caps import REPLAYED
+from wisp.api.handler import Call, Parts, listing
 from wisp.failures import Refusal, invalid, not_found
 from wisp.http.server import Deferred, Response, json_response
 from wisp.project.roots import resolve_root

@@ -3,7 +3,7 @@
 import json
 
 from wisp.api.access import may_use
-from wisp.api.app import Call, Parts, listing
+from wisp.api.handler import Call, Parts, listing
 from wisp.failures import invalid, not_found
 from wisp.http.server import Response, json_response
 from wisp.project.roots import resolve_root, root_for

@@ -1,6 +1,6 @@
 """A Project's skills, and those that are broken."""
 
-from wisp.api.app import Call, Parts, listing_by
+from wisp.api.handler import Call, Parts, listing_by
 from wisp.concurrency.threads import shared_look
 from wisp.http.server import Response
 from wisp.project.roots import root_for

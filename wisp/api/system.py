@@ -4,7 +4,7 @@ from itertools import chain
 
 from wisp import __version__, metrics
 from wisp.api import attestation
-from wisp.api.app import Call, Parts, listing_by
+from wisp.api.handler import Call, Parts, listing_by
 from wisp.http.server import Response, json_response
 from wisp.records.states import State, Verdict
 from wisp.store.health import storage_error

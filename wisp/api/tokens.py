@@ -4,7 +4,7 @@ import secrets
 from functools import partial
 
 from wisp.api.access import SECRET_PREFIX
-from wisp.api.app import Call, Parts, listing_by
+from wisp.api.handler import Call, Parts, listing_by
 from wisp.concurrency.tasks import contain
 from wisp.failures import Refusal, invalid, not_found, unauthorized
 from wisp.http.server import Response, json_response

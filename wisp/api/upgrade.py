@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from wisp import log
-from wisp.api.app import Parts
+from wisp.api.handler import Parts
 from wisp.failures import Refusal
 from wisp.records.model import ToolSpec
 from wisp.tools.narrowed import narrowed_rules

@@ -2,7 +2,7 @@
 
 from datetime import date
 
-from wisp.api.app import Call, Parts
+from wisp.api.handler import Call, Parts
 from wisp.failures import invalid
 from wisp.http.server import Response, json_response
 from wisp.runs.outcome import describe_usage

@@ -4,7 +4,7 @@ import hashlib
 import json
 
 from wisp.api.access import may_read
-from wisp.api.app import Call, Parts
+from wisp.api.handler import Call, Parts
 from wisp.api.runs import answer, find_run
 from wisp.failures import forbidden, invalid
 from wisp.http.server import Deferred, Response

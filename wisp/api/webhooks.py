@@ -4,7 +4,7 @@ import re
 from contextlib import aclosing
 from urllib.parse import urlsplit
 
-from wisp.api.app import Call, Parts, listing_by
+from wisp.api.handler import Call, Parts, listing_by
 from wisp.failures import invalid, not_found
 from wisp.http.client import Client
 from wisp.http.connection import Origin

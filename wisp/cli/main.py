@@ -43,7 +43,7 @@ COMMANDS = {
     "files": ("commands.files", "send a file to a Session's Project, or fetch one"),
     "models": ("commands.proxy", "list the proxy's models"),
     "projects": ("commands.projects", "set what a Project's shell may reach, and trust its instructions"),
-    "skills": ("commands.projects", "list a Project's skills"),
+    "skills": ("commands.skills", "list a Project's skills"),
     "permissions": ("commands.permissions", "show or change the Rules that say which tools may run"),
     "connectors": ("commands.connectors.command", "add and manage MCP servers"),
     "tokens": ("commands.tokens", "create, list, rotate, enable or revoke Service Tokens"),

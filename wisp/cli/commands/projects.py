@@ -1,4 +1,4 @@
-"""`wisp projects` and `wisp skills`: what a Project's shell may reach, and what its Runs are told."""
+"""`wisp projects`: what a Project's shell may reach, and what its Runs are told."""
 
 import os
 import shlex
@@ -269,15 +269,3 @@ def _quote(lines: list[str]) -> Iterator[str]:
 
 def _visible(text: object) -> str:
     return "".join(ascii(char)[1:-1] if is_hidden(char) else char for char in str(text))
-
-
-def define_skills(parser: ArgumentParser) -> None:
-    action = Actions(parser).add("list", _list_skills, "list the skills, and report broken ones")
-    add_project(action, "default: the current folder", default=".")
-
-
-def _list_skills(args: Namespace) -> None:
-    found = connect(args).get_all("/v1/skills", "skills", projectRoot=args.project)
-    print_result(args, found, table((skill["name"], skill["description"]) for skill in found["skills"]))
-    for skill in found["broken"]:
-        note(f"{skill['path']} is broken: {skill['error']}")
