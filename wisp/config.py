@@ -21,6 +21,7 @@ from wisp.text.jsontext import Json
 _CHECKER = schema.Checker(schema.load("config.schema.json"), "the config")
 KEYS: dict[str, Json] = {key: spec for key, spec in _CHECKER.schema["properties"].items() if key != "$schema"}
 _PARTIAL_CHECKER = schema.Checker(_CHECKER.schema | {"required": []}, "the config")
+PLACEHOLDER_TOKEN = "-" * 32  # lets a config be checked where its agentToken is not at hand
 MODEL_SOURCES = {"proxyUrl", "localModel"}  # alternatives, so overriding either one drops both
 _URL_KEYS = (
     "proxyUrl",
@@ -216,7 +217,7 @@ def faults(values: Json, file: str, last: str = "") -> dict[str, str]:
     one is blamed, and `last` names a key to add after all the others.
     """
     location, values = home.Location("", file), _without_unset(values)
-    accepted, found = {"agentToken": "-" * 32}, {}
+    accepted, found = {"agentToken": PLACEHOLDER_TOKEN}, {}
     if "agentToken" not in values | _from_environment():
         found["agentToken"] = "agentToken is required, in the config or as WISP_AGENT_TOKEN"
     with suppress(ConfigError):

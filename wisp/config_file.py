@@ -1,31 +1,16 @@
 """Changing the config file."""
 
-import errno
 import json
 import math
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from wisp import home
 from wisp.failures import WispError
-from wisp.system import disk, lock
+from wisp.system import disk
+from wisp.system.lock import locked
 from wisp.text.jsontext import Json
-
-
-@contextmanager
-def locked(folder: str, patience: float = math.inf) -> Iterator[None]:
-    """Keep others from rewriting a file in `folder`. A lock on the file would be replaced with it."""
-    descriptor, deadline = lock.open_for_locking(folder), time.monotonic() + patience
-    try:
-        while not lock.try_lock(descriptor):
-            if time.monotonic() > deadline:
-                raise OSError(errno.EBUSY, "another command is changing it")
-            time.sleep(0.01)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

@@ -12,7 +12,6 @@ each Run the waking of a thread, and a killed process has written its last line.
 """
 
 import atexit
-import errno
 import io
 import json
 import logging
@@ -39,7 +38,6 @@ MAX_FILE_BYTES = 5 * 2**20
 MAX_BACKLOG_BYTES = 2**20
 EXIT_TIMEOUT_SECONDS = 2  # how long an exiting process waits for its backlog to be read
 _RETRY_SECONDS = 1
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MAX_FRAMES = 64  # keeps a line short enough for a pipe to take it in one piece
 
 run_id: ContextVar[str | None] = ContextVar("run_id", default=None)
@@ -202,7 +200,7 @@ class _LineFile(io.FileIO):
             except BlockingIOError:  # the parent has made the descriptor non-blocking
                 disk.wait_writable(self.fileno())
             except OSError as failure:
-                if failure.errno not in _NO_ROOM:
+                if failure.errno not in disk.NO_ROOM:
                     raise
                 self.unwritten = rest
                 break

@@ -12,9 +12,9 @@ from tests.support.enclave import MODEL
 from tests.support.issuer import Issuer, free_redirect_uri
 from tests.support.proxy import Hold, Proxy, call, error
 from tests.support.runtime import TOKEN, eventually, in_background
-from wisp.config_file import locked
 from wisp.proxy.providers import PROVIDERS
 from wisp.system import lock
+from wisp.system.lock import locked
 
 pytest_plugins = ["tests.support.enclave"]
 

@@ -24,11 +24,12 @@ from wisp.project.folder import Folder
 from wisp.project.taint import mark_for_new
 from wisp.records.callers import OWNER
 from wisp.store.blobs import digest_of
+from wisp.system import disk
 from wisp.system.nofollow import AtomicWrite
 from wisp.text.jsontext import fix_surrogates
 
 MAX_BYTES = 256 * 2**20
-_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
+_DISK_FAULTS = (*disk.NO_ROOM, errno.EIO, errno.EROFS)
 
 
 class Content(NamedTuple):
@@ -194,15 +195,14 @@ def _check_match(folder: Folder, path: str, if_match: str | None) -> bool:
 
 
 def _version(folder: Folder, path: str) -> tuple[int, ...] | None:
-    """What any save changes, or None if there is no such file."""
+    """None if there is no such file."""
     try:
         with folder.open_file(path) as file:
-            status = os.fstat(file.fileno())
+            return disk.stamp(os.fstat(file.fileno()))
     except FolderError as error:
         if error.errno == errno.ENOENT:
             return None
         raise
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _mismatch(message: str) -> Refusal:

@@ -15,6 +15,7 @@ from anyio.streams.tls import TLSStream
 from wisp import log
 from wisp.failures import ConfigError, Refusal
 from wisp.http import der
+from wisp.system import disk
 
 RETRY_SECONDS = 60  # a refused renewal can become good with no change to its files, as when its period begins
 _MAX_FILE_BYTES = 2**20
@@ -90,10 +91,7 @@ class Certificate:
 
     def _stat(self) -> list[tuple[int, ...]]:
         try:
-            return [
-                (file.st_ino, file.st_size, file.st_ctime_ns, file.st_mtime_ns)
-                for file in map(os.stat, self._files)
-            ]
+            return [disk.stamp(os.stat(file)) for file in self._files]
         except OSError:
             return []
 

@@ -25,7 +25,7 @@ MAX_FILE_BYTES = 256 * 2**20
 _PIECE_BYTES = 2**18
 _FILE_TIMEOUT_SECONDS = 150
 _MAX_PAGE_ROWS = 500
-_FINAL_EVENTS = ("run.completed", "run.failed", "run.cancelled")
+FINAL_EVENTS = ("run.completed", "run.failed", "run.cancelled")
 
 Event = tuple[int | None, str, Any]  # its id, name and data
 
@@ -108,7 +108,7 @@ class Client(Transport):
         for pause in pauses():
             try:
                 for event_id, name, data in self._stream(f"{path}/events", include):
-                    if name in _FINAL_EVENTS:
+                    if name in FINAL_EVENTS:
                         yield event_id, name, data
                         return
                     # A new stream starts over. A gap counts if it reaches past what the last one gave.

@@ -7,17 +7,15 @@ Its secret is kept in the home, because threads and Runs belong to their token, 
 import hashlib
 import os
 import re
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from wisp.client.api import Client
 from wisp.client.errors import ApiError
-from wisp.system import lock
 from wisp.system.disk import make_private_folder, write_private
+from wisp.system.lock import locked
 
 FOLDER = "mcp-tokens"
-_LOCK_POLL_SECONDS = 0.05
 
 
 def confined(connect: Callable[[str | None], Client], home: str, root: str) -> Client:
@@ -28,19 +26,12 @@ def confined(connect: Callable[[str | None], Client], home: str, root: str) -> C
     name = _token_name(root, given.address.given_url)
     make_private_folder(folder := os.path.join(home, FOLDER))
     path = os.path.join(folder, name)
-    descriptor = lock.open_for_locking(folder)
-    try:
-        while not lock.try_lock(
-            descriptor
-        ):  # or two servers that start together could undo each other's token
-            time.sleep(_LOCK_POLL_SECONDS)
+    with locked(folder):  # or two servers that start together could undo each other's token
         with suppress(FileNotFoundError), open(path, encoding="ascii", errors="ignore") as file:
             if (secret := file.read().strip()) and _is_answered(connect(secret), "/v1/sessions", unless=401):
                 return connect(secret)
         write_private(path, secret := _new_secret(given, name, root))
         return connect(secret)
-    finally:
-        os.close(descriptor)
 
 
 def _is_answered(client: Client, listing: str, unless: int) -> bool:

@@ -8,12 +8,12 @@ import re
 import shlex
 from contextlib import suppress
 from functools import lru_cache
-from itertools import accumulate
 from typing import NamedTuple
 from unicodedata import normalize
 
 from wisp import home
 from wisp.project.gitignore import IgnoreFile
+from wisp.records.changes import with_parents
 from wisp.system import nofollow
 
 _MAX_READ_BYTES = 2**22
@@ -56,7 +56,7 @@ class Secrets:
         """The secret that `path` is or lies in. It need not exist."""
         if self._homes and is_wisp_home(self._root):
             return ""
-        steps = accumulate(path.split("/"), lambda parent, name: f"{parent}/{name}") if path else ()
+        steps = with_parents(path) if path else ()
         return next((step for step in steps if self.has(step, os.path.isdir(self._root + step))), None)
 
     def has(self, path: str, is_folder: bool) -> bool:
@@ -68,17 +68,19 @@ class Secrets:
             folded = _fold(path)
             if not in_git and self._hidden.last_match(folded, is_folder):
                 return not self._named.last_match(folded, is_folder)
-            steps = accumulate(folded.split("/")[:-1], lambda parent, name: f"{parent}/{name}")
-            if self._revealed.last_match(folded, is_folder) or any(
-                self._revealed.last_match(step, True) and not self._hidden.last_match(step, True)
-                for step in steps
-            ):
+            if self._revealed.last_match(folded, is_folder) or self._is_in_a_revealed_folder(folded):
                 return False
         found = _NAMES.fullmatch(path.rpartition("/")[2])
         # The keys that installed packages bring for their tests are public.
         if not found or "/site-packages/" in path or (in_git and found.lastgroup != "git"):
             return False
         return _is_secret(self._root + path, found.lastgroup)
+
+    def _is_in_a_revealed_folder(self, folded: str) -> bool:
+        return any(
+            self._revealed.last_match(folder, True) and not self._hidden.last_match(folder, True)
+            for folder in with_parents(folded)[:-1]
+        )
 
 
 def _is_secret(path: str, kind: str | None) -> bool:

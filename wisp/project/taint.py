@@ -19,9 +19,9 @@ from wisp.concurrency.threads import clean_up, in_thread
 from wisp.failures import StorageError, ToolError
 from wisp.project.changes.record import Findings, refusing_the_call
 from wisp.project.changes.repositories import repository_of
-from wisp.project.changes.walk import with_parents
+from wisp.project.changes.scan import TICK_NS
 from wisp.project.folder import Folder
-from wisp.records.changes import Subject
+from wisp.records.changes import Subject, with_parents
 from wisp.records.clock import new_id
 from wisp.records.runs import Run
 from wisp.records.taint import Mark, Taint, TaintKind
@@ -29,8 +29,6 @@ from wisp.store import sessions
 from wisp.store.marks import note_for_undo
 from wisp.store.store import Store
 from wisp.text.jsontext import fix_surrogates
-
-_TICK_NS = 20 * 10**6  # by which a file system's clock may lag
 
 
 class SessionTaint:
@@ -95,7 +93,7 @@ class SessionTaint:
     @asynccontextmanager
     async def writing(self, path: str, findings: Findings) -> AsyncIterator[None]:
         """Hold this around a call that may write at or under `path`, and whose changes go into `findings`."""
-        self._writing, self._pending, began = path, [], time.time_ns() - _TICK_NS
+        self._writing, self._pending, began = path, [], time.time_ns() - TICK_NS
         try:
             with refusing_the_call():
                 await self._mark_ahead()

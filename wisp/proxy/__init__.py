@@ -1,1 +1,1 @@
-"""The model: one channel to an OpenAI-compatible proxy."""
+"""The model: the channel to its proxy, with the login and the gate. Begin with channel.py."""

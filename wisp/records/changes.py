@@ -2,6 +2,7 @@
 
 import stat
 from enum import StrEnum
+from itertools import accumulate
 from typing import NamedTuple
 
 
@@ -58,3 +59,8 @@ class Watch(NamedTuple):
     id: str
     turn_id: str
     path: str | None  # the one that a file tool writes, or None for a command
+
+
+def with_parents(path: str) -> list[str]:
+    """`a`, `a/b` and `a/b/c` for `a/b/c`."""
+    return list(accumulate(path.split("/"), lambda parent, name: f"{parent}/{name}"))

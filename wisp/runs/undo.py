@@ -11,12 +11,11 @@ from wisp.failures import Refusal, StorageError, invalid
 from wisp.project.changes.apply import apply, sync_parents
 from wisp.project.changes.net import NetChange, moved_branches, net_changes
 from wisp.project.changes.plan import make_plan
-from wisp.project.changes.walk import with_parents
 from wisp.project.folder import Folder
 from wisp.project.projects import Projects
 from wisp.records.callers import OWNER, Caller
 from wisp.records.calls import Call, Wait, WaitReason
-from wisp.records.changes import FileChange
+from wisp.records.changes import FileChange, with_parents
 from wisp.records.clock import now
 from wisp.records.rules import Decision
 from wisp.records.runs import Run, Session

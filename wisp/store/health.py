@@ -17,7 +17,7 @@ from wisp.failures import ConfigError, NoRoomError, StorageError, first_cause
 from wisp.store.database import DAMAGE_MARK, Database, check_integrity
 from wisp.store.errors import is_damage
 from wisp.store.store import Store
-from wisp.system.reserve import NO_ROOM
+from wisp.system.disk import NO_ROOM
 
 MAX_BYTES_CHECKED_AT_START = 8 * 2**20
 FIRST_CHECK_SECONDS = 5  # so that it does not compete with the Runs that were waiting for the start

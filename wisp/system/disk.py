@@ -18,6 +18,7 @@ if sys.platform == "win32":
 else:
     import fcntl
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MAX_SINGLE_SYNCS = 16  # past this, one sync of the whole file system is quicker
 
 # Whether a database may be unlinked while it is open. Elsewhere SQLite needs the name to the end.
@@ -147,3 +148,8 @@ def sync_new_files(folder: str, paths: Sequence[str]) -> None:
         with open(path, "r+b") as file:
             sync(file.fileno())
     sync_folder(folder)
+
+
+def stamp(status: os.stat_result) -> tuple[int, ...]:
+    """What any save of a file changes."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -8,7 +8,9 @@ a crash, so their contents are believed only while the lock is held.
 Client commands import this file, so it uses the standard library only.
 """
 
+import errno
 import json
+import math
 import os
 import sys
 import time
@@ -104,7 +106,21 @@ def _unlock(descriptor: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
-def open_for_locking(folder: str) -> int:
+@contextmanager
+def locked(folder: str, patience: float = math.inf) -> Iterator[None]:
+    """Keep others from rewriting a file in `folder`. A lock on the file would be replaced with it."""
+    descriptor, deadline = _open_for_locking(folder), time.monotonic() + patience
+    try:
+        while not try_lock(descriptor):
+            if time.monotonic() > deadline:
+                raise OSError(errno.EBUSY, "another command is changing it")
+            time.sleep(0.01)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _open_for_locking(folder: str) -> int:
     """A descriptor that stands for `folder` in `try_lock`."""
     if sys.platform == "win32":  # where only a file can be locked
         return private_opener(os.path.join(folder, FOLDER_LOCK), os.O_RDWR | os.O_CREAT)

@@ -1,6 +1,5 @@
-"""Room on a disk: telling when it has run out, and holding some back. Everything here blocks."""
+"""Holding back some room on a disk. Everything here blocks."""
 
-import errno
 import math
 import os
 import shutil
@@ -8,7 +7,6 @@ from contextlib import suppress
 
 from wisp.system import disk
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MIN_RESERVE_BYTES, MAX_RESERVE_BYTES = 2 * 2**20, 64 * 2**20
 
 

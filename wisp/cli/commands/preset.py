@@ -4,10 +4,10 @@ The Project's `preset` setting lists what was added, so that `--remove` leaves t
 """
 
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from wisp.cli.commands.registries import Registries
+from wisp.cli.commands.toolchain import own_folders
 from wisp.cli.connection import connect
 from wisp.cli.options import Actions, add_project
 from wisp.cli.rules import is_narrowed, rules_of
@@ -40,7 +40,7 @@ def _preset(args: Namespace) -> None:
 
 def _apply(args: Namespace, client: Client, view: Any) -> None:
     root = args.project
-    registries = Registries([Path(path) for path in (root, view["bashRepository"]) if path])
+    registries = Registries(own_folders(view))
     registries.ask_pip()
     registries.ask_npm()
     view = client.call("GET", "/v1/projects", projectRoot=root)  # it may have changed meanwhile

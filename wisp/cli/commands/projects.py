@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from wisp.cli.commands.toolchain import Toolchain
+from wisp.cli.commands.toolchain import Toolchain, own_folders
 from wisp.cli.connection import connect
 from wisp.cli.exits import FAILED, USAGE, Exit
 from wisp.cli.options import Actions, add_operand, add_project, nonempty, project_root
@@ -93,7 +93,7 @@ def _set(args: Namespace) -> None:
     for path in filter(None, (*args.read, args.repository)):
         if not os.path.exists(path):
             raise Exit(FAILED, f"{_visible(path)} does not exist")
-        if has_link_in(Path(path), _own_folders(view)):
+        if has_link_in(Path(path), own_folders(view)):
             target = _visible(real_path(path))
             raise Exit(
                 FAILED, f"{_visible(path)} passes through a link that the agent can change, to {target}"
@@ -151,7 +151,7 @@ def _covers(globs: list[str], earlier: str) -> bool:
 def _expose(args: Namespace) -> None:
     client = connect(args)
     view = client.call("GET", "/v1/projects", projectRoot=args.project)
-    toolchain = Toolchain(_own_folders(view))
+    toolchain = Toolchain(own_folders(view))
     for program in args.program:
         toolchain.add(program)
     read = [str(path) for path in toolchain.read if not is_in(path, view["bashReadPaths"])]
@@ -211,10 +211,6 @@ def _confirm(args: Namespace, shown: str, question: str) -> None:
 def _save(args: Namespace, client: Client, changes: dict[str, Any]) -> None:
     view = client.call("POST", "/v1/projects/settings", {"projectRoot": args.project, **changes})
     print_result(args, view, _settings(view))
-
-
-def _own_folders(view: Any) -> list[Path]:
-    return [Path(path) for path in (view["projectRoot"], view["bashRepository"]) if path]
 
 
 def _host(text: str) -> str:

@@ -8,8 +8,9 @@ from wisp.cli.connection import connect
 from wisp.cli.options import Actions, add_operand, add_project, nonempty, positive_int, seconds
 from wisp.cli.terminal.output import format_time, note, print_result, table
 from wisp.client.api import quote_segment
+from wisp.records.callers import Scope
 
-_SCOPES = ("run", "files", "confirm", "monitor")
+_SCOPES = [scope.value for scope in Scope]
 
 
 def define_tokens(parser: ArgumentParser) -> None:

@@ -9,6 +9,7 @@ import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from wisp.cli.exits import FAILED, Exit
 from wisp.system import user
@@ -19,8 +20,13 @@ _INSTALLATION_MARKS = ("pyvenv.cfg", "conda-meta", "lib", "libexec", "pkg")
 _HEAD_BYTES = 4096
 
 
+def own_folders(project: Any) -> list[Path]:
+    """The folders that the agent can write, with the Project first."""
+    return [Path(path) for path in (project["projectRoot"], project["bashRepository"]) if path]
+
+
 class Toolchain:
-    """`own` are the folders that the agent can write, with the Project first."""
+    """`own` is what `own_folders` gives."""
 
     def __init__(self, own: list[Path]) -> None:
         self.read: list[Path] = []

@@ -7,10 +7,9 @@ from wisp.cli.exits import FAILED
 from wisp.cli.headers import add_headers, read_headers
 from wisp.cli.options import Actions, add_operand, add_project
 from wisp.cli.terminal.output import note, print_result, table
-from wisp.client.api import quote_segment
+from wisp.client.api import FINAL_EVENTS, quote_segment
 
-_RUN_EVENTS = ("run.completed", "run.failed", "run.cancelled")
-_EVENTS = (*_RUN_EVENTS, "confirmation.required", "call.required")
+_EVENTS = (*FINAL_EVENTS, "confirmation.required", "call.required")
 
 
 def define_webhooks(parser: ArgumentParser) -> None:
@@ -32,7 +31,7 @@ def define_webhooks(parser: ArgumentParser) -> None:
 def _add(args: Namespace) -> None:
     body = {
         "url": args.receiver,
-        "events": args.event or _RUN_EVENTS,
+        "events": args.event or FINAL_EVENTS,
         "projectRoot": args.project,
         "headers": read_headers(args) or None,
     }

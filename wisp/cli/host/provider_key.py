@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from wisp.cli.terminal.output import note
 from wisp.config import Config
-from wisp.config_file import locked
 from wisp.proxy.providers import PROVIDERS, name_at
 from wisp.system import disk
+from wisp.system.lock import locked
 
 if TYPE_CHECKING:
     from wisp.http.connection import Origin

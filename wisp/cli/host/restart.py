@@ -82,7 +82,8 @@ def _service_settings(location: home.Location) -> config.Config:
     for key in config.KEYS.keys() - {"wispHome"}:
         os.environ.pop(config.variable(key), None)
     values = home.read_config(location.config_file)
-    return config.combine(values | {"agentToken": values.get("agentToken") or "-" * 32}, location, {})
+    values["agentToken"] = values.get("agentToken") or config.PLACEHOLDER_TOKEN
+    return config.combine(values, location, {})
 
 
 def _restart_service(args: Namespace) -> None:

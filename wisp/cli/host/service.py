@@ -39,7 +39,7 @@ def _install(args: Namespace) -> None:
         raise Exit(FAILED, NO_MANAGER)
     # Installing needs no token, so a placeholder lets the config load. Starting the service does need one,
     # and in the file, because the service does not see this shell's variables.
-    settings = config.load(args.home, args.config, {"agentToken": "-" * 32})
+    settings = config.load(args.home, args.config, {"agentToken": config.PLACEHOLDER_TOKEN})
     configured = len(str(home.read_config(settings.file).get("agentToken"))) >= 32
     home_dir, shim, unit = settings.wisp_home, shim_path(settings.wisp_home), manager.Unit()
     disk.make_private_folder(home_dir)

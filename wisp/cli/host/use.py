@@ -102,7 +102,7 @@ def _note_changes(location: home.Location, dropped: Json, key: provider_key.Key 
 
 def _build(values: Json, location: home.Location) -> config.Config:
     if lock.owner(location.home):  # an app may have given its Runtime the token in a variable
-        values = {"agentToken": "-" * 32} | values
+        values = {"agentToken": config.PLACEHOLDER_TOKEN} | values
     try:
         return config.combine(values, location, {})
     except ConfigError as error:

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterable, Iterator
 
+from wisp.cli.terminal.rows import Style
 from wisp.text.review import spelled_out
 
-_BOLD, _RESET = "\x1b[1m", "\x1b[m"
-_COLOURS = {"+": "\x1b[32m", "-": "\x1b[31m", "@": "\x1b[36m"}
+_STYLES = {"+": Style.GREEN, "-": Style.RED, "@": Style.CYAN}
 
 
 def print_diff(pieces: Iterable[bytes]) -> None:
@@ -15,9 +15,11 @@ def print_diff(pieces: Iterable[bytes]) -> None:
     for line in _lines(pieces):
         # In a hunk, a line that starts with --- is a removed one, and no header.
         in_hunk = line.startswith("@@") or (in_hunk and not line.startswith("diff "))
-        colour = _COLOURS.get(line[:1]) if in_hunk else _BOLD
-        shown = spelled_out(line.removesuffix("\r"), keep="\t") + "^M" * line.endswith("\r")
-        print(f"{colour}{shown}{_RESET}" if colour and has_colour else shown)
+        style = _STYLES.get(line[:1]) if in_hunk else Style.BOLD
+        shown = spelled_out(line.removesuffix("\r"), keep="\t")
+        if line.endswith("\r"):
+            shown += "^M"
+        print(style.on(shown) if style and has_colour else shown)
 
 
 def _lines(pieces: Iterable[bytes]) -> Iterator[str]:

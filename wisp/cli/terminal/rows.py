@@ -11,18 +11,21 @@ _CUT = "..."
 
 
 class Style(StrEnum):
-    PLAIN = ""
     BOLD = "1"
     DIM = "2"
     RED = "31"
     GREEN = "32"
     YELLOW = "33"
+    CYAN = "36"
+
+    def on(self, row: str) -> str:
+        return f"\x1b[{self}m{row}\x1b[m"
 
 
 def paint(row: str, style: Style) -> str:
     """For stderr. `row` must be safe already."""
     has_colour = os.environ.get("TERM", "dumb") != "dumb" and not os.environ.get("NO_COLOR")
-    return f"\x1b[{style}m{row}\x1b[m" if style and has_colour and sys.stderr.isatty() else row
+    return style.on(row) if has_colour and sys.stderr.isatty() else row
 
 
 def fit(line: str, width: int) -> str:

@@ -12,8 +12,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from wisp.project.changes.plan import Step
-from wisp.project.changes.walk import status_of, with_parents
+from wisp.project.changes.walk import status_of
 from wisp.project.folder import Folder
+from wisp.records.changes import with_parents
 from wisp.store.blobs import PIECE_BYTES, Blobs
 from wisp.system import disk, entries, nofollow
 
@@ -103,10 +104,10 @@ def _stage(folder: Folder, blobs: Blobs, step: Step, temporary: str) -> None:
 
 
 def _has_changed(folder: Folder, step: Step) -> bool:
-    def stamp(status: os.stat_result | None) -> tuple[int, ...] | None:
-        return status and (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-    return not step.present.is_folder and stamp(status_of(folder, step.path)) != stamp(step.status)
+    if step.present.is_folder:
+        return False
+    now, then = status_of(folder, step.path), step.status
+    return (now and disk.stamp(now)) != (then and disk.stamp(then))
 
 
 def _remove(folder: Folder, step: Step) -> None:

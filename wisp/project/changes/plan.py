@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from wisp.project.changes.net import NetChange
-from wisp.project.changes.walk import status_of, with_parents
+from wisp.project.changes.walk import status_of
 from wisp.project.folder import Folder
-from wisp.records.changes import ABSENT, Version
+from wisp.records.changes import ABSENT, Version, with_parents
 from wisp.store.blobs import Blobs, digest_of
 from wisp.system import entries, nofollow
 

@@ -20,18 +20,18 @@ from wisp.failures import StorageError
 from wisp.project import survey
 from wisp.project.bounds import with_slash
 from wisp.project.changes import repositories, walk
-from wisp.project.changes.walk import Walk, with_parents
+from wisp.project.changes.walk import Walk
 from wisp.project.folder import Folder
 from wisp.project.ignored import Ignored
 from wisp.project.listing import DirEntry, Kind
-from wisp.records.changes import ABSENT, Entry, FileChange, Version
+from wisp.records.changes import ABSENT, Entry, FileChange, Version, with_parents
 from wisp.store.blobs import PIECE_BYTES, Blobs
 from wisp.system import entries, nofollow
 
 MAX_KEPT_BYTES = 64 * 2**20
 MAX_FILES = 100_000
 NO_STAMP = 0
-_TICK_NS = 20 * 10**6
+TICK_NS = 20 * 10**6  # by which a file system's clock may lag
 _COARSE_TICK_NS = 2 * 10**9  # where times are whole seconds, as on FAT
 
 
@@ -187,4 +187,4 @@ def _stamp(status: os.stat_result) -> int:
 
 def _is_racy(status: os.stat_result, read_from: int) -> bool:
     changed = max(status.st_ctime_ns, status.st_mtime_ns)  # on Windows the first is when it was created
-    return changed > read_from - (_TICK_NS if changed % 10**9 else _COARSE_TICK_NS)
+    return changed > read_from - (TICK_NS if changed % 10**9 else _COARSE_TICK_NS)

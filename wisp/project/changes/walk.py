@@ -3,7 +3,6 @@
 import os
 import stat
 from collections.abc import Iterable
-from itertools import accumulate
 from typing import NamedTuple
 
 from anyio.from_thread import check_cancelled
@@ -111,8 +110,3 @@ def status_of(folder: Folder, path: str) -> os.stat_result | None:
             return entries.status(opened, name)
     except (FileNotFoundError, NotADirectoryError):
         return None
-
-
-def with_parents(path: str) -> list[str]:
-    """`a`, `a/b` and `a/b/c` for `a/b/c`."""
-    return list(accumulate(path.split("/"), lambda parent, name: f"{parent}/{name}"))

@@ -1,7 +1,4 @@
-"""The providers' formats. Each API has a module that renders a request and parses its answer, without I/O.
-
-Nothing outside this package reads a provider's fields. `Api` is what such a module must offer.
-"""
+"""What the module of each API must offer. It renders a request and parses its answer, without I/O."""
 
 from collections.abc import Set
 from importlib import import_module
