@@ -170,6 +170,15 @@ def test_a_message_counts_until_its_run_ends_and_an_answer_until_it_is_read(smal
     eventually(lambda: token.request("GET", history).status == 200)
 
 
+def test_a_message_counts_by_its_bytes_and_not_its_characters(small, proxy):
+    _, token = small
+    proxy.script(hold := Hold())
+    token.run("語" * (2 * MIB), wait=False)
+    hold.wait()
+    assert refusal(send(token)) == "too_many_bytes"
+    hold.release()
+
+
 def test_a_token_has_two_reads_of_a_route_under_way_at_most(small):
     wisp, token = small
     with ExitStack() as stack:

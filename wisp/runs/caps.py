@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from wisp.config import Config
+from wisp.context import sizes
 from wisp.failures import Refusal
 from wisp.records.messages import Content
 from wisp.records.runs import Options, Run
@@ -86,8 +87,7 @@ class Caps:
 
 
 def _size_of(message: Content | None, options: Options) -> int:
-    size = len(dumps(options)) if options != Options() else 0
+    texts = [dumps(options)] if options != Options() else []
     if message:
-        size += len(message.text)
-        size += sum(len(part if isinstance(part, str) else part.url) for part in message.parts)
-    return size
+        texts += [message.text, *(part if isinstance(part, str) else part.url for part in message.parts)]
+    return sum(map(sizes.size, texts))
