@@ -63,13 +63,15 @@ def test_the_cron_line_runs_as_written_and_a_second_fire_meets_the_first_run(use
 def test_without_systemd_the_files_are_written_and_the_remaining_steps_are_listed(user):
     user.cli("init")
     user.configure(shutdownDrainTimeoutMs=600_500)
-    done = user.cli("install", env={"PATH": "", "WISP_API_KEY": "secret-key"})
+    env = {"PATH": "", "WISP_API_KEY": "secret-key", "OTEL_EXPORTER_OTLP_HEADERS": "key=secret-key"}
+    done = user.cli("install", env=env)
     assert (done.returncode, done.stdout) == (0, f"{user.home}/bin/wisp\n{user.unit}\n")
     for words in (
         "systemctl --user enable wisp",
         "systemctl --user start wisp",
         "enable-linger",
         "WISP_API_KEY",
+        "OTEL_EXPORTER_OTLP_HEADERS",
     ):
         assert words in done.stderr
     unit = user.unit.read_text()

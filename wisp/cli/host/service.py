@@ -14,6 +14,7 @@ from wisp.cli.terminal.output import note, print_result
 from wisp.system import disk, lock
 from wisp.system.service import NO_MANAGER, manager
 
+_NETWORK_VARIABLES = ("HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE")
 STOP_MARGIN_SECONDS = 15  # after the drain window, for the last outcomes to be sent and children to end
 
 
@@ -90,7 +91,7 @@ def _try_start(command: list[str]) -> None:
 def _configures_runtime(variable: str) -> bool:
     if variable in ("WISP_HOME", "WISP_URL", "WISP_TOKEN"):
         return False
-    return variable.startswith("WISP_") or variable.upper() in ("HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE")
+    return variable.startswith(("WISP_", "OTEL_")) or variable.upper() in _NETWORK_VARIABLES
 
 
 def _shim_text(home_dir: str, config_file: str) -> str:
