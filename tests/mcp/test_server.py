@@ -2,11 +2,15 @@
 
 import json
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.command import finish, launch
 from tests.support.proxy import Hold, call, error
+from wisp.client import Client
+from wisp.mcp.tasks import Tasks
 
 
 class Agent:
@@ -109,3 +113,29 @@ def test_a_task_whose_id_nobody_has_is_cancelled(open_agent, reused, proxy, how)
         agent.process.stdin.close()
         agent.process.stdin = None
     assert reused.outcome(reused.get("/v1/runs")["runs"][0]["runId"])["status"] == "cancelled"
+
+
+def test_a_task_whose_runtime_stays_away_can_be_collected_later(start, proxy, project):
+    wisp = start()
+    has_receipt = threading.Event()
+
+    class Watched(Client):
+        def call(self, method, *args, **options):
+            if method == "GET":
+                has_receipt.set()
+            return super().call(method, *args, **options)
+
+    tasks = Tasks(Watched(home=str(wisp.home), patience=0.5), str(project), wait_seconds=60)
+    proxy.script(hold := Hold())
+    with ThreadPoolExecutor() as pool:
+        sent = pool.submit(tasks.call, "run", {"message": "Slow."}, threading.Event())
+        hold.wait()
+        assert has_receipt.wait(30)
+        wisp.kill()
+        hold.release()
+        told = sent.result()
+    assert "do not send it again" in told["content"][0]["text"]
+
+    wisp.start()
+    collected = tasks.call("result", {"runId": told["structuredContent"]["runId"]}, threading.Event())
+    assert collected["structuredContent"]["text"] == "ok"

@@ -4,8 +4,10 @@ import hashlib
 import os
 import threading
 import time
+from contextlib import suppress
 
 from wisp.client.api import Client, quote_segment
+from wisp.client.errors import Unreachable
 from wisp.client.turn import Turn
 from wisp.failures import WispError
 from wisp.records.keys import random_key
@@ -74,7 +76,10 @@ class Tasks:
         session = {"projectRoot": self._root, "origin": "cli", "externalKey": external_key}
         body = {"session": session, "input": message, "idempotencyKey": random_key()}
         turn = Turn(self._client, "/v1/runs", body)
-        run = self._wait(turn, cancelled)
+        run = turn.receipt() | {"status": "running"}
+        # Told of an error, the agent would send the task again, and repeat what this Run has done so far.
+        with suppress(Unreachable):
+            run = self._wait(turn, cancelled)
         if cancelled.is_set():  # nobody has its id, so nobody could collect it
             turn.cancel()
         return _report(run)
@@ -86,11 +91,8 @@ class Tasks:
         deadline = time.monotonic() + self._wait_seconds
         while True:
             run = turn.finish(_LOOK_SECONDS)
-            if (
-                run["status"] not in ("queued", "running")
-                or cancelled.is_set()
-                or time.monotonic() >= deadline
-            ):
+            goes_on = run["status"] in ("queued", "running")
+            if not goes_on or cancelled.is_set() or time.monotonic() >= deadline:
                 return run
 
 
