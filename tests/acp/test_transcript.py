@@ -1,5 +1,6 @@
 import random
 
+from wisp.acp.content import describe_call
 from wisp.acp.transcript import BROKE_OFF, ReplyText
 
 
@@ -24,3 +25,10 @@ def test_whatever_breaks_off_the_last_message_is_the_answer_and_the_others_are_m
         broken = [text for text in shown if text.endswith(BROKE_OFF)]
         assert shown == broken + [answer] * bool(answer)
         assert bool(broken) != all(map(answer.startswith, attempts))
+
+
+def test_a_call_to_a_sub_agent_is_titled_with_its_task():
+    assert (
+        describe_call("agent_run", {"task": "Count the files."}, "/")["title"]
+        == "agent_run: Count the files."
+    )

@@ -9,19 +9,9 @@ from urllib.parse import unquote
 from wisp.jsonrpc import INVALID_PARAMS, RpcError
 from wisp.text.jsontext import Json
 from wisp.text.review import call_rows, wrap
+from wisp.text.tool_words import TOOL_WORDS
 
 _WIDTH = 100
-# Each built-in tool's kind, and the argument that goes in its title.
-_TOOLS = {
-    "fs_read": ("read", "path"),
-    "fs_list": ("search", "path"),
-    "fs_glob": ("search", "pattern"),
-    "fs_grep": ("search", "pattern"),
-    "fs_write": ("edit", "path"),
-    "fs_edit": ("edit", "path"),
-    "bash_run": ("execute", "command"),
-    "skill_load": ("read", "name"),
-}
 _FILE_FRAME = re.compile(r'<wisp:file name="([^"\n]*)">\n.*?\n</wisp:file>', re.S)
 
 
@@ -64,7 +54,7 @@ def without_files(prompt: str) -> str:
 
 def describe_call(name: str, arguments: Json, cwd: str) -> Json:
     """The fields of a tool call. The arguments are the model's, so any of them may be missing or mistyped."""
-    kind, subject = _TOOLS.get(name, ("other", None))
+    _, subject, kind = TOOL_WORDS.get(name, (None, None, "other"))
     title = f"{name}: {arguments[subject]}" if subject and subject in arguments else name
     first, *more = wrap(title[: 2 * _WIDTH], _WIDTH)
     title = f"{first}…" if more else first

@@ -11,23 +11,13 @@ from typing import Any
 from wisp.cli.terminal.refusals import was_refused
 from wisp.cli.terminal.rows import Style, counted, fit, paint
 from wisp.text.review import wrap
+from wisp.text.tool_words import TOOL_WORDS
 
 _MAX_COMMAND_ROWS = 12
 _MAX_DIFF_LINES = 24
 _MAX_ROWS_PER_LINE = 3  # of a heading or a diff
 _MAX_ERROR_ROWS = 4
 _SLOW_MS = 1000
-# For each built-in tool, a verb and the argument that follows it.
-_HEADINGS = {
-    "fs_read": ("read", "path"),
-    "fs_list": ("list", "path"),
-    "fs_glob": ("find", "pattern"),
-    "fs_grep": ("search", "pattern"),
-    "fs_write": ("write", "path"),
-    "fs_edit": ("edit", "path"),
-    "agent_run": ("hand to a sub-agent:", "task"),
-    "skill_load": ("load the skill", "name"),
-}
 _DIFF_STYLES = {"+": Style.GREEN, "-": Style.RED}
 _COMMAND_ENDING = re.compile(r"^(?:Error: )?\[((?:exit status|timed out) .*)\]$", re.MULTILINE)
 
@@ -36,8 +26,8 @@ def heading(started: Any, width: int) -> list[str]:
     name, arguments = started["name"], started.get("arguments", {})
     if name == "bash_run" and isinstance(command := arguments.get("command"), str):
         return _command_rows(command, width)
-    if name in _HEADINGS and "arguments" in started:
-        verb, subject = _HEADINGS[name]
+    if name in TOOL_WORDS and name != "bash_run" and "arguments" in started:
+        verb, subject, _ = TOOL_WORDS[name]
         words = [verb, str(arguments.get(subject) or ".")]
         if name == "fs_grep" and (where := arguments.get("path") or arguments.get("glob")):
             words.append(f"in {where}")
