@@ -128,11 +128,8 @@ class Executor:
         assert session
         journal = Journal(store, run, session, Outcome.of(run), event_log=self.event_logs.take(run))
         del self.parked[session.id]
-        reason = (
-            WaitReason.CALLER
-            if any(call.is_handed_over for call in journal.calls.step)
-            else WaitReason.PERSON
-        )
+        is_handed_over = any(call.is_handed_over for call in journal.calls.step)
+        reason = WaitReason.CALLER if is_handed_over else WaitReason.PERSON
         spans.wait_ended(run, (run.spent and run.spent.until) or now(), reason)
         if left := self._left_park.pop(run.id, None):
             left.set()

@@ -65,10 +65,8 @@ class _Retention:
 
 
 async def sweep(config: Config, store: Store, executor: Executor, records: Records) -> None:
-    records_ms, history_ms = (
-        max(config.run_record_retention_ms, config.idempotency_ttl_ms or 0),
-        config.history_retention_ms,
-    )
+    records_ms = max(config.run_record_retention_ms, config.idempotency_ttl_ms or 0)
+    history_ms = config.history_retention_ms
     shortest = min(records_ms, history_ms or records_ms) / 1000
     of_runs = _Retention(store, "runs", records_ms)
     of_history = _Retention(store, "history", history_ms) if history_ms else None
@@ -86,11 +84,12 @@ async def sweep(config: Config, store: Store, executor: Executor, records: Recor
 
 
 async def _erase_runs(store: Store, executor: Executor, cutoff: int) -> int:
+    def still_ended(run_id: str) -> bool:
+        """A turn may have been continued while the scan was under way."""
+        return run_id not in executor.tasks
+
     erased = 0
-    # A turn may have been continued while the scan was under way.
-    while expired := [
-        each for each in await store.runs.expired(cutoff, _BATCH) if each not in executor.tasks
-    ]:
+    while expired := list(filter(still_ended, await store.runs.expired(cutoff, _BATCH))):
         await store.db.erase(*(change for run_id in expired for change in runs.delete(run_id)))
         erased += len(expired)
     return erased
@@ -99,17 +98,15 @@ async def _erase_runs(store: Store, executor: Executor, cutoff: int) -> int:
 async def _erase_histories(store: Store, executor: Executor, cutoff: int) -> int:
     def still_idle(session_id: str) -> bool:
         session = store.sessions.get(session_id)
-        return (
-            session is not None and session.updated_at < cutoff and not executor.count_unfinished(session_id)
-        )
+        is_old = session is not None and session.updated_at < cutoff
+        return is_old and not executor.count_unfinished(session_id)
 
     erased = 0
     while idle := list(filter(still_idle, await store.sessions.idle_with_history(cutoff, _BATCH))):
         for session_id in idle:
             executor.event_logs.evict(session_id)
+        erasures = [change for session_id in idle for change in history.erase(session_id)]
         # A Run that starts now waits for this kind of write, so it never reads what is about to go.
-        await store.db.write_with_retry(
-            *(change for session_id in idle for change in history.erase(session_id))
-        ).wait()
+        await store.db.write_with_retry(*erasures).wait()
         erased += len(idle)
     return erased

@@ -30,7 +30,7 @@ class SessionName(NamedTuple):
 
     def new_session(self, caller: Caller, root: str) -> Session:
         """`root` is where its `project_root` leads."""
-        at = now()
+        at, is_tainted = now(), self.instructions and not caller.trusted
         return Session(
             new_id("ses"),
             root,
@@ -39,9 +39,7 @@ class SessionName(NamedTuple):
             self.title,
             created_at=at,
             updated_at=at,
-            tainted_by=Taint(TaintKind.TOKEN, caller.name)
-            if self.instructions and not caller.trusted
-            else None,
+            tainted_by=Taint(TaintKind.TOKEN, caller.name) if is_tainted else None,
             creator=caller.id,
             metadata=self.metadata,
             instructions=self.instructions,

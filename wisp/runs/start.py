@@ -65,9 +65,8 @@ class Starter:
             raise invalid(
                 "This is a sub-agent's Session, which takes no message: fork it, or use its parent's."
             )
-        return await self._start_turn(
-            request, session, await self._projects.require(session.project_root), arrival
-        )
+        project = await self._projects.require(session.project_root)
+        return await self._start_turn(request, session, project, arrival)
 
     async def _start_turn(
         self, request: RunRequest, session: Session, project: Project, arrival: Arrival, is_new: bool = False
@@ -129,9 +128,8 @@ class Starter:
         """The first Run of the turn that the key names."""
         if key is None:
             return None
-        first = self._executor.keyed.get((caller.id, key.value)) or self._store.runs.with_key(
-            caller.id, key.value
-        )
+        under_way = self._executor.keyed.get((caller.id, key.value))
+        first = under_way or self._store.runs.with_key(caller.id, key.value)
         spent_at = self._store.runs.key_spent_at(caller.id, key.value)
         # A key that has freed itself may have named several turns, and it stands for the latest.
         if spent_at is not None and not (first and self._is_later(first, spent_at)):
@@ -194,9 +192,8 @@ class Starter:
             raise Refusal(409, "queue_full", "This Session's queue is full: send the message again later.")
         if run.sender:  # last, since it counts the Run
             self._executor.caps.admit(run, message)
-        return Receipt(
-            run, self._executor.spawn(journal, Status.CANCELLED if arrival.cancelled else None, project)
-        )
+        ending = Status.CANCELLED if arrival.cancelled else None
+        return Receipt(run, self._executor.spawn(journal, ending, project))
 
     def _check_token(self, token_id: str) -> None:
         if token_id not in self._store.tokens.by_id:
@@ -210,9 +207,8 @@ class Starter:
         if mode not in self._config.confirmation_modes:
             advice = f"The Runtime's confirmationModes does not list {mode}."
             raise Refusal(403, "confirmation_mode_not_allowed", advice)
-        if mode == Mode.WEBHOOK and not self._store.webhooks.hears(
-            "confirmation.required", session.project_root
-        ):
+        hears = self._store.webhooks.hears
+        if mode == Mode.WEBHOOK and not hears("confirmation.required", session.project_root):
             raise invalid(
                 "No webhook hears confirmation.required for this Project, so nobody would be asked."
             )

@@ -92,9 +92,8 @@ class Turn:
         while not journal.has_answer:
             await journal.take_inbox()
             if waiting := journal.calls.waiting:
-                if not (
-                    for_children := [call for call in waiting if call.is_handed_over and call.is_for_a_child]
-                ):
+                for_children = [call for call in waiting if call.is_handed_over and call.is_for_a_child]
+                if not for_children:
                     return Status.PARKED
                 await self._wait_for_children(for_children)
             elif journal.calls.in_state(CallState.ANSWERED):
@@ -185,9 +184,8 @@ class Turn:
             project = self._project or await self._agent.projects.read(journal.session.project_root)
             for warning in project.warnings:
                 journal.outcome.warn(warning["code"], warning["name"])
-            with_tools = (
-                not self._model or self._model.supports_tools
-            )  # without a model yet, calls are waiting
+            # If no model has been chosen yet, there are calls to run.
+            with_tools = not self._model or self._model.supports_tools
             self._toolbox = await self._agent.tools.open(
                 journal.run, project, with_tools, journal.outcome.warn
             )

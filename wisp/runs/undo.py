@@ -1,6 +1,5 @@
 """Takes back what a turn did to files, or does it again. Either all of it is done, or none."""
 
-import errno
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -23,7 +22,9 @@ from wisp.runs.executor import Executor
 from wisp.store import history
 from wisp.store.blobs import Blobs
 from wisp.store.store import Store
+from wisp.system.disk import NO_ROOM
 from wisp.text.jsontext import fix_surrogates
+from wisp.text.wildcards import segments_of
 
 _MAX_PATHS_TOLD = 50
 
@@ -74,9 +75,10 @@ async def undo(store: Store, projects: Projects, executor: Executor, request: Un
         done = None
         try:
             restore = partial(in_thread, folder.root, partial(_restore, folder, record.blobs, chosen))
-            done = await (
-                restore(request) if request.dry_run else _with_marks(store, request, chosen, restore)
-            )
+            if request.dry_run:
+                done = await restore(request)
+            else:
+                done = await _with_marks(store, request, chosen, restore)
         finally:
             if not request.dry_run:
                 took = round(1000 * (time.monotonic() - began))
@@ -114,11 +116,8 @@ def _refuse_if_live(store: Store, executor: Executor, run: Run) -> None:
 def _choose(changes: Sequence[FileChange], paths: Sequence[str] | None) -> list[NetChange]:
     if paths is None:
         return net_changes(change for change in changes if change.pinned)
-    named, matched = (
-        {"/".join(name for name in path.split("/") if name not in ("", ".")) for path in paths},
-        set(),
-    )
-    chosen = set()
+    named = {"/".join(segments_of(path)) for path in paths}
+    matched, chosen = set(), set()
     everything = net_changes(changes)
     for change in everything:
         if covering := named & {"", *with_parents(fix_surrogates(change.path))}:
@@ -140,7 +139,7 @@ def _restore(folder: Folder, blobs: Blobs, chosen: Sequence[NetChange], request:
             # Also of those that had no step, which a try that was killed may have restored and not synced.
             sync_parents(folder, [change.path for change in chosen])
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in NO_ROOM:
             raise StorageError("the Project's disk is full") from None
         advice = f"The files could not be written ({error.strerror}). Mend that, and {request.verb} again."
         raise Refusal(409, "restore_failed", advice) from None
@@ -161,10 +160,9 @@ async def _audit_and_tell(
         what = "made again" if request.redo else "undone"
         notice = (
             f"Changes that you made earlier have been {what}, in: {', '.join(paths[:_MAX_PATHS_TOLD])}{more}."
+            " Read those files before you rely on them."
         )
-        notices.append(
-            history.add_notice(run.session_id, f"{notice} Read those files before you rely on them.")
-        )
+        notices.append(history.add_notice(run.session_id, notice))
     ordered = Wait(WaitReason.PERSON, "", "approve", by=request.caller.name)
     row = Call(run.turn_id, 0, 0, run.id, "", tool=request.verb, decision=Decision.ALLOW, wait=ordered)
     row = row._replace(started_at=now() - took, duration_ms=took, ok=ok)

@@ -130,12 +130,8 @@ class Waits:
                 changes.append(rules.allow_from_now_on(call.tool, root))
             if reason and not by.trusted:  # the model will be shown it
                 changes.append(sessions.taint(session.id, Taint(TaintKind.TOKEN, by.name)))
-            receipt = await self._end_wait(
-                run,
-                call,
-                call.wait._replace(answer=decision, note=reason, by=by.name, on_behalf_of=on_behalf_of),
-                changes,
-            )
+            wait = call.wait._replace(answer=decision, note=reason, by=by.name, on_behalf_of=on_behalf_of)
+            receipt = await self._end_wait(run, call, wait, changes)
             self._store.rules.reload()
             metrics.CONFIRMATIONS.add(decision)
             return receipt
@@ -151,9 +147,8 @@ class Waits:
             if handover.digest:
                 raise Refusal(410, "call_settled", "This call already has its result.")
             self._check_still_parked(run, call)
-            await self._store.db.write(
-                call_rows.save(call._replace(handover=handover._replace(claimed=True)))
-            )
+            claimed = call._replace(handover=handover._replace(claimed=True))
+            await self._store.db.write(call_rows.save(claimed))
 
     async def answer(self, run: Run, handover_id: str, answer: Answer, by: Caller) -> Receipt:
         """The result of a call that the caller has carried out. The same one again is harmless."""
@@ -170,9 +165,8 @@ class Waits:
                 taint = taint or Taint(TaintKind.CALLER_TOOL, call.tool.removeprefix(CALLER_PREFIX))
             call = call._replace(ok=answer.ok, duration_ms=max(now() - call.started_at, 0))
             handover = handover._replace(digest=answer.digest, result=answer.result)
-            return await self._end_wait(
-                run, call, handover, [sessions.taint(run.session_id, taint)] if taint else []
-            )
+            changes = [sessions.taint(run.session_id, taint)] if taint else []
+            return await self._end_wait(run, call, handover, changes)
 
     async def _find_handover(self, run: Run, handover_id: str) -> tuple[Run, Call, Handover]:
         run = await self._at_rest(run)
@@ -190,11 +184,9 @@ class Waits:
     def _check_still_parked(self, run: Run, call: Call) -> None:
         if not self._executor.is_parked(run) or now() >= (run.expires_at or 0):
             why = "The Run was cancelled, or its time to wait ran out."
-            raise (
-                Refusal(410, "call_settled", why)
-                if call.handover
-                else Refusal(410, "confirmation_settled", why)
-            )
+            if call.handover:
+                raise Refusal(410, "call_settled", why)
+            raise Refusal(410, "confirmation_settled", why)
         if self._executor.draining:  # the Run could not go on, and would lose its approvals
             advice = "The Runtime is stopping. The Run stays parked: answer once it is back."
             raise Refusal(503, "shutting_down", advice)

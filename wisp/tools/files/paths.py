@@ -81,9 +81,8 @@ def _suggest(project: Project, path: str) -> str | None:
     with suppress(FolderError):
         if (found := _respell(folder, wanted)) and found != wanted:
             folder.resolve(found)  # a link that leads somewhere closed is no help
-            return (
-                f"The nearest is {prefix}{found}: {nearest.difference('your path', wanted, 'that', found)}."
-            )
+            difference = nearest.difference("your path", wanted, "that", found)
+            return f"The nearest is {prefix}{found}: {difference}."
     for entry in islice(folder.walk("", lambda e: e.name not in globs.SKIPPED), MAX_COMPARED_ENTRIES):
         if entry.name == os.path.basename(wanted) and entry.path != wanted:
             return f"There is one of that name at {prefix}{entry.path}."

@@ -113,9 +113,8 @@ def not_committed(root: Path, paths: Sequence[str]) -> list[str]:
     for tree, names in by_work_tree(root / path for path in paths).items():
         index = hiding.read_small(str(tree.git_dir / "index"), _MAX_INDEX_BYTES)
         for name in names:
-            if (ending := os.fsencode(name) + b"\0") in index and (
-                data := hiding.read_small(f"{tree.top}/{name}")
-            ):
+            ending = os.fsencode(name) + b"\0"
+            if ending in index and (data := hiding.read_small(f"{tree.top}/{name}")):
                 digest = hashlib.sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).digest()
                 if re.search(re.escape(digest) + b"(?s:..|....)" + re.escape(ending), index):
                     committed.add(tree.top / name)

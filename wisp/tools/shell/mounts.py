@@ -118,9 +118,8 @@ class Mounts:
             else:
                 mounts += ["--ro-bind", os.devnull, path]  # no device can be opened on such a mount
         for path, text in self._files.items():
-            option = (
-                "--file" if path.parts[1] in _COPIED_IN and not self.access_to(path) else "--ro-bind-data"
-            )
+            is_copied = path.parts[1] in _COPIED_IN and not self.access_to(path)
+            option = "--file" if is_copied else "--ro-bind-data"
             mounts += ["--perms", "0555", option, self._open_data(os.fsencode(text)), path]
         for name, real in self._aliases.items():
             if not (self.access_to(name) or name in occupied or self._aliases.keys() & name.parents):
