@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from wisp.connectors.streamable_http import has_valid_marks, routing_headers
+from wisp.connectors.routing import has_valid_marks, routing_headers
 
 
 def marked(name, type="string"):

@@ -8,7 +8,7 @@ import pytest
 
 from wisp.connectors import translate
 from wisp.connectors.mcp import ErrorReply, McpError
-from wisp.connectors.translate import MAX_COMPARED_CHARS, error_text, tool_result
+from wisp.connectors.results import MAX_COMPARED_CHARS, error_text, tool_result
 from wisp.failures import ToolError
 from wisp.records import media
 from wisp.records.messages import File, Image

@@ -19,7 +19,7 @@ import anyio
 from wisp import log
 from wisp.concurrency.tasks import backoff, supervise
 from wisp.concurrency.threads import run_abandonable
-from wisp.connectors import masking, resources, stdio, streamable_http, translate
+from wisp.connectors import masking, resources, results, stdio, streamable_http, translate
 from wisp.connectors.auth import ConnectorLogin
 from wisp.connectors.connector import Endpoint, Program
 from wisp.connectors.mcp import Busy, ErrorReply, McpClient, McpError, SessionLost, Transport, Undelivered
@@ -281,11 +281,11 @@ class McpServer:
         except Undelivered as error:
             raise ToolError(f"The call was not made. The Connector {self._name} is down: {error}.") from None
         except ErrorReply as error:
-            raise ToolError(masking.mask(translate.error_text(error, caution), self._credentials)) from None
+            raise ToolError(masking.mask(results.error_text(error, caution), self._credentials)) from None
         except McpError as error:
             failure = f"The Connector {self._name} gave no result: {error}."
             raise ToolError(f"{failure} {caution}") from None
-        return await run_abandonable(translate.tool_result, result, self._credentials)
+        return await run_abandonable(results.tool_result, result, self._credentials)
 
     async def _deliver(self, tool: Json, arguments: Json, meta: Json) -> Json:
         """Make the call. It goes out a second time only if the first certainly did not reach the tool."""

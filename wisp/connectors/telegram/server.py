@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from wisp import __version__
 from wisp.connectors.mcp import HANDSHAKE_REVISIONS
 from wisp.failures import ToolError, WispError
+from wisp.jsonrpc import INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND, PARSE_ERROR
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
 from wisp.text.schema import Checker
@@ -100,7 +101,8 @@ async def _serve(call: ToolHandler) -> None:
         try:
             message = jsontext.loads(line)
         except ValueError:
-            _write(None, _error(-32700, f"A message is one line of JSON, of at most {MAX_LINE_BYTES} bytes."))
+            advice = f"A message is one line of JSON, of at most {MAX_LINE_BYTES} bytes."
+            _write(None, _error(PARSE_ERROR, advice))
             continue
         match message:
             case {"id": str() | int() as id_, "method": str(method)}:
@@ -111,7 +113,7 @@ async def _serve(call: ToolHandler) -> None:
             case {"method": str()}:
                 pass
             case _:
-                _write(None, _error(-32600, "That is not a request."))
+                _write(None, _error(INVALID_REQUEST, "That is not a request."))
     await asyncio.gather(*running.values(), return_exceptions=True)
 
 
@@ -134,9 +136,11 @@ async def _answer(call: ToolHandler, method: str, params: object) -> Json:
         case "tools/call", {"name": str(name), **rest} if name in _CHECKERS:
             result = await _call_tool(call, name, rest.get("arguments") or {})
         case "initialize" | "tools/call", _:
-            return _error(-32602, "The parameters name no protocol version, or no tool that is known here.")
+            return _error(
+                INVALID_PARAMS, "The parameters name no protocol version, or no tool that is known here."
+            )
         case _:
-            return _error(-32601, "There is no such method.")
+            return _error(METHOD_NOT_FOUND, "There is no such method.")
     return {"result": result}
 
 
