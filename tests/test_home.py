@@ -115,6 +115,7 @@ def test_the_address_comes_and_goes_and_the_owner_lock_stays(wisp):
     assert address == {
         "url": wisp.url,
         "token": address["token"],
+        "config": str(wisp.home / "runtime.json"),
         "modelSettings": address["modelSettings"] | {"proxyUrl": wisp.config["proxyUrl"]},
         "pid": wisp.process.pid,
         "version": __version__,
