@@ -78,9 +78,8 @@ class Chunks:
         if found:
             at, self.ended = found.end(), True
         self.unread, self._left = data[at:], max(at - len(data), 0)
-        if not self.ended and (
-            len(self.unread) > MAX_HEAD_BYTES or not _START_OF_NEXT_CHUNK.fullmatch(self.unread)
-        ):
+        is_too_long = len(self.unread) > MAX_HEAD_BYTES
+        if not self.ended and (is_too_long or not _START_OF_NEXT_CHUNK.fullmatch(self.unread)):
             raise TransportError("the answer is not HTTP", sent=True)
         return b"".join(pieces)
 
@@ -189,9 +188,8 @@ class ClientResponse:
 
     def header_list(self, name: str) -> str:
         """For a header that may come on several lines, of which `headers` has only the last."""
-        return b", ".join(value for key, value in self._head.headers if key == name.encode()).decode(
-            "latin-1"
-        )
+        values = [value for key, value in self._head.headers if key == name.encode()]
+        return b", ".join(values).decode("latin-1")
 
     @property
     def complete(self) -> bool:

@@ -57,9 +57,8 @@ class Dialer:
         except OSError:
             raise TransportError("HTTPS_PROXY did not answer", sent=False) from None
         try:
-            to_hop = ClientConnection(
-                socket, await self._secure(socket, hop) if hop.scheme == "https" else None
-            )
+            tls = await self._secure(socket, hop) if hop.scheme == "https" else None
+            to_hop = ClientConnection(socket, tls)
             await _ask_for_tunnel(to_hop, origin._replace(host=address), relay)
             return Tunnel(socket, to_hop.stream, to_hop.http.trailing_data[0])
         except BaseException:

@@ -85,10 +85,8 @@ class AuthorizationRequest:
         if not secrets.compare_digest(fields["state"].encode(), self.state.encode()):
             raise invalid("redirectUrl belongs to another login attempt: use the newest link.")
         # RFC 9207: `iss` tells who sent the code. It would prove nothing if it could just be left out.
-        if (
-            "iss" not in fields
-            and self.metadata.get("authorization_response_iss_parameter_supported") is True
-        ):
+        promises_iss = self.metadata.get("authorization_response_iss_parameter_supported") is True
+        if promises_iss and "iss" not in fields:
             raise invalid(f"redirectUrl has no iss, though {self.label} promises one: use the whole address.")
         if fields.get("iss", self.metadata["issuer"]) != self.metadata["issuer"]:
             raise invalid(f"redirectUrl comes from another issuer than {self.label}.")
