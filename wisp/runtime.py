@@ -129,7 +129,8 @@ def _background_jobs(wisp: Parts, client: Client) -> dict[str, Job]:
     }
     if wisp.store.rules.are_upgraded:
         jobs["upgrade"] = partial(report_narrowed_rules, wisp)
-    if endpoint := config.otlp_endpoint or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT"):
+    endpoint = config.otlp_endpoint or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")
+    if endpoint and os.environ.get("OTEL_SDK_DISABLED", "").lower() != "true":
         from wisp.traces.exporter import Exporter
 
         jobs["traces"] = Exporter(client, endpoint).run

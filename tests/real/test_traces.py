@@ -102,3 +102,9 @@ def test_a_collector_that_never_answers_holds_up_neither_a_run_nor_the_stop(star
         wisp.run()
         with silent.accept()[0]:
             assert wisp.run()["status"] == "completed" and wisp.stop() == 0
+
+
+def test_nothing_is_sent_where_opentelemetry_is_switched_off(start, collector):
+    wisp = start(env={"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, "OTEL_SDK_DISABLED": "true"})
+    wisp.run()
+    assert wisp.stop() == 0 and not collector.posts
