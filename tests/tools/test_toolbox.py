@@ -14,9 +14,8 @@ def verdicts(outcome):
 
 def test_a_new_home_allows_only_reading_and_each_of_those_rules_can_go(wisp):
     rules = wisp.get("/v1/permissions")["rules"]
-    assert rules == [
-        {"tool": t, "decision": "allow"} for t in ("fs_glob", "fs_grep", "fs_list", "fs_read", "skill_load")
-    ]
+    allowed = "agent_run", "fs_glob", "fs_grep", "fs_list", "fs_read", "skill_load"
+    assert rules == [{"tool": tool, "decision": "allow"} for tool in allowed]
     wisp.rule("fs_read", "default")
     decisions = {tool["name"]: tool["decision"] for tool in wisp.restart().get("/v1/permissions")["tools"]}
     assert (decisions["fs_read"], decisions["fs_list"], decisions["fs_write"]) == ("ask", "allow", "ask")

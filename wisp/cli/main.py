@@ -160,6 +160,7 @@ def main() -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # else Python's own flush at exit fails again
         return FAILED
     except OSError as error:
-        note(f"wisp: {error.filename}: {error.strerror}" if error.filename else f"wisp: {error.strerror}")
+        cause = error.strerror or error
+        note(f"wisp: {error.filename}: {cause}" if error.filename else f"wisp: {cause}")
         return FAILED
     return code or 0

@@ -15,17 +15,17 @@ from wisp.tools.tool import Tool, Workspace, parameters
 NAME = "agent_run"
 
 _DESCRIPTION = (
-    "Give a task to a sub-agent, and get its answer. It sees only `task`, so say all that it needs. Use it"
-    " for work that would fill your context, such as many files. Calls in one step run side by side."
+    "Give a sub-agent a task that would fill your context, and get its answer. It sees only `task`."
+    " Calls in one step run side by side."
 )
 _PARAMETERS = parameters(
     {"task": {"type": "string", "minLength": 1}},
-    tools={"type": "array", "items": {"type": "string"}, "description": "Names. Default: all of yours."},
+    tools={"type": "array", "items": {"type": "string"}},
     outputSchema={
         "type": "object",
         "description": (
-            "JSON Schema of its answer. With only booleans, enums and ranged integers, and"
-            " additionalProperties false, it can only read, and untrusted text costs you no tools."
+            "With only booleans, enums, ranged integers and additionalProperties false, it only reads, and"
+            " untrusted text costs you no tools."
         ),
     },
 )

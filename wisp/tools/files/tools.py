@@ -42,7 +42,7 @@ async def _load_skill(workspace: Workspace, arguments: Json) -> Result:
 
 # These have no maxLength, because llama.cpp expands it into grammar rules and fails if it is large. The tools
 # check the lengths themselves.
-_FILE = {"type": "string", "description": "Such as notes.txt or src/app.py."}
+_FILE = {"type": "string", "description": "Such as src/app.py."}
 _PATTERN = {"type": "string", "minLength": 1}
 _ENCODING = {"type": "string", "description": "Only if not UTF-8, such as cp1252."}
 

@@ -42,7 +42,7 @@ def request_of(args: Namespace) -> tuple[str | None, dict[str, Any]]:
 
 def note_unread_stdin(args: Namespace) -> bool:
     """Say so if something was piped in that the command line does not ask for. Returns whether it did."""
-    if "-" in (*args.words, *args.file, args.output_schema) or not pipes.has_input(sys.stdin.fileno()):
+    if "-" in (*args.words, *args.file, args.output_schema) or not pipes.has_input(0):
         return False
     note("What is on stdin was not sent. To attach it, add --file -")
     return True
