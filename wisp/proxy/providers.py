@@ -62,12 +62,12 @@ def name_at(url: str | None) -> str | None:
     return next((name for name, each in PROVIDERS.items() if each.url == url), None)
 
 
+_QUIRKS_BY_HOST = {urlsplit(each.url).hostname: each.quirks for each in PROVIDERS.values()}
+
+
 def quirks_at(url: str | None) -> Quirks:
     """Those of the provider at `url`. Its host decides, since an owner may spell the rest in another way."""
-    host = urlsplit(url or "").hostname
-    return next(
-        (each.quirks for each in PROVIDERS.values() if urlsplit(each.url).hostname == host), NO_QUIRKS
-    )
+    return _QUIRKS_BY_HOST.get(urlsplit(url or "").hostname, NO_QUIRKS)
 
 
 def listed_as(model: str, catalog: Collection[str]) -> str | None:

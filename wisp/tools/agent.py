@@ -12,8 +12,6 @@ from wisp.tools.output.bounded import is_bounded
 from wisp.tools.output.checker import parameters_for
 from wisp.tools.tool import Tool, Workspace, parameters
 
-NAME = "agent_run"
-
 _DESCRIPTION = (
     "Give a sub-agent a task that would fill your context, and get its answer. It sees only `task`."
     " Calls in one step run side by side."
@@ -31,23 +29,22 @@ _PARAMETERS = parameters(
 )
 
 
-def agent_tool(others: Sequence[Tool], caller_id: str) -> Tool:
-    """`others` are the tools that a child can have."""
+async def _hand_over(workspace: Workspace, arguments: Json) -> Handover:
+    others = workspace.tools_for_children
+    if SEARCH_TOOLS & set(arguments.get("tools", ())):  # the model knows its Connectors' tools by these
+        named = [name for name in arguments["tools"] if name not in SEARCH_TOOLS]
+        arguments = arguments | {"tools": named + [tool.name for tool in others if tool.connector]}
+    if unknown := set(arguments.get("tools", ())) - {tool.name for tool in others}:
+        raise ToolError(f"not run. A sub-agent cannot have these tools: {', '.join(sorted(unknown))}")
+    if "outputSchema" in arguments:
+        try:
+            await parameters_for(arguments["outputSchema"], workspace.caller_id)
+        except Refusal as refusal:
+            raise ToolError(f"not run. {refusal}") from None
+    return Handover(new_id("run"), WaitReason.CHILD, dumps(arguments))
 
-    async def hand_over(_: Workspace, arguments: Json) -> Handover:
-        if SEARCH_TOOLS & set(arguments.get("tools", ())):  # the model knows its Connectors' tools by these
-            named = [name for name in arguments["tools"] if name not in SEARCH_TOOLS]
-            arguments = arguments | {"tools": named + [tool.name for tool in others if tool.connector]}
-        if unknown := set(arguments.get("tools", ())) - {tool.name for tool in others}:
-            raise ToolError(f"not run. A sub-agent cannot have these tools: {', '.join(sorted(unknown))}")
-        if "outputSchema" in arguments:
-            try:
-                await parameters_for(arguments["outputSchema"], caller_id)
-            except Refusal as refusal:
-                raise ToolError(f"not run. {refusal}") from None
-        return Handover(new_id("run"), WaitReason.CHILD, dumps(arguments))
 
-    return Tool(NAME, _DESCRIPTION, _PARAMETERS, hand_over, hands_over=True, needs_allow=True)
+AGENT_RUN = Tool("agent_run", _DESCRIPTION, _PARAMETERS, _hand_over, hands_over=True, needs_allow=True)
 
 
 def for_child(tools: Sequence[Tool], options: Options) -> list[Tool]:

@@ -15,7 +15,7 @@ from wisp.records.model import ToolSpec
 from wisp.records.runs import Run, Session
 from wisp.records.taint import Taint, TaintKind
 from wisp.store.store import Store
-from wisp.tools.agent import agent_tool, for_child
+from wisp.tools.agent import AGENT_RUN, for_child
 from wisp.tools.caller import caller_tool
 from wisp.tools.files.tools import FILE_TOOLS, SKILL_LOAD
 from wisp.tools.output.tool import submit_tool
@@ -43,10 +43,11 @@ class ToolRegistry:
         warn("connector_unavailable", *unavailable)
         if not any(skill.for_model for skill in project.skills):
             tools = [tool for tool in tools if tool is not SKILL_LOAD]
+        projects_own = [*tools]
         if run.parent_run_id:
             tools = for_child(tools, run.options)
         elif with_tools:
-            tools.append(agent_tool([*tools], run.sender))
+            tools.append(AGENT_RUN)
             tools += [await caller_tool(declared, run.sender) for declared in run.options.tools]
         if run.options.output_schema is not None:
             tools.append(await submit_tool(run.options.output_schema, run.sender))
@@ -56,6 +57,7 @@ class ToolRegistry:
         taint = SessionTaint(self._store, run._replace(turn_id=turn_id), project.folder)
         record = TurnRecord(self._projects.records, taint, project.folder, turn_id, warn)
         workspace = Workspace(project, settings, limit, self._projects.trust, record, taint, warn, run.sender)
+        workspace.tools_for_children = projects_own
         if earlier := self._parked.pop(run.id, None):
             workspace.scratch, workspace.cleanup = earlier.scratch, earlier.cleanup
             workspace.scratch_bytes, workspace.lost_scratch = earlier.scratch_bytes, earlier.lost_scratch
@@ -86,7 +88,7 @@ class ToolRegistry:
     async def specs(self, project_root: str | None) -> Sequence[ToolSpec]:
         """Every tool, whatever the Rules say of it."""
         tools, _ = await self._find(project_root)
-        return [*tools, agent_tool(tools, "")]
+        return [*tools, AGENT_RUN]
 
     async def probe_sandbox(self) -> str | None:
         """Why there is no shell, or None if there is one."""

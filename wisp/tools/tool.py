@@ -31,6 +31,7 @@ class Workspace:
     taint: SessionTaint
     warn: Callable[[str, str], None]  # adds a warning, by its code and name, to the Run's outcome
     caller_id: str  # who started the Run
+    tools_for_children: Sequence[ToolSpec] = ()
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # closed when the Run ends
     scratch: str | None = None  # the folder behind the shell's /tmp, once a command has needed it
     scratch_bytes: int = 0  # what it held after the last command
