@@ -251,7 +251,7 @@ def test_a_plugins_file_has_its_servers_at_the_top(wisp, tmp_path, project):
 
 
 def test_codexs_file_is_imported_with_the_variables_that_it_names(wisp, tmp_path):
-    skipped, said = bring(wisp, write(tmp_path / "config.toml", CODEX), MINE="SECRET", ORG="acme")
+    skipped, said = bring(wisp, write(tmp_path / "CONFIG.TOML", CODEX), MINE="SECRET", ORG="acme")
     local, docs = stored(wisp).values()
     del local["env"]["PATH"]
     assert local["args"] == ["${MINE}", "8080", "1.50"]

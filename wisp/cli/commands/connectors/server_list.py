@@ -76,7 +76,7 @@ class _Object(dict[str, Any]):
 
 def read(path: str, project: str) -> ServerList:
     """Raises Exit, with the place and the fix, if the file is broken, or each of its entries is."""
-    is_toml = path.endswith(".toml")
+    is_toml = path.lower().endswith(".toml")
     try:
         top = _check((_parse_toml if is_toml else _parse)(read_text(path)), dict, "the file")
         holder = _get(top, "mcp", dict, "") or top
