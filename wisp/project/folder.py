@@ -306,4 +306,4 @@ def _save(
     atomic = atomic or AtomicWrite()
     atomic.run(root, path, data, last_check)
     if atomic.sync_error:
-        log.error("file.sync_failed", atomic.sync_error)
+        log.error("file.sync_failed", errno=atomic.sync_error.errno)
