@@ -5,9 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 from contextlib import suppress
-from importlib.util import find_spec
 from urllib.request import urlopen
 
 import pytest
@@ -15,10 +13,9 @@ from anyio.from_thread import start_blocking_portal
 
 from tests.support.counterparts import need
 from tests.support.runtime import CHECKOUT, TOKEN, eventually
+from tests.support.tiny import fetch_weights
 from wisp import config, home
-from wisp.failures import WispError
 from wisp.proxy.local import model as local
-from wisp.proxy.local import sources
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -31,12 +28,7 @@ FINNISH = "Lautta lähtee pohjoislaiturilta aamunkoitteessa ja palaa ennen iltav
 
 @pytest.fixture(scope="module")
 def weights():
-    need(find_spec("xllamacpp") and sys.platform == "linux", "the extra `local` is not installed")
-    try:
-        local.fetch("tiny")
-    except WispError as error:
-        need(False, str(error))
-    return sources.parse("tiny").find()
+    return fetch_weights()
 
 
 @pytest.fixture(scope="module")

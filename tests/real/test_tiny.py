@@ -4,19 +4,16 @@ import os
 import signal
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 from anyio.from_thread import start_blocking_portal
 
-from tests.support.counterparts import need
 from tests.support.hub import TOOLS_TEMPLATE, children
 from tests.support.proxy import call
 from tests.support.runtime import TOKEN, eventually
+from tests.support.tiny import fetch_weights
 from wisp import config, home
-from wisp.failures import WispError
 from wisp.proxy.local import model as local
-from wisp.proxy.local import sources
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -25,12 +22,7 @@ QUESTION = "What is the capital of France?"
 
 @pytest.fixture(scope="module", autouse=True)
 def weights():
-    need(find_spec("xllamacpp") and sys.platform == "linux", "the extra `local` is not installed")
-    try:
-        local.fetch("tiny")
-    except WispError as error:
-        need(False, str(error))
-    return sources.parse("tiny").find()
+    return fetch_weights()
 
 
 def test_the_first_steps_print_the_models_answer(prepare):

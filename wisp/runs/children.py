@@ -17,6 +17,7 @@ from wisp.records.messages import Content
 from wisp.records.runs import Options, Run, Session, Status
 from wisp.records.taint import Taint
 from wisp.runs.calls import move
+from wisp.runs.continuing import has_message
 from wisp.runs.journal import ANSWER_WARNINGS, Journal
 from wisp.runs.lifecycle import SHUTDOWN, UNWRITABLE, Ending, is_final, next_attempt
 from wisp.runs.outcome import Outcome
@@ -64,7 +65,7 @@ class Children:
         claimed = call._replace(handover=call.handover._replace(claimed=True))
         async with self._places:
             child = runs.latest_of_turn(turn_id)
-            if child and self._may_continue(child):
+            if child and has_message(self._store, child) and not is_final(child):
                 journal = self._continue(claimed, child)
             elif not (child or call.handover.claimed):
                 journal = self._begin(claimed, taint)
@@ -127,11 +128,6 @@ class Children:
         along = [sessions.add(session), call_rows.save(call)]
         task = Content(arguments["task"])
         return Journal(self._store, child, session, Outcome(), message=task, along=along, parent=self._parent)
-
-    def _may_continue(self, child: Run) -> bool:
-        store = self._store
-        has_task = store.inbox.preview(child.turn_id) is not None or store.history.opening_message(child)
-        return bool(has_task) and not is_final(child)
 
     def _continue(self, call: Call, failed: Run) -> Journal:
         parent, session = self._parent.run, self._store.sessions.get(failed.session_id)

@@ -1,4 +1,4 @@
-"""What a Run adds to history when it continues a turn that failed."""
+"""Continuing a turn that failed: what that needs, and what it adds to history."""
 
 from wisp.failures import Reason, RunFailure
 from wisp.records.clock import new_call_id
@@ -6,7 +6,13 @@ from wisp.records.messages import Content, Part, ToolCall
 from wisp.records.runs import Run
 from wisp.runs.calls import Calls
 from wisp.store.history import History
+from wisp.store.store import Store
 from wisp.text.sanitize import frame
+
+
+def has_message(store: Store, run: Run) -> bool:
+    """Whether what a Run's turn was asked is still on disk. Retention may have erased it."""
+    return store.inbox.preview(run.turn_id) is not None or bool(store.history.opening_message(run))
 
 
 def reminder(history: History, run: Run) -> Content:

@@ -241,15 +241,14 @@ class Executor:
             return RunFailure(Reason.INTERNAL)
 
     async def _wait_for_a_slot(self, task: Task) -> None:
-        was_parked = task.run.status is not None
-        if not (was_parked or task.may_start.is_set()):
+        if task.run.status is not None:  # it was parked
+            await task.may_start.wait()
+            task.journal.event_log.publish(events.resumed(task.run))
+        elif not task.may_start.is_set():
             task.project = None
             await task.journal.queue()
             await task.may_start.wait()
             spans.wait_ended(task.run, task.run.created_at, "queue")
-        await task.may_start.wait()
-        if was_parked:
-            task.journal.event_log.publish(events.resumed(task.run))
 
     async def _keep_message(self, task: Task) -> None:
         """A message can go into history only once no Run is ahead of it."""

@@ -12,6 +12,7 @@ from wisp.records.callers import Caller
 from wisp.records.clock import new_id, now
 from wisp.records.messages import Content
 from wisp.records.runs import Mode, Run, Session, Status
+from wisp.runs.continuing import has_message
 from wisp.runs.executor import Executor
 from wisp.runs.journal import Journal
 from wisp.runs.lifecycle import is_final, next_attempt
@@ -172,7 +173,7 @@ class Starter:
         store, run = self._store, latest.run
         if latest.task or run.parent_run_id or is_final(run) or store.runs.is_restored(run):
             return False
-        return store.inbox.preview(run.turn_id) is not None or bool(store.history.opening_message(run))
+        return has_message(store, run)
 
     # Admission.
 

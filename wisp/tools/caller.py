@@ -1,13 +1,13 @@
 """The caller's own functions, as tools. Wisp checks a call, and hands it over to be carried out."""
 
-from wisp.failures import Reason, Refusal, RunFailure, ToolError
+from wisp.failures import ToolError
 from wisp.records.calls import Handover, WaitReason
 from wisp.records.clock import new_id
 from wisp.records.rules import Decision, Rule
 from wisp.records.runs import CALLER_PREFIX, CallerTool
 from wisp.text.jsontext import Json, dumps
 from wisp.text.sanitize import sanitize
-from wisp.tools.output.checker import faults_of, parameters_for
+from wisp.tools.output.checker import accepted_parameters, faults_of
 from wisp.tools.tool import Rehearsal, Tool, Workspace
 
 
@@ -20,10 +20,7 @@ async def caller_tool(declared: CallerTool, caller_id: str) -> Tool:
         await check(workspace, arguments)
         return Handover(new_id("call"), WaitReason.CALLER, dumps(arguments))
 
-    try:
-        parameters = await parameters_for(declared.input_schema, caller_id)
-    except Refusal:  # it passed when the Run was accepted, so the machine is at fault
-        raise RunFailure(Reason.INTERNAL, "a tool's inputSchema could not be prepared in time") from None
+    parameters = await accepted_parameters(declared.input_schema, caller_id, "a tool's inputSchema")
     name = CALLER_PREFIX + declared.name
     return Tool(
         name,

@@ -6,7 +6,7 @@ A short schema can take for ever: a pattern that backtracks, or choices that ref
 import anyio
 
 from wisp.concurrency import workers
-from wisp.failures import invalid
+from wisp.failures import Reason, Refusal, RunFailure, invalid
 from wisp.text.jsontext import Json, dumps
 
 _TIMEOUT_SECONDS = 30  # for a busy machine; a job has a much shorter limit on its processor time
@@ -24,6 +24,14 @@ async def parameters_for(schema: Json, caller_id: str, field: str = "outputSchem
         if len(_parameters) > _MAX_REMEMBERED:
             del _parameters[next(iter(_parameters))]
     return parameters
+
+
+async def accepted_parameters(schema: Json, caller_id: str, what: str) -> Json:
+    """As `parameters_for`, once the Run is under way. Raises RunFailure."""
+    try:
+        return await parameters_for(schema, caller_id)
+    except Refusal:  # it passed when the Run was accepted, so the machine is at fault
+        raise RunFailure(Reason.INTERNAL, f"{what} could not be prepared in time") from None
 
 
 async def faults_of(schema: Json, value: Json, caller_id: str) -> list[str]:

@@ -7,14 +7,14 @@ have the tool, sees a plain reply. A bad one is shown to the model again, with i
 import re
 from contextlib import suppress
 
-from wisp.failures import Reason, Refusal, RunFailure, ToolError
+from wisp.failures import ToolError
 from wisp.records.calls import Result
 from wisp.records.messages import NO_REPLY, Message, Role, ToolCall
 from wisp.records.model import Reply
 from wisp.text import jsontext
 from wisp.text.jsontext import Json
 from wisp.text.sanitize import sanitize
-from wisp.tools.output.checker import faults_of, parameters_for
+from wisp.tools.output.checker import accepted_parameters, faults_of
 from wisp.tools.tool import Tool, Workspace
 
 NAME = "submit_output"
@@ -30,10 +30,7 @@ async def submit_tool(schema: Json, caller_id: str) -> Tool:
             raise ToolError("\n".join([_NOT_ACCEPTED, *faults]))
         return Result("Accepted.", answer=value)
 
-    try:
-        parameters = await parameters_for(schema, caller_id)
-    except Refusal:  # it passed when the Run was accepted, so the machine is at fault
-        raise RunFailure(Reason.INTERNAL, "the outputSchema could not be prepared in time") from None
+    parameters = await accepted_parameters(schema, caller_id, "the outputSchema")
     return Tool(NAME, _DESCRIPTION, parameters, submit, checks_arguments=True, ends_turn=True)
 
 
